@@ -1,0 +1,77 @@
+cmake_minimum_required(VERSION 3.26)
+project(fusenorm VERSION 0.1.0 LANGUAGES CXX)
+
+set(FUSENORM_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc is found")
+option(FUSENORM_PYTHON "Build the Python binding" ${SKBUILD})
+option(FUSENORM_TESTS "Build the C++ tests and the CUDA emulator" OFF)
+option(FUSENORM_WERROR "Fail on warnings and on register spills" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/cuda.cmake)
+
+include_directories(include src)
+# The numerical contract rounds every operation by itself, so nothing may be contracted.
+set(host_options -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers
+                 $<$<BOOL:${FUSENORM_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
+
+# The checks and the CPU back end.
+add_library(fusenorm_host OBJECT
+  src/core/interface.cpp src/core/operands.cpp src/core/overlap.cpp src/core/prepare.cpp
+  src/cpu/backend.cpp src/cpu/instruction_set.cpp)
+target_compile_definitions(fusenorm_host PRIVATE FUSENORM_VERSION="${PROJECT_VERSION}")
+target_link_libraries(fusenorm_host PRIVATE OpenMP::OpenMP_CXX)
+set(host_objects $<TARGET_OBJECTS:fusenorm_host>)
+
+function(add_instruction_set name)
+  add_library(fusenorm_${name} OBJECT src/cpu/kernels.cpp)
+  target_compile_definitions(fusenorm_${name} PRIVATE FUSENORM_ISA=${name})
+  target_compile_options(fusenorm_${name} PRIVATE ${ARGN})
+  set(host_objects ${host_objects} $<TARGET_OBJECTS:fusenorm_${name}> PARENT_SCOPE)
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mf16c)
+  # GCC 12 warns about the undefined vectors in its own AVX-512 intrinsics.
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl
+                      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+endif()
+
+# The CUDA back end. The tests' emulator compiles these two lists again, as C++.
+set(cuda_host_sources src/cuda/backend.cpp src/cuda/plan.cpp)
+set(cuda_kernel_sources
+  src/cuda/norm_forward.cu src/cuda/activation_forward.cu src/cuda/norm_backward.cu
+  src/cuda/activation_backward.cu src/cuda/column_sums.cu src/cuda/dequantize.cu)
+
+add_library(fusenorm STATIC ${host_objects})
+add_library(fusenorm::fusenorm ALIAS fusenorm)
+target_include_directories(fusenorm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(fusenorm PUBLIC cxx_std_20)
+target_link_libraries(fusenorm PRIVATE OpenMP::OpenMP_CXX)
+if(with_cuda)
+  target_sources(fusenorm PRIVATE ${cuda_kernel_sources} ${cuda_host_sources} src/cuda/device.cu)
+  configure_cuda_target(fusenorm)
+else()
+  target_sources(fusenorm PRIVATE src/cuda/absent.cpp)
+endif()
+
+if(FUSENORM_PYTHON)
+  include(cmake/python.cmake)
+  add_binding(_C fusenorm)
+  install(TARGETS _C LIBRARY DESTINATION fusenorm)
+endif()
+
+if(FUSENORM_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

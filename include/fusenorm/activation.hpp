@@ -1,0 +1,36 @@
+// act(gate) * up, and act(x + bias).
+#pragma once
+
+#include <cstdint>
+#include <fusenorm/context.hpp>
+#include <fusenorm/fp8.hpp>
+#include <fusenorm/view.hpp>
+#include <optional>
+
+namespace fusenorm {
+
+enum class Activation : std::uint8_t { silu, gelu, gelu_tanh };
+
+struct ActivationInputs {
+  Activation kind = Activation::silu;
+  bool gated = true;
+  ConstView x;                 // the gate; when gated and `up` is absent, [gate | up]
+  ConstView up;                // gated only; x's dtype
+  ConstView bias;              // not gated only; [width]
+  std::optional<float> limit;  // gated only: clamps the gate from above and up from both sides
+};
+
+// Absent outputs are not computed. dbias needs a workspace.
+struct ActivationGradients {
+  ConstView dy;
+  View dx;  // x's shape, so both halves when x is packed
+  View dup;
+  View dbias;
+};
+
+void activation_forward(const ActivationInputs& inputs, const Output& y,
+                        const Context& context = {});
+void activation_backward(const ActivationInputs& inputs, const ActivationGradients& gradients,
+                         const Context& context = {});
+
+}  // namespace fusenorm

@@ -1,0 +1,48 @@
+// FP8 data with its scales, and the two casts.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <fusenorm/context.hpp>
+#include <fusenorm/view.hpp>
+#include <optional>
+
+namespace fusenorm {
+
+// docs/fp8.md gives each layout's bytes and its readers.
+enum class ScaleLayout : std::uint8_t { row, column, column_aligned, packed_ue8m0, mx };
+
+struct Fp8Options {
+  int group = 128;  // columns that share a scale: 32, 64, 128, or 0 for the whole row
+  bool power_of_two = false;
+  ScaleLayout layout = ScaleLayout::row;
+  bool fixed_scale = false;  // `scales` is one float that is read, not written
+  float min_amax = 1e-4F;
+};
+
+template <class Pointer>
+struct BasicFp8Tensor {
+  BasicView<Pointer> data;      // float8_e4m3 or float8_e5m2
+  Pointer scales = nullptr;     // aligned to 4 bytes
+  std::size_t scale_bytes = 0;  // the size of that buffer: at least scale_bytes(...)
+  Fp8Options options;
+};
+
+using Fp8Tensor = BasicFp8Tensor<void*>;
+using ConstFp8Tensor = BasicFp8Tensor<const void*>;
+
+// The bytes that the scales of a [rows, width] tensor take, padding included.
+std::size_t scale_bytes(std::int64_t rows, std::int64_t width, const Fp8Options& options);
+
+// Where a kernel's result goes: to `plain`, to `fp8`, or to both.
+struct Output {
+  View plain;
+  Fp8Tensor fp8;
+  // The result is rounded to this type before it is quantised. Default: plain's, else x's.
+  std::optional<DType> dtype;
+};
+
+void quantize(const ConstView& x, const Fp8Tensor& out, const Context& context = {});
+void dequantize(const ConstFp8Tensor& quantized, const View& out, const Context& context = {});
+
+}  // namespace fusenorm

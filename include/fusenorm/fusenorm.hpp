@@ -1,0 +1,8 @@
+// The whole C++ interface. docs/cpp.md is its manual and docs/numerics.md defines the results.
+#pragma once
+
+#include <fusenorm/activation.hpp>
+#include <fusenorm/context.hpp>
+#include <fusenorm/fp8.hpp>
+#include <fusenorm/norm.hpp>
+#include <fusenorm/view.hpp>

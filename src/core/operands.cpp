@@ -1,0 +1,300 @@
+#include "core/operands.hpp"
+
+#include <cmath>
+#include <span>
+#include <sstream>
+
+#include "core/backend.hpp"
+#include "core/overlap.hpp"
+
+namespace fusenorm {
+namespace {
+
+// Sizes and offsets below this leave room for the kernels' 64-bit arithmetic.
+constexpr double size_limit = 0x1p56;
+
+std::string text(DType dtype) {
+  constexpr std::array names{"float32", "float16", "bfloat16", "float8_e4m3", "float8_e5m2"};
+  const auto index = static_cast<std::size_t>(dtype);
+  return index < names.size() ? names[index] : "an unknown dtype";
+}
+
+std::string text(float value) { return (std::ostringstream{} << value).str(); }
+
+std::string text(const std::array<int64_t, max_rank>& values, int rank) {
+  std::string result = "[";
+  for (int axis = 0; axis < rank; ++axis) {
+    result += (axis == 0 ? "" : ", ") + std::to_string(values[axis]);
+  }
+  return result + "]";
+}
+
+void require_shape(const char* name, const ConstView& view, const ConstView& like) {
+  bool same = view.rank == like.rank;
+  for (int axis = 0; same && axis < view.rank; ++axis) same = view.shape[axis] == like.shape[axis];
+  if (!same) refuse(name, "shape " + text(like.shape, like.rank), text(view.shape, view.rank));
+}
+
+void require_floating(const char* name, DType dtype) {
+  if (size_of(dtype) == 1) refuse(name, "float32, float16 or bfloat16", text(dtype));
+}
+
+void require_aligned(const char* name, const void* data, int alignment) {
+  if (data == nullptr) refuse(name, "memory", "a null pointer");
+  if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
+    refuse(name, "an address aligned to " + std::to_string(alignment) + " bytes", "another");
+  }
+}
+
+Stream stream_of(const ConstView& view) {
+  const int last = view.rank - 1;
+  const int64_t step = view.shape[last] == 1 ? 1 : view.strides[last];
+  return {.data = static_cast<char*>(const_cast<void*>(view.data)),
+          .column_stride = step * size_of(view.dtype),
+          .dtype = view.dtype};
+}
+
+int64_t partial_pitch(int64_t width) { return round_up(width, 16); }
+
+}  // namespace
+
+void refuse(const char* name, const std::string& expected, const std::string& got) {
+  throw std::invalid_argument(std::string(name) + ": expected " + expected + ", got " + got);
+}
+
+void require_well_formed(const char* name, const ConstView& view) {
+  if (view.rank < 1 || view.rank > max_rank) {
+    refuse(name, "1 to 8 dimensions", std::to_string(view.rank));
+  }
+  double volume = 1;
+  double last_offset = 0;
+  bool empty = false;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const auto size = static_cast<double>(view.shape[axis]);
+    if (size < 0) refuse(name, "no negative size", text(view.shape, view.rank));
+    if (view.strides[axis] < 0) refuse(name, "no negative stride", text(view.strides, view.rank));
+    empty = empty || size == 0;
+    volume *= larger(size, 1.0);
+    last_offset += larger(size - 1, 0.0) * static_cast<double>(view.strides[axis]);
+  }
+  if (volume >= size_limit || last_offset >= size_limit) {
+    refuse(name, "sizes and offsets below 2^56", "shape " + text(view.shape, view.rank));
+  }
+  if (!empty) require_aligned(name, view.data, size_of(view.dtype));
+}
+
+void require_dtype(const char* name, const ConstView& view, DType dtype, DType alternative) {
+  if (!view.present() || view.dtype == dtype || view.dtype == alternative) return;
+  refuse(name, text(dtype) + (alternative == dtype ? "" : " or " + text(alternative)),
+         text(view.dtype));
+}
+
+void require_present(const char* name, const ConstView& view) {
+  if (!view.present()) refuse(name, "a view", "none");
+}
+
+void require_absent(const char* name, bool present, const char* reason) {
+  if (present) refuse(name, std::string("none ") + reason, "one");
+}
+
+void require_finite(const char* name, float value) {
+  if (!std::isfinite(value)) refuse(name, "a finite number", text(value));
+}
+
+void require_valid(const Fp8Options& options) {
+  const int group = options.group;
+  if (group != 0 && group != 32 && group != 64 && group != 128) {
+    refuse("group", "0, 32, 64 or 128", std::to_string(group));
+  }
+  if (options.layout > ScaleLayout::mx) refuse("layout", "a ScaleLayout", "another value");
+  require_finite("min_amax", options.min_amax);
+  if (options.min_amax < 1e-30F) refuse("min_amax", "at least 1e-30", text(options.min_amax));
+  if (options.layout >= ScaleLayout::packed_ue8m0 && !options.power_of_two) {
+    refuse("power_of_two", "true for a layout that stores exponents", "false");
+  }
+  if (options.layout == ScaleLayout::mx && group != 32) {
+    refuse("group", "32 for the mx layout", std::to_string(group));
+  }
+  if (options.fixed_scale &&
+      (group != 128 || options.power_of_two || options.layout != ScaleLayout::row)) {
+    refuse("fixed_scale", "the default group, layout and power_of_two", "others");
+  }
+}
+
+std::size_t workspace_bytes(Device device, int64_t rows, int64_t width, int sums) {
+  if (rows <= 0 || width <= 0 || sums <= 0) return 0;
+  return backend_for(device).partial_rows(rows, width) * partial_pitch(width) * sums * 4;
+}
+
+Operands::Operands(const char* name, const ConstView& first) : first_(first) {
+  require_present(name, first);
+  require_well_formed(name, first);
+  width_ = first.shape[first.rank - 1];
+  for (int axis = 0; axis < first.rank - 1; ++axis) rows_ *= first.shape[axis];
+}
+
+void Operands::add(const char* name, const ConstView& view, Use use, Stream* row_stream) {
+  operands_.at(count_++) = {name, view, use, row_stream};
+}
+
+void Operands::add_rows(const char* name, const ConstView& view, Use use, Stream& stream) {
+  require_well_formed(name, view);
+  require_shape(name, view, first_);
+  stream = stream_of(view);
+  add(name, view, use, &stream);
+}
+
+void Operands::add_bytes(const char* name, const void* data, int64_t bytes, int alignment,
+                         Use use) {
+  if (bytes == 0) return;
+  require_aligned(name, data, alignment);
+  add(name, dense(data, DType::float8_e4m3, {bytes}), use, nullptr);
+}
+
+void Operands::rows(const char* name, const ConstView& view, Use use, Stream& stream) {
+  if (!view.present()) return;
+  require_floating(name, view.dtype);
+  add_rows(name, view, use, stream);
+}
+
+void Operands::columns(const char* name, const ConstView& view, Use use, Stream& stream) {
+  if (!view.present()) return;
+  require_floating(name, view.dtype);
+  require_well_formed(name, view);
+  require_shape(name, view, {.rank = 1, .shape = {width_}});
+  stream = stream_of(view);
+  add(name, view, use, nullptr);
+}
+
+void Operands::fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales& scales) {
+  require_present("fp8.data", tensor.data);
+  require_dtype("fp8.data", tensor.data, DType::float8_e4m3, DType::float8_e5m2);
+  require_valid(tensor.options);
+  add_rows("fp8.data", tensor.data, use, stream);
+  scales = lay_out_scales(rows_, width_, tensor.options);
+  scales.data = static_cast<char*>(const_cast<void*>(tensor.scales));
+  scales.format_max = stream.dtype == DType::float8_e4m3 ? 448.0F : 57344.0F;
+  if (tensor.scale_bytes < static_cast<std::size_t>(scales.bytes())) {
+    refuse("fp8.scales", std::to_string(scales.bytes()) + " bytes, padding included",
+           std::to_string(tensor.scale_bytes));
+  }
+  add_bytes("fp8.scales", scales.data, scales.bytes(), 4, scales.fixed ? Use::read : use);
+}
+
+void Operands::sink(const Output& output, DType default_rounding, Sink& sink) {
+  const auto& [data, scales, scale_bytes, options] = output.fp8;
+  if (data.present()) {
+    fp8({data, scales, scale_bytes, options}, Use::write, sink.fp8, sink.scales);
+  } else {
+    require_present("out", output.plain);
+  }
+  rows("out", output.plain, Use::write, sink.plain);
+  sink.rounding =
+      output.dtype.value_or(output.plain.present() ? output.plain.dtype : default_rounding);
+  require_floating("out_dtype", sink.rounding);
+  require_dtype("out", output.plain, sink.rounding, sink.rounding);
+}
+
+float* Operands::statistics(const ConstView& view, Use use, int64_t per_row) {
+  if (!view.present()) return nullptr;
+  require_well_formed("statistics", view);
+  require_dtype("statistics", view, DType::float32, DType::float32);
+  ConstView like = first_;
+  like.shape[like.rank - 1] = per_row;
+  require_shape("statistics", view, like);
+  int64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0 && rows_ != 0; --axis) {
+    if (view.shape[axis] != 1 && view.strides[axis] != stride) {
+      refuse("statistics", "dense strides", text(view.strides, view.rank));
+    }
+    stride *= view.shape[axis];
+  }
+  add("statistics", view, use, nullptr);
+  return static_cast<float*>(const_cast<void*>(view.data));
+}
+
+void Operands::column_sums(const View& dweight, const View& dbias, const Context& context,
+                           ColumnSums& sums) {
+  columns("dweight", dweight, Use::write, sums.weight.total);
+  columns("dbias", dbias, Use::write, sums.bias.total);
+  if (rows_ == 0 || width_ == 0) return;
+  const int count = static_cast<int>(dweight.present()) + static_cast<int>(dbias.present());
+  const std::size_t needed = workspace_bytes(context.device, rows_, width_, count);
+  if (context.workspace_bytes < needed) {
+    refuse("workspace", std::to_string(needed) + " bytes", std::to_string(context.workspace_bytes));
+  }
+  add_bytes("workspace", context.workspace, static_cast<int64_t>(needed), 16, Use::write);
+  sums.partial_rows = backend_for(context.device).partial_rows(rows_, width_);
+  sums.pitch = partial_pitch(width_);
+  auto* next = static_cast<float*>(context.workspace);
+  for (ColumnSum* sum : {&sums.weight, &sums.bias}) {
+    if (!sum->total) continue;
+    sum->partials = next;
+    next += sums.partial_rows * sums.pitch;
+  }
+}
+
+void Operands::refuse_overlaps() const {
+  const std::span operands(operands_.data(), count_);
+  for (const Operand& output : operands) {
+    if (output.use != Use::write) continue;
+    require_distinct_elements(output.name, output.view);
+    for (const Operand& other : operands) {
+      if (&other == &output) continue;
+      // Every kernel reads an element of each input before it writes that element of an output.
+      const bool in_place =
+          other.use == Use::read && other.row_stream != nullptr && output.row_stream != nullptr;
+      require_apart(output.name, output.view, other.name, other.view,
+                    in_place ? Aliasing::exact : Aliasing::forbidden);
+    }
+  }
+}
+
+bool Operands::continues(int outer_axis, int inner_axis) const {
+  for (int index = 0; index < count_; ++index) {
+    const ConstView& view = operands_[index].view;
+    if (operands_[index].row_stream != nullptr &&
+        view.strides[outer_axis] != view.strides[inner_axis] * view.shape[inner_axis]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Extent Operands::finish() {
+  refuse_overlaps();
+  Extent extent{.rows = rows_, .width = width_};
+  if (rows_ == 0 || width_ == 0) return extent;
+
+  // Runs of leading axes that every operand walks with one stride, innermost first.
+  std::array<int, 3> axes{};
+  std::array<int64_t, 3> sizes{1, 1, 1};
+  int runs = 0;
+  for (int axis = first_.rank - 2, previous = 0; axis >= 0; --axis) {
+    if (first_.shape[axis] == 1) continue;
+    if (runs == 0 || !continues(axis, previous)) {
+      if (runs == 3) throw TooManyStrides("strides: expected at most 3 leading strides, got more");
+      axes[runs++] = axis;
+    }
+    sizes[runs - 1] *= first_.shape[axis];
+    previous = axis;
+  }
+
+  extent.nested = runs > 1;
+  if (extent.nested) {
+    extent.inner = Divisor::of(sizes[0]);
+    extent.middle = Divisor::of(sizes[1]);
+  }
+  for (const Operand& operand : std::span(operands_.data(), count_)) {
+    if (operand.row_stream == nullptr) continue;
+    const auto stride = [&](int run) {
+      return operand.view.strides[axes[run]] * size_of(operand.view.dtype);
+    };
+    if (runs > 0) operand.row_stream->row_stride = stride(0);
+    if (runs > 1) operand.row_stream->middle_carry = stride(1) - sizes[0] * stride(0);
+    if (runs > 2) operand.row_stream->outer_carry = stride(2) - sizes[1] * stride(1);
+  }
+  return extent;
+}
+
+}  // namespace fusenorm

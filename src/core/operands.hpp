@@ -1,0 +1,61 @@
+// Checks the views of one call against each other, and turns them into streams.
+#pragma once
+
+#include <string>
+
+#include "core/problems.hpp"
+
+namespace fusenorm {
+
+// Throws "name: expected ..., got ...".
+[[noreturn]] void refuse(const char* name, const std::string& expected, const std::string& got);
+
+void require_well_formed(const char* name, const ConstView& view);
+void require_dtype(const char* name, const ConstView& view, DType dtype, DType alternative);
+void require_present(const char* name, const ConstView& view);
+void require_absent(const char* name, bool present, const char* reason);
+void require_finite(const char* name, float value);
+void require_valid(const Fp8Options& options);
+
+enum class Use : uint8_t { read, write };
+
+// Name each operand, then call `finish`. Absent views are skipped and leave their stream empty.
+// The views and streams must outlive this object.
+class Operands {
+ public:
+  // Every operand of rows must have this view's shape.
+  Operands(const char* name, const ConstView& first);
+
+  void rows(const char* name, const ConstView& view, Use use, Stream& stream);
+  void columns(const char* name, const ConstView& view, Use use, Stream& stream);
+  void fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales& scales);
+  void sink(const Output& output, DType default_rounding, Sink& sink);
+  float* statistics(const ConstView& view, Use use, int64_t per_row);
+  void column_sums(const View& dweight, const View& dbias, const Context& context,
+                   ColumnSums& sums);
+
+  // Refuses overlaps, merges the leading dimensions and sets the row streams' strides.
+  Extent finish();
+
+ private:
+  struct Operand {
+    const char* name;
+    ConstView view;
+    Use use;
+    Stream* row_stream;
+  };
+
+  void add(const char* name, const ConstView& view, Use use, Stream* row_stream);
+  void add_rows(const char* name, const ConstView& view, Use use, Stream& stream);
+  void add_bytes(const char* name, const void* data, int64_t bytes, int alignment, Use use);
+  void refuse_overlaps() const;
+  [[nodiscard]] bool continues(int outer_axis, int inner_axis) const;
+
+  ConstView first_;
+  int64_t rows_ = 1;
+  int64_t width_ = 0;
+  std::array<Operand, 14> operands_{};
+  int count_ = 0;
+};
+
+}  // namespace fusenorm

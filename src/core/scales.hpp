@@ -1,0 +1,103 @@
+// All FP8 scale arithmetic and layout, for both back ends.
+#pragma once
+
+#include <fusenorm/fp8.hpp>
+
+#include "core/formats.hpp"
+
+namespace fusenorm {
+
+// The scales of one tensor: a grid of rows by groups, with padding along both.
+struct Scales {
+  char* data = nullptr;
+  int64_t rows = 0, padded_rows = 0;
+  int64_t groups = 0, padded_groups = 0;
+  int group_shift = 0;  // log2 of the columns in a group
+  float min_amax = 0;
+  float format_max = 0;
+  ScaleLayout layout = ScaleLayout::row;
+  bool power_of_two = false;
+  bool fixed = false;
+  bool per_row = false;
+
+  [[nodiscard]] FUSENORM_INLINE bool stores_exponents() const {
+    return layout == ScaleLayout::packed_ue8m0 || layout == ScaleLayout::mx;
+  }
+
+  [[nodiscard]] FUSENORM_INLINE int64_t bytes() const {
+    return fixed ? 4 : padded_rows * padded_groups * (stores_exponents() ? 1 : 4);
+  }
+
+  [[nodiscard]] FUSENORM_INLINE char* address(int64_t row, int64_t group) const {
+    if (layout == ScaleLayout::row) return data + 4 * (row * groups + group);
+    if (!stores_exponents()) return data + 4 * (group * padded_rows + row);
+    const int64_t word = group >> 2;
+    const int64_t byte = group & 3;
+    if (layout == ScaleLayout::packed_ue8m0) return data + 4 * (word * padded_rows + row) + byte;
+    const int64_t tile = (row >> 7) * (padded_groups >> 2) + word;
+    return data + 512 * tile + 16 * (row & 31) + 4 * ((row & 127) >> 5) + byte;
+  }
+
+  // A row past the last gets padding in place of `scale`, and a row's last group writes the
+  // padding after it. So visiting padded_rows by groups writes every byte.
+  FUSENORM_INLINE void write(int64_t row, int64_t group, float scale) const {
+    char* target = address(row, group);
+    if (!stores_exponents()) {
+      *reinterpret_cast<float*>(target) = row < rows ? scale : 1.0F;
+      return;
+    }
+    *target = static_cast<char>(row < rows ? reinterpret_bits<uint32_t>(scale) >> 23 : 0);
+    if (group + 1 != groups) return;
+    const int padding = static_cast<int>(padded_groups - groups);
+    if (padding > 0) target[1] = 0;
+    if (padding > 1) target[2] = 0;
+    if (padding > 2) target[3] = 0;
+  }
+
+  [[nodiscard]] FUSENORM_INLINE float read(int64_t row, int64_t group) const {
+    const char* source = fixed ? data : address(row, group);
+    if (!stores_exponents()) return *reinterpret_cast<const float*>(source);
+    const uint32_t exponent = static_cast<uint8_t>(*source);
+    if (exponent == 0) return 0x1p-127F;
+    return reinterpret_bits<float>(exponent == 255 ? nan_bits : exponent << 23);
+  }
+};
+
+struct GroupScale {
+  float scale;       // what is stored
+  float multiplier;  // what takes a value into FP8's range
+};
+
+// `largest` is the group's largest magnitude: an infinity or a NaN if the group holds one.
+FUSENORM_INLINE GroupScale choose_scale(float largest, const Scales& scales) {
+  if (reinterpret_bits<uint32_t>(largest) >= infinity_bits) {
+    return {reinterpret_bits<float>(nan_bits), reinterpret_bits<float>(nan_bits)};
+  }
+  const float amax = larger(largest, scales.min_amax);
+  const float scale = amax / scales.format_max;
+  if (!scales.power_of_two) return {scale, scales.format_max / amax};
+  // The floor on min_amax keeps both powers normal, so multiplying is an exact division.
+  const uint32_t power = (reinterpret_bits<uint32_t>(scale) + 0x7FFFFFU) & infinity_bits;
+  return {reinterpret_bits<float>(power), reinterpret_bits<float>((254U << 23) - power)};
+}
+
+inline Scales lay_out_scales(int64_t rows, int64_t width, const Fp8Options& options) {
+  Scales scales;
+  scales.fixed = options.fixed_scale;
+  scales.per_row = options.group == 0;
+  scales.layout = options.layout;
+  scales.power_of_two = options.power_of_two;
+  scales.min_amax = options.min_amax;
+  scales.group_shift = scales.per_row ? 62 : __builtin_ctz(options.group);
+  scales.rows = scales.padded_rows = rows;
+  scales.groups = width == 0 ? 0 : ((width - 1) >> scales.group_shift) + 1;
+  scales.padded_groups = scales.stores_exponents() ? round_up(scales.groups, 4) : scales.groups;
+  if (options.layout == ScaleLayout::mx) {
+    scales.padded_rows = round_up(rows, 128);
+  } else if (options.layout != ScaleLayout::row && options.layout != ScaleLayout::column) {
+    scales.padded_rows = round_up(rows, 4);
+  }
+  return scales;
+}
+
+}  // namespace fusenorm

@@ -1,0 +1,42 @@
+// Compiled once for each instruction set, which FUSENORM_ISA names.
+#include "cpu/activation.hpp"
+#include "cpu/norm.hpp"
+
+#define FUSENORM_QUOTE(name) #name
+#define FUSENORM_NAME(name) FUSENORM_QUOTE(name)
+
+namespace fusenorm::cpu::FUSENORM_ISA {
+namespace {
+
+void dequantize(const Dequantize& problem, const Task& task) {
+  const Buffer values{task.buffer(0)};
+  const Scales scales = problem.scales;
+  for (int64_t index = task.first_row; index < task.end_row; ++index) {
+    const Row row{problem.extent, index};
+    with_format(problem.fp8.dtype, [&]<class Format>(Format) {
+      row.read_as<Format>(problem.fp8, [&](int64_t column, Floats data) {
+        values.put(column, data * scales.read(index, column >> scales.group_shift));
+      });
+    });
+    row.write(problem.out, values);
+  }
+}
+
+void column_sum(const ColumnSum& sum, const ColumnSums& sums, int64_t width) {
+  const Extent extent{.rows = 1, .width = width};
+  const Row row{extent, 0};
+  if (sums.partial_rows == 0) return row.write(sum.total, [](int64_t) { return Floats{}; });
+  const Buffer total{sum.partials};
+  for (int64_t index = 1; index < sums.partial_rows; ++index) {
+    const Buffer partial{sum.partials + index * sums.pitch};
+    row.each([=](int64_t column) { total.add(column, partial(column)); });
+  }
+  row.write(sum.total, total);
+}
+
+}  // namespace
+
+const Kernels kernels{FUSENORM_NAME(FUSENORM_ISA), norm_forward, norm_backward, activation_forward,
+                      activation_backward,         dequantize,   column_sum};
+
+}  // namespace fusenorm::cpu::FUSENORM_ISA

@@ -1,0 +1,108 @@
+// The norms, forward and backward. A row is read once into a buffer of floats, which the later
+// passes find in the cache. src/cuda/norm_backward.cu has the backward formulas.
+#pragma once
+
+#include "cpu/sink.hpp"
+
+namespace fusenorm::cpu::FUSENORM_ISA {
+
+inline void combine(const Terms& terms, const Row& row, Buffer sum) {
+  const auto add = [&](const Stream& stream, DType rounding) {
+    row.read(stream, [=](int64_t column, Floats term) {
+      sum.put(column, round_to(rounding, sum(column) + term));
+    });
+  };
+  row.read_into(terms.x, sum);
+  if (terms.x_scale != 1) {
+    row.each([=, dtype = terms.x.dtype, scale = terms.x_scale](int64_t column) {
+      sum.put(column, round_to(dtype, sum(column) * scale));
+    });
+  }
+  if (terms.x2) add(terms.x2, terms.x.dtype);
+  if (terms.residual) add(terms.residual, terms.round_sum ? terms.residual.dtype : DType::float32);
+}
+
+// weight + weight_offset, or ones.
+inline void load_weight(const NormProblem& problem, Buffer weight) {
+  const Row row{problem.extent, 0};
+  if (!problem.weight) return row.each([=](int64_t column) { weight.put(column, splat(1)); });
+  row.read(problem.weight, [=, offset = problem.weight_offset](int64_t column, Floats values) {
+    weight.put(column, values + offset);
+  });
+}
+
+inline void norm_forward(const NormForward& problem, const Task& task) {
+  const int64_t width = problem.extent.width;
+  const Buffer values{task.buffer(0)}, scratch{task.buffer(1)};
+  const Buffer weight{task.buffer(2)}, bias{task.buffer(3)};
+  const bool biased = static_cast<bool>(problem.bias);
+  const DType early_rounding = problem.round_before_weight ? problem.terms.x.dtype : DType::float32;
+  const float out_scale = problem.out_scale;
+  load_weight(problem, weight);
+  if (biased) Row{problem.extent, 0}.read_into(problem.bias, bias);
+
+  for (int64_t index = task.first_row; index < task.end_row; ++index) {
+    const Row row{problem.extent, index};
+    combine(problem.terms, row, values);
+    if (problem.new_residual) row.write(problem.new_residual, values);
+
+    const float mean = problem.centred ? pairwise_sum(width, values, scratch) / problem.divisor : 0;
+    const auto square = [=](int64_t column) {
+      const Floats centred = values(column) - mean;
+      return centred * centred;
+    };
+    const float variance = pairwise_sum(width, square, scratch) / problem.divisor;
+    const float r = 1.0F / __builtin_sqrtf(variance + problem.eps);
+    if (problem.statistics != nullptr) {
+      problem.saved(index)[0] = r;
+      if (problem.centred) problem.saved(index)[1] = mean;
+    }
+
+    const auto result = [=](int64_t column) {
+      const Floats y = round_to(early_rounding, (values(column) - mean) * r) * weight(column);
+      return (biased ? y + bias(column) : y) * out_scale;
+    };
+    write_row(problem.sink, row, result, values, scratch);
+  }
+}
+
+inline void norm_backward(const NormBackward& problem, const Task& task) {
+  const int64_t width = problem.extent.width;
+  const Buffer n{task.buffer(0)}, g{task.buffer(1)};
+  const Buffer weight{task.buffer(2)}, scratch{task.buffer(3)};
+  const Buffer dweight = start_partial(problem.sums.weight, problem.sums, task);
+  const Buffer dbias = start_partial(problem.sums.bias, problem.sums, task);
+  const float out_scale = problem.out_scale;
+  const float dx_scale = problem.dx_scale;
+  load_weight(problem, weight);
+
+  for (int64_t index = task.first_row; index < task.end_row; ++index) {
+    const Row row{problem.extent, index};
+    const float r = problem.saved(index)[0];
+    const float mean = problem.centred ? problem.saved(index)[1] : 0;
+    combine(problem.terms, row, n);
+    row.read(problem.dy, [=](int64_t column, Floats dy) {
+      const Floats d = dy * out_scale;
+      const Floats normalised = (n(column) - mean) * r;
+      n.put(column, normalised);
+      g.put(column, d * weight(column));
+      if (dweight.data != nullptr) dweight.add(column, d * normalised);
+      if (dbias.data != nullptr) dbias.add(column, d);
+    });
+    if (!problem.dx && !problem.dresidual) continue;
+
+    const auto product = [=](int64_t column) { return g(column) * n(column); };
+    const float along_n = pairwise_sum(width, product, scratch) / problem.divisor;
+    const float along_ones = problem.centred ? pairwise_sum(width, g, scratch) / problem.divisor : 0;
+    row.each([=](int64_t column) {
+      g.put(column, (g(column) - (n(column) * along_n + along_ones)) * r);
+    });
+    if (problem.dnew_residual) {
+      row.read(problem.dnew_residual, [=](int64_t column, Floats d) { g.add(column, d); });
+    }
+    if (problem.dresidual) row.write(problem.dresidual, g);
+    if (problem.dx) row.write(problem.dx, [=](int64_t column) { return g(column) * dx_scale; });
+  }
+}
+
+}  // namespace fusenorm::cpu::FUSENORM_ISA

@@ -1,0 +1,69 @@
+// The last stage of every forward kernel: store the row, quantise it, or both.
+#pragma once
+
+#include "cpu/row.hpp"
+
+namespace fusenorm::cpu::FUSENORM_ISA {
+
+// Compared as integers, a NaN is larger than an infinity, which is larger than any number.
+inline float largest_magnitude(Buffer values, int64_t first, int64_t end) {
+  const auto magnitude = [](Floats v) { return reinterpret_bits<Integers>(Math::absolute(v)); };
+  const auto largest_of = [](Integers a, Integers b) { return a > b ? a : b; };
+  Integers largest{};
+  for (; first + lanes <= end; first += lanes) {
+    largest = largest_of(largest, magnitude(values(first)));
+  }
+  if (first < end) {
+    const Floats tail = keep_first(static_cast<int>(end - first), values(first), 0);
+    largest = largest_of(largest, magnitude(tail));
+  }
+  for (int left = lanes; left > 1; left /= 2) {
+    largest = largest_of(every_other<0>(largest, largest), every_other<1>(largest, largest));
+  }
+  return reinterpret_bits<float>(std::int32_t{largest[0]});
+}
+
+// `values` are already rounded to the output dtype.
+inline void quantize_row(const Sink& sink, const Row& row, Buffer values, float* multipliers) {
+  const Scales& scales = sink.scales;
+  const auto cast = [&](auto scaled) {
+    with_format(sink.fp8.dtype, [&]<class Format>(Format) { row.write_as<Format>(sink.fp8, scaled); });
+  };
+  if (scales.fixed) {
+    // The cast would saturate an infinity.
+    cast([=, multiplier = 1.0F / scales.read(0, 0)](int64_t column) {
+      const Floats value = values(column);
+      return Math::absolute(value) < reinterpret_bits<float>(infinity_bits)
+                 ? value * multiplier
+                 : splat(reinterpret_bits<float>(nan_bits));
+    });
+    return;
+  }
+  const int shift = scales.group_shift;
+  for (int64_t group = 0; group < scales.groups; ++group) {
+    const int64_t end = smaller((group + 1) << shift, row.extent.width);
+    const GroupScale chosen = choose_scale(largest_magnitude(values, group << shift, end), scales);
+    scales.write(row.row, group, chosen.scale);
+    multipliers[group] = chosen.multiplier;
+  }
+  cast([=](int64_t column) { return values(column) * multipliers[column >> shift]; });
+
+  if (row.row + 1 != scales.rows) return;
+  for (int64_t padding = scales.rows; padding < scales.padded_rows; ++padding) {
+    for (int64_t group = 0; group < scales.groups; ++group) scales.write(padding, group, 0);
+  }
+}
+
+// `source` may read `first_scratch`, but only at the column that it is asked for.
+template <class Source>
+void write_row(const Sink& sink, const Row& row, Source source, Buffer first_scratch,
+               Buffer second_scratch) {
+  if (!sink.fp8) return row.write(sink.plain, source);
+  row.each([=, rounding = sink.rounding](int64_t column) {
+    first_scratch.put(column, round_to(rounding, source(column)));
+  });
+  if (sink.plain) row.write(sink.plain, first_scratch);
+  quantize_row(sink, row, first_scratch, second_scratch.data);
+}
+
+}  // namespace fusenorm::cpu::FUSENORM_ISA

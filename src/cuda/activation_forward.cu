@@ -1,0 +1,66 @@
+// y = act(gate) * up, or act(x + bias), or for `quantize` x itself.
+//
+// Blocks take independent segments of a row, unless one scale a row makes them a team.
+#include "core/activations.hpp"
+#include "cuda/kernels.hpp"
+#include "cuda/sink.cuh"
+
+namespace fusenorm::cuda {
+namespace {
+
+template <class Variant, bool kGated, bool kQuantized>
+FUSENORM_KERNEL(Variant::most_threads)
+void activation_forward_kernel(FUSENORM_PARAMETER ActivationForward problem,
+                               FUSENORM_PARAMETER Geometry geometry) {
+  using Floats = Values<Variant::vectors>;
+  using Functions = Activations<Math>;
+  Team<Variant> team(geometry, problem.extent);
+
+  const auto result = load_row(team, team.first_row(), [&](const Tile& tile) {
+    const TileAccess<Variant> access{problem.extent, tile};
+    const auto activate = [&](Floats& values) {
+      Functions::visit(problem.kind, [&](auto function) {
+        values.update([&](float value) { return function(value).value; });
+      });
+    };
+    if constexpr (kGated) {
+      const auto pending_gate = access.start_load(problem.gate);
+      const auto pending_up = access.start_load(problem.up);
+      Floats values = pending_gate.unpack();
+      if (problem.limited) values.update([&](float g) { return Math::at_most(g, problem.limit); });
+      activate(values);
+      if (problem.limited) {
+        values.update([&](float a, float u) { return a * Functions::clamp(u, problem.limit); },
+                      pending_up.unpack());
+      } else {
+        values.update([](float a, float u) { return a * u; }, pending_up.unpack());
+      }
+      return values;
+    } else {
+      Floats values = access.load(problem.gate);
+      if (problem.bias) access.with_weight(problem.bias, [&](const Floats& b) { values.add(b); });
+      if (problem.activated) activate(values);
+      return values;
+    }
+  });
+  write_row<kQuantized>(problem.sink, team, result);
+}
+
+}  // namespace
+
+void launch_planned(const ActivationForward& problem, const Plan& plan, const DeviceScope& device) {
+  constexpr Family family{.uniform = true, .tuned = true, .streamed = true};
+  with_variant<family>(plan, problem.gate.dtype, [&]<class Variant>(Variant) {
+    with_flag(static_cast<bool>(problem.up), [&]<class Gated>(Gated) {
+      with_flag(static_cast<bool>(problem.sink.fp8), [&]<class Quantized>(Quantized) {
+        // Only a scale for the whole row makes an activation stream.
+        constexpr bool quantized = Quantized::value || Variant::streamed;
+        constexpr bool gated = Gated::value && Variant::vectors < 4;  // never planned with four
+        launch(activation_forward_kernel<Variant, gated, quantized>, plan.shape(), device, problem,
+               plan.geometry);
+      });
+    });
+  });
+}
+
+}  // namespace fusenorm::cuda

@@ -1,0 +1,42 @@
+// The CUDA runtime, behind an interface that the tests' emulator also implements.
+#pragma once
+
+#include <fusenorm/context.hpp>
+
+#include "core/portable.hpp"
+
+namespace fusenorm::cuda {
+
+struct alignas(8) Gpu {
+  int multiprocessors = 0;
+  // Clusters and dependent launch. This describes the code that the GPU runs: older PTX on a newer
+  // card has neither.
+  bool hopper = false;
+};
+
+// Makes the context's GPU the current one while it lives. Throws if no kernel can run there.
+class DeviceScope {
+ public:
+  explicit DeviceScope(const Context& context);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+  [[nodiscard]] const Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] void* stream() const { return stream_; }
+
+ private:
+  void restore() const;
+
+  Gpu gpu_;
+  void* stream_;
+  int previous_device_ = -1;
+};
+
+struct LaunchShape {
+  unsigned grid_x = 1, grid_y = 1, grid_z = 1;
+  unsigned block_x = 1, block_y = 1;
+  bool clustered = false;  // the blocks along x form one cluster
+};
+
+}  // namespace fusenorm::cuda

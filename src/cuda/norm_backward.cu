@@ -1,0 +1,137 @@
+// With n = (v - mean) * r, d = dy * out_scale and g = d * (weight + offset):
+//
+//   dv = (g - n * mean(g * n) - mean(g)) * r + dnew_residual     (mean(g) for LayerNorm only)
+//   dweight = sum over rows of d * n                             dbias = sum over rows of d
+//
+// A fixed number of teams each walk every so-many-th row, so that a thread keeps the same columns
+// and can hold their sums in registers. Few threads fit beside those registers, too few to cover
+// DRAM's latency with loads, so each team prefetches its next row into L2.
+#include "cuda/accumulator.cuh"
+#include "cuda/kernels.hpp"
+#include "cuda/row.cuh"
+#include "cuda/terms.cuh"
+
+namespace fusenorm::cuda {
+namespace {
+
+template <int kVectors>
+struct Factors {
+  Values<kVectors> n, g;
+
+  [[nodiscard]] FUSENORM_DEVICE Values<kVectors> product() const {
+    Values<kVectors> result = g;
+    result.update([](float a, float b) { return a * b; }, n);
+    return result;
+  }
+};
+
+template <class Variant>
+FUSENORM_KERNEL(backward_threads)
+void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
+                          FUSENORM_PARAMETER Geometry geometry) {
+  using Floats = Values<Variant::vectors>;
+  using State = Factors<Variant::vectors>;
+  const Extent& extent = problem.extent;
+  Team<Variant> team(geometry, extent);
+  Accumulator<Variant> dweight(problem.sums.weight, problem.sums.pitch, team);
+  Accumulator<Variant> dbias(problem.sums.bias, problem.sums.pitch, team);
+
+#ifdef X_REGS
+  const Tile first_tile = team.tile(team.first_row());
+  auto next_x = TileAccess<Variant>{extent, first_tile}.start_load(problem.terms.x);
+  auto next_dy = TileAccess<Variant>{extent, first_tile}.start_load(problem.dy);
+  float next_r = team.first_row() < extent.rows ? problem.saved(team.first_row())[0] : 0.0F;
+  float next_mean = team.first_row() < extent.rows && problem.centred ? problem.saved(team.first_row())[1] : 0.0F;
+#endif
+  team.for_each_row([&](int64_t row, int64_t next_row) {
+#ifdef X_REGS
+    const float r = next_r, mean = next_mean;
+#else
+    const bool real = team.has(row);
+    const float r = real ? problem.saved(row)[0] : 0.0F;
+    const float mean = real && problem.centred ? problem.saved(row)[1] : 0.0F;
+#endif
+
+    const auto factors = load_row(team, row, [&](const Tile& tile) {
+      const TileAccess<Variant> access{extent, tile};
+      State state;
+#ifdef X_REGS
+      state.n = next_x.unpack(); state.g = next_dy.unpack();
+      {
+        const int64_t nr = row + geometry.row_blocks * geometry.teams;
+        const Tile next = team.tile(nr);
+        const TileAccess<Variant> ahead{extent, next};
+        next_x = ahead.start_load(problem.terms.x);
+        next_dy = ahead.start_load(problem.dy);
+        next_r = nr < extent.rows ? problem.saved(nr)[0] : 0.0F;
+        next_mean = nr < extent.rows && problem.centred ? problem.saved(nr)[1] : 0.0F;
+        ahead.prefetch(problem.dnew_residual);
+        if (geometry.prefetch > 1) {
+          const Tile far = team.tile(next_row);
+          TileAccess<Variant>{extent, far}.prefetch(problem.terms.x);
+          TileAccess<Variant>{extent, far}.prefetch(problem.dy);
+        }
+      }
+#else
+      state.n = combine<Variant, false>(problem.terms, access, [&] {
+        const auto prefetch = [&] {
+          if (Variant::streamed || !team.has(next_row) || geometry.prefetch == 0) return;
+          const Tile next = team.tile(next_row);
+          const TileAccess<Variant> ahead{extent, next};
+          ahead.prefetch(problem.terms.x);
+          ahead.prefetch(problem.dy);
+          ahead.prefetch(problem.dnew_residual);
+          if (!Variant::uniform) ahead.prefetch(problem.terms.residual);
+          prefetch_to_l2(problem.saved(next_row));
+        };
+        const auto dy = access.start_load(problem.dy);
+        prefetch();
+        state.g = dy.unpack();
+      });
+#endif
+      state.n.update([&](float value) { return (value - mean) * r; });
+      if (problem.out_scale != 1) state.g.scale(problem.out_scale);
+      dweight.add(tile, state.product());
+      dbias.add(tile, state.g);
+      if (problem.weight) {
+        access.with_weight(problem.weight, [&](const Floats& weight) {
+          state.g.update([&](float d, float w) { return d * (w + problem.weight_offset); }, weight);
+        });
+      }
+      return state;
+    });
+
+    const float share = 1.0F / problem.divisor;
+    const float along_n =
+        share * factors.template reduce<Sum>([](const State& state) { return state.product(); });
+    float along_ones = 0;
+    if (problem.centred) {
+      along_ones = share * factors.template reduce<Sum>([](const State& state) { return state.g; });
+    }
+
+    factors.finish([&](const Tile& tile, State& state) {
+      const TileAccess<Variant> access{extent, tile};
+      Floats& dv = state.g;
+      dv.update([&](float g, float n) { return (g - Math::multiply_add(n, along_n, along_ones)) * r; },
+                state.n);
+      if (problem.dnew_residual) dv.add(access.load(problem.dnew_residual));
+      if (problem.dresidual) access.store(problem.dresidual, dv);
+      if (problem.dx_scale != 1) dv.scale(problem.dx_scale);
+      if (problem.dx) access.store(problem.dx, dv);
+    });
+  });
+  let_next_kernel_start();
+  dweight.flush();
+  dbias.flush();
+}
+
+}  // namespace
+
+void launch_planned(const NormBackward& problem, const Plan& plan, const DeviceScope& device) {
+  constexpr Family family{.uniform = true, .streamed = true};
+  with_variant<family>(plan, problem.terms.x.dtype, [&]<class Variant>(Variant) {
+    launch(norm_backward_kernel<Variant>, plan.shape(), device, problem, plan.geometry);
+  });
+}
+
+}  // namespace fusenorm::cuda

@@ -1,0 +1,87 @@
+// y = ((v - mean) * r * (weight + offset) + bias) * out_scale, where v = x + x2 + residual and
+// r = 1 / sqrt(mean((v - mean)^2) + eps). docs/numerics.md has the rounding points.
+//
+// One team a row. Each thread holds its vectors of the row in registers from load to store.
+#include "cuda/kernels.hpp"
+#include "cuda/sink.cuh"
+#include "cuda/terms.cuh"
+
+namespace fusenorm::cuda {
+namespace {
+
+template <class Variant, bool kResidual, bool kQuantized>
+FUSENORM_KERNEL(Variant::most_threads)
+void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
+                         FUSENORM_PARAMETER Geometry geometry) {
+  using Floats = Values<Variant::vectors>;
+  Team<Variant> team(geometry, problem.extent);
+  const int64_t row = team.first_row();
+
+  // With one vector a thread, latency is all: the weight is loaded alongside x.
+  constexpr bool weight_first = Variant::vectors == 1;
+  [[maybe_unused]] Floats early_weight{};
+  const auto combined = load_row(team, row, [&](const Tile& tile) {
+    const TileAccess<Variant> access{problem.extent, tile};
+    const Floats sum = combine<Variant, kResidual>(problem.terms, access, [&] {
+      if (weight_first && problem.weight) {
+        access.with_weight(problem.weight, [&](const Floats& weight) { early_weight = weight; });
+      }
+    });
+    if ((kResidual || !Variant::uniform) && problem.new_residual && tile.last_pass) {
+      access.store(problem.new_residual, sum);
+    }
+    return sum;
+  });
+
+  float mean = 0;
+  if (problem.centred) {
+    mean = combined.template reduce<Sum>([](const Floats& v) { return v; }) / problem.divisor;
+  }
+  const auto centred = combined.then([&](const Tile&, Floats& values) {
+    if (problem.centred) values.update([&](float value) { return value - mean; });
+  });
+  const float squares = centred.template reduce<Sum>([](Floats values) {
+    values.update([](float value) { return value * value; });
+    return values;
+  });
+  const float r = 1.0F / sqrtf(squares / problem.divisor + problem.eps);
+  if (problem.statistics != nullptr && team.leads() && team.has(row)) {
+    problem.saved(row)[0] = r;
+    if (problem.centred) problem.saved(row)[1] = mean;
+  }
+
+  const auto result = centred.then([&](const Tile& tile, Floats& values) {
+    const TileAccess<Variant> access{problem.extent, tile};
+    const auto multiply = [&](const Floats& weight) {
+      values.update([&](float n, float w) { return n * (w + problem.weight_offset); }, weight);
+    };
+    values.scale(r);
+    if (problem.round_before_weight) round_to<Variant>(problem.terms.x.dtype, values);
+    if (problem.weight) {
+      if constexpr (weight_first) {
+        multiply(early_weight);
+      } else {
+        access.with_weight(problem.weight, multiply);
+      }
+    }
+    if (problem.bias) access.with_weight(problem.bias, [&](const Floats& b) { values.add(b); });
+    if (problem.out_scale != 1) values.scale(problem.out_scale);
+  });
+  write_row<kQuantized>(problem.sink, team, result);
+}
+
+}  // namespace
+
+void launch_planned(const NormForward& problem, const Plan& plan, const DeviceScope& device) {
+  constexpr Family family{.uniform = true, .tuned = true, .streamed = true};
+  with_variant<family>(plan, problem.terms.x.dtype, [&]<class Variant>(Variant) {
+    with_flag(static_cast<bool>(problem.terms.residual), [&]<class Residual>(Residual) {
+      with_flag(static_cast<bool>(problem.sink.fp8), [&]<class Quantized>(Quantized) {
+        launch(norm_forward_kernel<Variant, Residual::value && Variant::uniform, Quantized::value>,
+               plan.shape(), device, problem, plan.geometry);
+      });
+    });
+  });
+}
+
+}  // namespace fusenorm::cuda

@@ -1,0 +1,191 @@
+#include "cuda/plan.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <initializer_list>
+
+namespace fusenorm::cuda {
+namespace {
+
+constexpr int small_block = 128;  // threads; narrow rows are packed into blocks of this size
+constexpr int64_t short_limit = int64_t{1} << 31;
+
+using Streams = std::initializer_list<const Stream*>;
+
+int power_of_two_at_least(int64_t value) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(value)));
+}
+
+bool is_vectorisable(const Stream* stream) {
+  const int size = size_of(stream->dtype);
+  const int64_t offsets = reinterpret_cast<std::intptr_t>(stream->data) | stream->row_stride |
+                          stream->middle_carry | stream->outer_carry;
+  return !*stream || (stream->column_stride == size && offsets % (size == 1 ? 8 : 16) == 0);
+}
+
+bool has_short_strides(const Stream* stream) {
+  return stream->row_stride < short_limit && std::abs(stream->middle_carry) < short_limit &&
+         stream->outer_carry == 0;
+}
+
+// `others` are the streams that a uniform kernel takes in more than one dtype: FP8 data, and
+// weights, which it takes in float32 too.
+Access access_for(const Extent& extent, DType dtype, Streams rows, Streams others) {
+  if (extent.width % vector_width != 0 || !std::ranges::all_of(rows, is_vectorisable) ||
+      !std::ranges::all_of(others, is_vectorisable)) {
+    return Access::ragged;
+  }
+  const auto matches = [&](const Stream* stream) {
+    return !*stream || (stream->dtype == dtype && has_short_strides(stream));
+  };
+  const auto is_taken = [&](const Stream* stream) {
+    return matches(stream) || (size_of(stream->dtype) != 2 && has_short_strides(stream));
+  };
+  const bool uniform = std::max(extent.rows, extent.width) < short_limit / 2 &&
+                       std::ranges::all_of(rows, matches) && std::ranges::all_of(others, is_taken);
+  return uniform ? Access::uniform : Access::mixed;
+}
+
+bool is_wide(const Stream& stream) { return stream && stream.dtype == DType::float32; }
+
+Access at_most_mixed(Access access) { return std::max(access, Access::mixed); }
+
+// The smallest team that covers a row, with at most `most_warps` in a block.
+Geometry cover(int64_t width, int vectors, int least_lanes, int most_warps, int block_threads) {
+  const int64_t threads = divide_up<int64_t>(width, int64_t{vector_width} * vectors);
+  const int64_t warps = divide_up<int64_t>(threads, warp_lanes);
+  Geometry geometry;
+  geometry.lanes = power_of_two_at_least(
+      std::clamp<int64_t>(threads, std::max(least_lanes, vectors), warp_lanes));
+  geometry.segments = static_cast<int>(divide_up<int64_t>(warps, most_warps));
+  geometry.warps = static_cast<int>(divide_up<int64_t>(warps, geometry.segments));
+  geometry.teams = std::max(1, block_threads / (geometry.lanes * geometry.warps));
+  return geometry;
+}
+
+// Lets a row that spans several blocks be reduced: by a cluster, or else by one block that walks
+// it. Either way the pieces must be aligned powers of two, as the pairwise sum's are.
+void join_segments(Plan& plan, const Gpu& gpu, int most_warps) {
+  Geometry& geometry = plan.geometry;
+  if (geometry.segments == 1) return;
+  geometry.warps = most_warps;
+  if (gpu.hopper && geometry.segments <= largest_cluster) {
+    geometry.segments = power_of_two_at_least(geometry.segments);
+    geometry.clustered = true;
+    return;
+  }
+  geometry.segments = 1;
+  geometry.warps = most_forward_threads(false, true) / warp_lanes;
+  plan.streamed = true;
+  plan.access = at_most_mixed(plan.access);
+  plan.vectors = general_vectors;
+}
+
+// `most_vectors` is what the kernel's other inputs leave room for.
+Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& sink, bool reduces,
+                  int most_vectors, const Gpu& gpu) {
+  const bool scaled = sink.fp8 && !sink.scales.fixed;
+  const int64_t row_vectors = divide_up<int64_t>(extent.width, vector_width);
+  reduces = reduces || (scaled && sink.scales.per_row);
+  // A batch that cannot fill the card is bound by latency, and wants the most threads.
+  const bool small = extent.rows * row_vectors <= int64_t{gpu.multiprocessors} * forward_threads;
+
+  Plan plan{.access = access == Access::uniform && sink.rounding != dtype ? Access::mixed : access};
+  if (plan.access == Access::uniform) {
+    if (small && (!reduces || row_vectors <= forward_threads)) {
+      plan.vectors = 1;
+    } else if (size_of(dtype) == 2 && row_vectors > 2 * warp_lanes) {
+      plan.vectors = most_vectors;  // 64 bytes in flight a thread; float32 has that with two
+    }
+  }
+  // A group's vectors must lie in neighbouring lanes.
+  const int group_lanes =
+      scaled && !sink.scales.per_row ? (1 << sink.scales.group_shift) / vector_width : 1;
+  const int most_warps =
+      (reduces ? most_forward_threads(access == Access::ragged, false) : 256) / warp_lanes;
+  plan.geometry = cover(extent.width, plan.vectors, group_lanes, most_warps, small_block);
+  if (reduces) join_segments(plan, gpu, most_warps);
+
+  // The teams past the last row write the scales' padding.
+  const int64_t rows = scaled ? sink.scales.padded_rows : extent.rows;
+  plan.geometry.row_blocks = divide_up<int64_t>(rows, plan.geometry.teams);
+  plan.geometry.release_early = plan.geometry.row_blocks < 16;
+  return plan;
+}
+
+}  // namespace
+
+LaunchShape Plan::shape() const {
+  constexpr int64_t grid_limit = 65535;
+  const int64_t layers = divide_up(geometry.row_blocks, grid_limit);
+  if (layers > grid_limit) throw std::invalid_argument("x: expected under 2^32 blocks of rows");
+  return {.grid_x = static_cast<unsigned>(geometry.segments),
+          .grid_y = static_cast<unsigned>(divide_up(geometry.row_blocks, layers)),
+          .grid_z = static_cast<unsigned>(layers),
+          .block_x = static_cast<unsigned>(geometry.lanes * geometry.warps),
+          .block_y = static_cast<unsigned>(geometry.teams),
+          .clustered = geometry.clustered};
+}
+
+Geometry summing_geometry(int64_t rows, int64_t width) {
+  // One full wave of an H100. The count is the same on every card, since it sets the bits.
+  constexpr int64_t multiprocessors = 132;
+  Geometry geometry = cover(width, general_vectors, 1, backward_threads / warp_lanes, 256);
+  const int resident = backward_threads / (geometry.lanes * geometry.warps * geometry.teams);
+  geometry.row_blocks =
+      std::min(divide_up<int64_t>(rows, geometry.teams), multiprocessors * resident);
+  return geometry;
+}
+
+Plan plan_for(const NormForward& problem, const Gpu& gpu) {
+  const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
+  const Access access = access_for(problem.extent, x.dtype,
+                                   {&x, &x2, &residual, &problem.new_residual, &problem.sink.plain},
+                                   {&problem.weight, &problem.bias, &problem.sink.fp8});
+  return plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, problem.sink,
+                      true, is_wide(problem.weight) || is_wide(problem.bias) ? 2 : 4, gpu);
+}
+
+Plan plan_for(const NormBackward& problem, const Gpu& gpu) {
+  const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
+  const Access access = access_for(
+      problem.extent, x.dtype,
+      {&x, &x2, &residual, &problem.dy, &problem.dnew_residual, &problem.dx, &problem.dresidual},
+      {&problem.weight});
+  Plan plan{.geometry = summing_geometry(problem.extent.rows, problem.extent.width),
+            .access = residual ? at_most_mixed(access) : access};
+  join_segments(plan, gpu, backward_threads / warp_lanes);
+  return plan;
+}
+
+Plan plan_for(const ActivationForward& problem, const Gpu& gpu) {
+  const DType dtype = problem.gate.dtype;
+  const Access access =
+      access_for(problem.extent, dtype, {&problem.gate, &problem.up, &problem.sink.plain},
+                 {&problem.bias, &problem.sink.fp8});
+  return plan_forward(problem.extent, access, dtype, problem.sink, false, problem.up || is_wide(problem.bias) ? 2 : 4, gpu);
+}
+
+Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
+  const Extent& extent = problem.extent;
+  Plan plan{.access =
+                access_for(extent, problem.gate.dtype,
+                           {&problem.gate, &problem.up, &problem.dy, &problem.dgate, &problem.dup},
+                           {&problem.bias})};
+  if (problem.sums.bias.total) {
+    plan.geometry = summing_geometry(extent.rows, extent.width);
+  } else {
+    plan.geometry = cover(extent.width, plan.vectors, 1, small_block / warp_lanes, small_block);
+    plan.geometry.row_blocks = divide_up<int64_t>(extent.rows, plan.geometry.teams);
+  }
+  return plan;
+}
+
+Plan plan_for(const Dequantize& problem, const Gpu& gpu) {
+  const DType dtype = problem.out.dtype;
+  const Access access = access_for(problem.extent, dtype, {&problem.out}, {&problem.fp8});
+  return plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, general_vectors, gpu);
+}
+
+}  // namespace fusenorm::cuda

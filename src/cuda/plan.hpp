@@ -1,0 +1,59 @@
+// Which kernel serves a problem, and with which threads. No choice made here changes a forward bit.
+#pragma once
+
+#include "core/problems.hpp"
+#include "cuda/device.hpp"
+
+namespace fusenorm::cuda {
+
+inline constexpr int vector_width = 8;  // consecutive elements that one thread moves together
+inline constexpr int warp_lanes = 32;
+inline constexpr int forward_threads = 1024;  // the largest block, at 64 registers a thread
+inline constexpr int backward_threads = 512;  // at 128: the sums over rows live in registers
+inline constexpr int largest_cluster = 8;
+inline constexpr int general_vectors = 2;  // vectors a thread, in all but the tuned forward kernels
+
+// Element-wise addresses and repeated passes do not fit in 64 registers.
+FUSENORM_INLINE constexpr int most_forward_threads(bool ragged, bool streamed) {
+  return ragged || streamed ? forward_threads / 2 : forward_threads;
+}
+
+// A team of lanes * warps * segments threads shares a row. A warp holds an aligned run of
+// `vectors * lanes` vectors, of which lane l has l, l + lanes, and so on.
+struct Geometry {
+  int lanes = warp_lanes;  // a power of two, at least `vectors`; 32 if warps > 1 or vectors is 4
+  int warps = 1;           // of one block; a power of two if clustered or streamed
+  int segments = 1;        // blocks
+  int teams = 1;           // rows that a block works on at once
+  int64_t row_blocks = 1;  // blocks along the rows; too few to cover them, and each one loops
+  bool clustered = false;  // the segments can reduce together
+  bool release_early = false;
+  int prefetch = 1;
+};
+
+enum class Access : uint8_t {
+  uniform,  // 16-byte accesses; every row stream has x's dtype, and two strides under 2 GiB
+  mixed,    // 16-byte accesses; dtypes are read at run time
+  ragged,   // any width, alignment and column stride, an element at a time
+};
+
+struct Plan {
+  Geometry geometry;
+  Access access = Access::ragged;
+  int vectors = general_vectors;
+  bool streamed = false;  // the row does not fit its team's registers: each pass reads it again
+
+  [[nodiscard]] LaunchShape shape() const;
+};
+
+Plan plan_for(const NormForward& problem, const Gpu& gpu);
+Plan plan_for(const NormBackward& problem, const Gpu& gpu);
+Plan plan_for(const ActivationForward& problem, const Gpu& gpu);
+Plan plan_for(const ActivationBackward& problem, const Gpu& gpu);
+Plan plan_for(const Dequantize& problem, const Gpu& gpu);
+
+// The threads of a kernel that sums over rows. They set the order of that sum, so they depend on
+// the shape alone.
+Geometry summing_geometry(int64_t rows, int64_t width);
+
+}  // namespace fusenorm::cuda

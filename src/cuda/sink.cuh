@@ -1,0 +1,91 @@
+// The last stage of every forward kernel: store the row, quantise it, or both.
+#pragma once
+
+#include "cuda/row.cuh"
+
+namespace fusenorm::cuda {
+
+template <int kVectors>
+FUSENORM_DEVICE Values<kVectors> magnitudes(Values<kVectors> values) {
+  values.update([](float value) { return Math::absolute(value); });
+  return values;
+}
+
+// Writes the scales of the tile's groups and applies them. Each lane does the divisions for one of
+// its vectors only, and gets the others' results from its neighbours.
+template <class Variant>
+FUSENORM_DEVICE void scale_groups(const Scales& scales, const Tile& tile,
+                                  Values<Variant::vectors>& values) {
+  using Index = typename Variant::Index;
+  const int lanes = (1 << scales.group_shift) / vector_width;
+  const GroupScale mine =
+      choose_scale(reduce_vectors<Largest, Variant>(tile, magnitudes(values), lanes), scales);
+  const unsigned place = thread_x() & (lanes - 1);
+  const Index group = (static_cast<Index>(tile.column) + place * tile.step) >> scales.group_shift;
+  if (place < Variant::vectors && group < static_cast<Index>(scales.groups) &&
+      static_cast<Index>(tile.row) < static_cast<Index>(scales.padded_rows)) {
+    scales.write(tile.row, group, mine.scale);
+  }
+  FUSENORM_UNROLL
+  for (int j = 0; j < Variant::vectors; ++j) {
+    const float multiplier = Variant::vectors == 1
+                                 ? mine.multiplier
+                                 : shuffle_from(mine.multiplier, j, Variant::vectors);
+    FUSENORM_UNROLL
+    for (int i = 0; i < vector_width; ++i) values.at[j][i] *= multiplier;
+  }
+}
+
+template <class Variant, class Row>
+FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const Row& row) {
+  using Floats = Values<Variant::vectors>;
+  const Scales& scales = sink.scales;
+  const auto rounded =
+      row.then([&](const Tile&, Floats& values) { round_to<Variant>(sink.rounding, values); });
+
+  float row_multiplier = 0;
+  if (scales.fixed) {
+    row_multiplier = 1.0F / scales.read(0, 0);
+  } else if (scales.per_row) {
+    const GroupScale chosen = choose_scale(
+        rounded.template reduce<Largest>([](const Floats& values) { return magnitudes(values); }),
+        scales);
+    if (team.leads() && team.first_row() < scales.padded_rows) {
+      scales.write(team.first_row(), 0, chosen.scale);
+    }
+    row_multiplier = chosen.multiplier;
+  }
+
+  rounded.finish([&](const Tile& tile, Floats& values) {
+    if (sink.plain) TileAccess<Variant>{team.extent, tile}.store(sink.plain, values);
+    if (scales.fixed) {
+      // The cast would saturate an infinity.
+      values.update([&](float value) {
+        const bool finite = Math::absolute(value) < reinterpret_bits<float>(infinity_bits);
+        return finite ? value * row_multiplier : reinterpret_bits<float>(nan_bits);
+      });
+    } else if (scales.per_row) {
+      values.scale(row_multiplier);
+    } else {
+      scale_groups<Variant>(scales, tile, values);
+    }
+    if (sink.fp8.dtype == DType::float8_e4m3) {
+      store_as<Variant, E4M3>(team.extent, sink.fp8, tile, values);
+    } else {
+      store_as<Variant, E5M2>(team.extent, sink.fp8, tile, values);
+    }
+  });
+}
+
+template <bool kQuantized, class Variant, class Row>
+FUSENORM_DEVICE void write_row(const Sink& sink, Team<Variant>& team, const Row& row) {
+  if constexpr (kQuantized) {
+    quantize_row(sink, team, row);
+  } else {
+    row.finish([&](const Tile& tile, const Values<Variant::vectors>& values) {
+      TileAccess<Variant>{team.extent, tile}.store(sink.plain, values);
+    });
+  }
+}
+
+}  // namespace fusenorm::cuda

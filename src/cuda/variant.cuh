@@ -1,0 +1,103 @@
+// The compile-time side of a plan: what each instantiation of a kernel knows.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/hardware.cuh"
+#include "cuda/plan.hpp"
+
+namespace fusenorm::cuda {
+
+// `Element` is the type of every row stream, or void where dtypes are read at run time.
+template <class Element, int kVectors, bool kRagged = false, bool kStreamed = false>
+struct Variant {
+  static constexpr int vectors = kVectors;
+  static constexpr bool uniform = !std::is_void_v<Element>;
+  static constexpr bool ragged = kRagged;
+  static constexpr bool streamed = kStreamed;
+  static constexpr int most_threads = most_forward_threads(kRagged, kStreamed);
+  using Type = Element;
+  // Uniform variants are bound by instructions as well as bytes, and count in 32 bits.
+  using Index = std::conditional_t<uniform, uint32_t, int64_t>;
+
+  // Four vectors a thread are for wide rows only, so their offsets are constants.
+  static FUSENORM_DEVICE int lanes(const Geometry& geometry) {
+    return kVectors == 4 ? warp_lanes : geometry.lanes;
+  }
+
+  // Calls `function` with the type of a row stream.
+  template <class Function>
+  static FUSENORM_DEVICE void with_type(DType dtype, Function function) {
+    if constexpr (uniform) {
+      function(Element{});
+    } else if (dtype == DType::bfloat16) {
+      function(BFloat16{});
+    } else if (dtype == DType::float32) {
+      function(Float32{});
+    } else {
+      function(Float16{});
+    }
+  }
+
+  // The same for a weight, which may also be float32 wherever the registers have room for that.
+  template <class Function>
+  static FUSENORM_DEVICE void with_weight_type(DType dtype, Function function) {
+    if constexpr (uniform && kVectors < 4 && !std::is_same_v<Element, Float32>) {
+      if (dtype == DType::float32) return function(Float32{});
+    }
+    with_type(dtype, function);
+  }
+};
+
+template <class Function>
+void with_flag(bool flag, Function function) {
+  if (flag) return function(std::true_type{});
+  function(std::false_type{});
+}
+
+// Which variants of a kernel exist, besides the mixed and the ragged one.
+struct Family {
+  bool uniform = false;
+  bool tuned = false;  // uniform variants with 1 and 4 vectors too
+  bool streamed = false;
+};
+
+template <Family kFamily, class Element, class Function>
+void with_uniform_variant(int vectors, Function function) {
+  if constexpr (kFamily.tuned) {
+    if (vectors == 1) return function(Variant<Element, 1>{});
+    if constexpr (!std::is_same_v<Element, Float32>) {
+      if (vectors == 4) return function(Variant<Element, 4>{});
+    }
+  }
+  function(Variant<Element, general_vectors>{});
+}
+
+// Calls `function` with the Variant that a plan names.
+template <Family kFamily, class Function>
+void with_variant(const Plan& plan, DType dtype, Function function) {
+  if constexpr (kFamily.uniform) {
+    if (plan.access == Access::uniform) {
+      if (dtype == DType::bfloat16) {
+        return with_uniform_variant<kFamily, BFloat16>(plan.vectors, function);
+      }
+#ifdef X_BF16_ONLY
+    }
+  }
+#else
+      if (dtype == DType::float16) {
+        return with_uniform_variant<kFamily, Float16>(plan.vectors, function);
+      }
+      return with_uniform_variant<kFamily, Float32>(plan.vectors, function);
+    }
+  }
+  with_flag(plan.access == Access::ragged, [&](auto ragged) {
+    if constexpr (kFamily.streamed) {
+      if (plan.streamed) return function(Variant<void, general_vectors, ragged, true>{});
+    }
+    function(Variant<void, general_vectors, ragged>{});
+  });
+#endif
+}
+
+}  // namespace fusenorm::cuda

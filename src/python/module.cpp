@@ -1,0 +1,218 @@
+// The extension module. python/fusenorm/_C.pyi names each function's arguments, which are read
+// here in that order: braced initialisers are evaluated left to right.
+#include <cstdlib>
+#include <vector>
+
+#include "core/overlap.hpp"
+#include "cpu/kernels.hpp"
+#include "python/arguments.hpp"
+
+namespace fusenorm::python {
+namespace {
+
+PyObject* too_many_strides = nullptr;
+
+// Runs a kernel with other Python threads free to run.
+template <class Function, class... Parameters>
+PyObject* released(Function function, const Parameters&... parameters) {
+  struct Release {
+    PyThreadState* state = PyEval_SaveThread();
+    ~Release() { PyEval_RestoreThread(state); }
+  };
+  {
+    const Release release;
+    function(parameters...);
+  }
+  return Py_NewRef(Py_None);
+}
+
+PyObject* to_python(std::string_view text) {
+  return PyUnicode_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size()));
+}
+
+NormInputs norm_inputs(Arguments& read) {
+  return {.kind = read.choice<Norm>(),
+          .x = read.view(),
+          .x2 = read.view(),
+          .residual = read.view(),
+          .weight = read.view(),
+          .bias = read.view(),
+          .eps = read.number(),
+          .x_scale = read.optional_number(),
+          .weight_offset = read.number(),
+          .out_scale = read.number(),
+          .round_before_weight = read.flag(),
+          .round_sum = read.flag()};
+}
+
+ActivationInputs activation_inputs(Arguments& read) {
+  return {.kind = read.choice<Activation>(),
+          .gated = read.flag(),
+          .x = read.view(),
+          .up = read.view(),
+          .bias = read.view(),
+          .limit = read.optional_number()};
+}
+
+// In Python a result has x's dtype unless the call names another, whatever `out` it brings.
+Output output(Arguments& read, const ConstView& x) {
+  return {.plain = read.view(), .fp8 = read.fp8(), .dtype = read.optional_dtype().value_or(x.dtype)};
+}
+
+PyObject* call_norm_forward(Arguments& read) {
+  const NormInputs inputs = norm_inputs(read);
+  const NormOutputs outputs{
+      .y = output(read, inputs.x), .new_residual = read.view(), .statistics = read.view()};
+  return released(norm_forward, inputs, outputs, read.context());
+}
+
+PyObject* call_norm_backward(Arguments& read) {
+  const NormInputs inputs = norm_inputs(read);
+  const NormGradients gradients{.dy = read.view(),
+                                .dnew_residual = read.view(),
+                                .statistics = read.view(),
+                                .dx = read.view(),
+                                .dresidual = read.view(),
+                                .dweight = read.view(),
+                                .dbias = read.view(),
+                                .dx_scale = read.number()};
+  return released(norm_backward, inputs, gradients, read.context_with_workspace());
+}
+
+PyObject* call_activation_forward(Arguments& read) {
+  const ActivationInputs inputs = activation_inputs(read);
+  const Output y = output(read, inputs.x);
+  return released(activation_forward, inputs, y, read.context());
+}
+
+PyObject* call_activation_backward(Arguments& read) {
+  const ActivationInputs inputs = activation_inputs(read);
+  const ActivationGradients gradients{
+      .dy = read.view(), .dx = read.view(), .dup = read.view(), .dbias = read.view()};
+  return released(activation_backward, inputs, gradients, read.context_with_workspace());
+}
+
+PyObject* call_quantize(Arguments& read) {
+  const ConstView x = read.view();
+  const Fp8Tensor out = read.fp8();
+  return released(quantize, x, out, read.context());
+}
+
+PyObject* call_dequantize(Arguments& read) {
+  const auto [data, scales, bytes, options] = read.fp8();
+  const View out = read.view();
+  return released(dequantize, ConstFp8Tensor{data, scales, bytes, options}, out, read.context());
+}
+
+PyObject* call_workspace_floats(Arguments& read) {
+  const View dy = read.view();
+  const auto sums = static_cast<int>(read.integer());
+  if (!dy.present()) throw std::invalid_argument("dy: expected a tensor, got None");
+  int64_t rows = 1;
+  for (int axis = 0; axis + 1 < dy.rank; ++axis) rows *= dy.shape[axis];
+  const Device device = read.context().device;
+  return PyLong_FromSize_t(workspace_bytes(device, rows, dy.shape[dy.rank - 1], sums) / 4);
+}
+
+PyObject* call_check_overlaps(Arguments& read) {
+  struct Named {
+    const char* name;
+    ConstView view;
+    bool written, rows;
+  };
+  std::vector<Named> tensors;
+  while (!read.done()) tensors.push_back({read.text(), read.view(), read.flag(), read.flag()});
+  for (const Named& output : tensors) {
+    if (!output.written) continue;
+    require_distinct_elements(output.name, output.view);
+    for (const Named& other : tensors) {
+      if (&other == &output) continue;
+      require_apart(output.name, output.view, other.name, other.view,
+                    other.rows && !other.written ? Aliasing::exact : Aliasing::forbidden);
+    }
+  }
+  return Py_NewRef(Py_None);
+}
+
+// os.environ takes ten times as long, and this is read on every call.
+PyObject* call_backend_variable(Arguments& /*read*/) {
+  const char* value = std::getenv("FUSENORM_BACKEND");
+  return PyUnicode_DecodeFSDefault(value == nullptr ? "" : value);
+}
+
+PyObject* call_version(Arguments& /*read*/) { return to_python(version()); }
+PyObject* call_cuda_architectures(Arguments& /*read*/) { return to_python(cuda_architectures()); }
+PyObject* call_cpu_instruction_set(Arguments& /*read*/) { return to_python(cpu_instruction_set()); }
+
+PyObject* call_cuda_can_run(Arguments& read) {
+  return PyBool_FromLong(static_cast<long>(cuda_can_run(static_cast<int>(read.integer()))));
+}
+
+PyObject* call_use_instruction_set(Arguments& read) {
+  return PyBool_FromLong(static_cast<long>(cpu::use_instruction_set(read.text())));
+}
+
+template <PyObject* (*kFunction)(Arguments&)>
+PyObject* translate(PyObject* /*module*/, PyObject* const* items, Py_ssize_t count) {
+  try {
+    Arguments arguments(items, count);
+    return kFunction(arguments);
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const TooManyStrides& error) {
+    PyErr_SetString(too_many_strides, error.what());
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+template <PyObject* (*kFunction)(Arguments&)>
+PyMethodDef method(const char* name) noexcept {
+  const auto erased = reinterpret_cast<void (*)()>(translate<kFunction>);
+  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
+}
+
+PyObject* create_module() {
+  static std::array methods{method<call_norm_forward>("norm_forward"),
+                            method<call_norm_backward>("norm_backward"),
+                            method<call_activation_forward>("activation_forward"),
+                            method<call_activation_backward>("activation_backward"),
+                            method<call_quantize>("quantize"),
+                            method<call_dequantize>("dequantize"),
+                            method<call_workspace_floats>("workspace_floats"),
+                            method<call_check_overlaps>("check_overlaps"),
+                            method<call_backend_variable>("backend_variable"),
+                            method<call_version>("version"),
+                            method<call_cuda_architectures>("cuda_architectures"),
+                            method<call_cuda_can_run>("cuda_can_run"),
+                            method<call_cpu_instruction_set>("cpu_instruction_set"),
+                            method<call_use_instruction_set>("use_instruction_set"),
+                            PyMethodDef{}};
+  static PyModuleDef definition{PyModuleDef_HEAD_INIT, "fusenorm._C", nullptr, -1, methods.data()};
+  try {
+    connect_to_torch();
+  } catch (const PythonError&) {
+    return nullptr;
+  }
+  PyObject* module = PyModule_Create(&definition);
+  if (module == nullptr) return nullptr;
+  too_many_strides = PyErr_NewException("fusenorm._C.TooManyStrides", PyExc_ValueError, nullptr);
+  if (PyModule_AddObjectRef(module, "TooManyStrides", too_many_strides) == 0) return module;
+  Py_DECREF(module);
+  return nullptr;
+}
+
+}  // namespace
+}  // namespace fusenorm::python
+
+#ifdef FUSENORM_EMULATED
+PyMODINIT_FUNC PyInit__emulated() { return fusenorm::python::create_module(); }
+#else
+// NOLINTNEXTLINE(bugprone-reserved-identifier): Python chooses this name.
+PyMODINIT_FUNC PyInit__C() { return fusenorm::python::create_module(); }
+#endif

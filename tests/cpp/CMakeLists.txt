@@ -1,0 +1,33 @@
+find_package(GTest REQUIRED)
+
+# The library again, with the real kernel sources compiled as C++ against the emulator.
+list(TRANSFORM cuda_kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/)
+list(TRANSFORM cuda_host_sources PREPEND ${PROJECT_SOURCE_DIR}/)
+set_source_files_properties(${cuda_kernel_sources} PROPERTIES
+  LANGUAGE CXX COMPILE_OPTIONS "-O1;-fno-strict-aliasing")
+add_library(fusenorm_emulated STATIC ${host_objects} ${cuda_kernel_sources} ${cuda_host_sources}
+                                     emulator/device.cpp emulator/fibers.cpp)
+target_include_directories(fusenorm_emulated BEFORE PUBLIC emulator)
+target_compile_definitions(fusenorm_emulated PUBLIC FUSENORM_EMULATED)
+target_link_libraries(fusenorm_emulated PRIVATE OpenMP::OpenMP_CXX)
+
+# The kernel tests run twice: against the library, on the GPU if there is one, and emulated.
+add_library(kernel_tests OBJECT norm_test.cpp fp8_test.cpp activation_test.cpp arena.cpp)
+target_link_libraries(kernel_tests PUBLIC GTest::gtest_main)
+
+add_executable(fusenorm_tests targets.cpp arguments_test.cpp formats_test.cpp)
+target_link_libraries(fusenorm_tests PRIVATE kernel_tests fusenorm)
+if(with_cuda)
+  target_compile_definitions(fusenorm_tests PRIVATE FUSENORM_WITH_CUDA)
+  target_link_libraries(fusenorm_tests PRIVATE CUDA::cudart_static)
+endif()
+add_test(NAME library COMMAND fusenorm_tests --gtest_brief=1)
+
+add_executable(fusenorm_emulated_tests targets.cpp plan_test.cpp)
+target_link_libraries(fusenorm_emulated_tests PRIVATE kernel_tests fusenorm_emulated)
+add_test(NAME emulated COMMAND fusenorm_emulated_tests --gtest_brief=1)
+
+# A binding that sends CPU tensors to the emulator, for the Python tests.
+if(FUSENORM_PYTHON)
+  add_binding(_emulated fusenorm_emulated)
+endif()

@@ -1,0 +1,53 @@
+// The Python tests hold the values against float64; these cover the geometries and layouts.
+#include "arena.hpp"
+
+namespace fusenorm::testing {
+namespace {
+
+ActivationInputs random_inputs(Arena& arena) {
+  ActivationInputs in{
+      .kind = arena.one_of({Activation::silu, Activation::gelu, Activation::gelu_tanh}),
+      .gated = arena.chance(0.7)};
+  const bool packed = in.gated && arena.chance(0.5);
+  in.x = arena.rows("x", arena.dtype, packed ? 2 : 1);
+  if (in.gated && !packed) in.up = arena.rows("up", arena.dtype);
+  if (in.gated && arena.chance(0.3)) in.limit = 1.0F;
+  if (!in.gated && arena.chance(0.8)) in.bias = arena.columns("bias");
+  return in;
+}
+
+class ActivationTest : public OnTarget {};
+FUSENORM_ON_EVERY_TARGET(ActivationTest);
+
+TEST_P(ActivationTest, BothDirectionsAgreeEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::rounded, 150, [](Arena& arena) {
+    const ActivationInputs in = random_inputs(arena);
+    activation_forward(in, {arena.rows("y", arena.dtype)}, arena.context());
+    const bool packed = in.gated && !in.up.present();
+    ActivationGradients gradients{.dy = arena.rows("dy", arena.dtype),
+                                  .dx = arena.rows("dx", arena.dtype, packed ? 2 : 1)};
+    if (in.up.present()) gradients.dup = arena.rows("dup", arena.dtype);
+    if (in.bias.present()) gradients.dbias = arena.columns("dbias");
+    activation_backward(in, gradients, arena.context(1));
+  });
+}
+
+TEST_P(ActivationTest, FusingTheCastChangesNoBit) {
+  for (unsigned seed = 0; seed < 100; ++seed) {
+    const auto run = [&](bool fused) {
+      Arena arena(GetParam(), seed);
+      const ActivationInputs in = random_inputs(arena);
+      const Output out{arena.rows("y", arena.dtype), arena.fp8()};
+      activation_forward(in, fused ? out : Output{out.plain}, arena.context());
+      if (!fused) quantize(out.plain, out.fp8, arena.context());
+      return arena.contents();
+    };
+    const auto expected = run(false);
+    for (const auto& [name, got] : run(true)) {
+      ASSERT_TRUE(same_bits(got, expected.at(name))) << name << ", seed " << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fusenorm::testing

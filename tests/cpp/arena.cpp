@@ -1,0 +1,218 @@
+#include "arena.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/formats.hpp"
+
+namespace fusenorm::testing {
+namespace {
+
+uint32_t to_code(DType dtype, float value) {
+  if (dtype == DType::bfloat16) return encode_bfloat16<uint32_t>(value);
+  if (dtype == DType::float16) return encode<Float16, uint32_t>(value);
+  return reinterpret_bits<uint32_t>(value);
+}
+
+// Bytes stand for themselves.
+float from_code(DType dtype, uint32_t code) {
+  if (dtype == DType::bfloat16) return reinterpret_bits<float>(code << 16);
+  if (dtype == DType::float16) return decode<Float16, float>(code & 0xFFFF);
+  return dtype == DType::float32 ? reinterpret_bits<float>(code) : static_cast<float>(code);
+}
+
+std::vector<float> to_floats(DType dtype, const std::vector<char>& bytes) {
+  const std::size_t size = size_of(dtype);
+  std::vector<float> floats(bytes.size() / size);
+  for (std::size_t index = 0; index < floats.size(); ++index) {
+    uint32_t code = 0;
+    std::memcpy(&code, &bytes[index * size], size);
+    floats[index] = from_code(dtype, code);
+  }
+  return floats;
+}
+
+int64_t span_of(const ConstView& view) {
+  int64_t span = 1;
+  for (int axis = 0; axis < view.rank; ++axis) span += (view.shape[axis] - 1) * view.strides[axis];
+  return span;
+}
+
+// Two results that round a nearly equal float32 are at most one step of their dtype apart. A
+// buffer of 16-bit values shows its step in the low bits, which are all zero.
+::testing::AssertionResult close(const std::vector<float>& got, const std::vector<float>& expected) {
+  const auto all_fit = [&](DType dtype) {
+    return std::ranges::all_of(expected, [&](float v) { return round_to(dtype, v) == v; });
+  };
+  const float step = all_fit(DType::bfloat16) ? 0x1p-7F : all_fit(DType::float16) ? 0x1p-10F : 0;
+  float largest = 0;
+  for (const float value : expected) largest = std::max(largest, std::abs(value));
+  for (std::size_t index = 0; index < expected.size(); ++index) {
+    const float allowed = step * std::abs(expected[index]) + 2e-6F * largest;
+    if (!(std::abs(got[index] - expected[index]) <= allowed)) {
+      return ::testing::AssertionFailure()
+             << "element " << index << " is " << got[index] << ", not " << expected[index];
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+}  // namespace
+
+float round_to(DType dtype, float value) { return from_code(dtype, to_code(dtype, value)); }
+
+::testing::AssertionResult same_bits(const std::vector<float>& got,
+                                     const std::vector<float>& expected) {
+  if (got.size() != expected.size()) return ::testing::AssertionFailure() << "sizes differ";
+  for (std::size_t index = 0; index < got.size(); ++index) {
+    if (std::isnan(got[index]) && std::isnan(expected[index])) continue;
+    if (reinterpret_bits<uint32_t>(got[index]) != reinterpret_bits<uint32_t>(expected[index])) {
+      return ::testing::AssertionFailure() << "element " << index << " is " << std::hexfloat
+                                           << got[index] << ", not " << expected[index];
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+Arena::Arena(Target target, unsigned seed) : target_(std::move(target)), random_(seed) {
+  dtype = one_of({DType::float32, DType::float16, DType::bfloat16});
+  aligned_ = chance(0.7);
+  mixed_ = chance(0.3);
+  // Every size of team has its turn: part of a warp, a block, a cluster, and past that.
+  const auto most = one_of<int64_t>({8, 40, 130, 520, 1100, 4200, 8200, 17000, 40000, 140000});
+  width = most / 2 + static_cast<int64_t>(random_() % (most / 2));
+  if (aligned_) width = round_up(width, 8);
+  if (chance(0.02)) width = 270000;
+  row_count = 1;
+  const auto budget = one_of<int64_t>({4000, 20000, 60000});
+  for (int axis = one_of({1, 1, 2, 3}); axis > 0; --axis) {
+    const int64_t room = std::clamp<int64_t>(budget / width / row_count, axis == 1 ? 2 : 1, 70);
+    leading_.push_back(1 + static_cast<int64_t>(random_() % room));
+    row_count *= leading_.back();
+  }
+}
+
+DType Arena::some_dtype() {
+  return mixed_ ? one_of({DType::float32, DType::float16, DType::bfloat16}) : dtype;
+}
+
+char* Arena::allocate(const std::string& name, DType type, int64_t elements) {
+  const std::size_t size = size_of(type);
+  std::vector<char> bytes(elements * size);
+  for (int64_t index = 0; index < elements; ++index) {
+    const auto bits = static_cast<uint32_t>(random_());
+    const float value = static_cast<float>(bits >> 8) * 0x1p-22F - 1.75F;
+    const uint32_t code = size == 1 ? bits : to_code(type, value);
+    std::memcpy(&bytes[index * size], &code, size);
+  }
+  buffers_[name] = {target_.upload(bytes), elements, type};
+  return buffers_[name].memory.get();
+}
+
+View Arena::place(const std::string& name, View view) {
+  int64_t stride = !aligned_ && chance(0.2) ? 2 : 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.strides[axis] = stride;
+    stride *= view.shape[axis];
+    if (chance(0.3)) stride += aligned_ ? 16 : 3;
+  }
+  const int64_t offset = aligned_ ? 0 : one_of({0, 1, 5});
+  view.data = allocate(name, view.dtype, offset + span_of(view)) + offset * size_of(view.dtype);
+  return view;
+}
+
+View Arena::rows(const std::string& name, DType type, int widths) {
+  View view{.dtype = type, .rank = static_cast<int>(leading_.size()) + 1};
+  std::ranges::copy(leading_, view.shape.begin());
+  view.shape[view.rank - 1] = width * widths;
+  return place(name, view);
+}
+
+View Arena::columns(const std::string& name) {
+  const DType type = chance(0.15) ? DType::float32 : some_dtype();
+  return place(name, {.dtype = type, .rank = 1, .shape = {width}});
+}
+
+View Arena::statistics(int per_row) {
+  View view{.data = allocate("statistics", DType::float32, row_count * per_row),
+            .rank = static_cast<int>(leading_.size()) + 1};
+  std::ranges::copy(leading_, view.shape.begin());
+  view.shape[view.rank - 1] = per_row;
+  for (int64_t axis = view.rank - 1, stride = 1; axis >= 0; stride *= view.shape[axis--]) {
+    view.strides[axis] = stride;
+  }
+  return view;
+}
+
+Fp8Tensor Arena::fp8() {
+  Fp8Options options;
+  options.fixed_scale = chance(0.1);
+  if (!options.fixed_scale) {
+    options.layout = static_cast<ScaleLayout>(random_() % 5);
+    // Each of the mx layout's 128 rows takes the emulator as long as a real one.
+    if (options.layout == ScaleLayout::mx && width > 5000) options.layout = ScaleLayout::row;
+    options.group = options.layout == ScaleLayout::mx ? 32 : one_of({0, 32, 64, 128});
+    options.power_of_two = options.layout >= ScaleLayout::packed_ue8m0 || chance(0.3);
+  }
+  const View data = rows("fp8", one_of({DType::float8_e4m3, DType::float8_e5m2}));
+  const std::size_t bytes = scale_bytes(row_count, width, options);
+  const DType stored = options.fixed_scale ? DType::float32 : DType::float8_e4m3;
+  return {data, allocate("scales", stored, static_cast<int64_t>(bytes) / size_of(stored)), bytes,
+          options};
+}
+
+Context Arena::context(int sums) {
+  const std::size_t bytes = workspace_bytes(target_.device, row_count, width, sums);
+  workspace_ = target_.upload(std::vector<char>(bytes, '\xFF'));
+  return {.device = target_.device,
+          .threads = target_.name == "baseline" ? 1 : 3,
+          .workspace = workspace_.get(),
+          .workspace_bytes = bytes};
+}
+
+std::vector<float> Arena::values(const ConstView& view) const {
+  const auto* start = static_cast<const char*>(view.data);
+  const std::vector<float> span =
+      to_floats(view.dtype, target_.download(start, span_of(view) * size_of(view.dtype)));
+  std::vector<int64_t> offsets{0};
+  for (int axis = 0; axis < view.rank; ++axis) {
+    std::vector<int64_t> finer;
+    for (const int64_t offset : offsets) {
+      for (int64_t i = 0; i < view.shape[axis]; ++i) finer.push_back(offset + i * view.strides[axis]);
+    }
+    offsets = std::move(finer);
+  }
+  std::vector<float> result(offsets.size());
+  std::ranges::transform(offsets, result.begin(), [&](int64_t offset) { return span[offset]; });
+  return result;
+}
+
+std::map<std::string, std::vector<float>> Arena::contents() const {
+  std::map<std::string, std::vector<float>> result;
+  for (const auto& [name, buffer] : buffers_) {
+    const std::size_t bytes = buffer.elements * size_of(buffer.dtype);
+    result[name] = to_floats(buffer.dtype, target_.download(buffer.memory.get(), bytes));
+  }
+  return result;
+}
+
+void expect_same_as_baseline(const Target& target, Match match, unsigned seeds,
+                             const std::function<void(Arena&)>& scenario) {
+  if (target.name == "baseline") GTEST_SKIP() << "the others are compared with this one";
+  for (unsigned seed = 0; seed < seeds; ++seed) {
+    const auto run = [&](const Target& where) {
+      EXPECT_TRUE(where.activate());
+      Arena arena(where, seed);
+      scenario(arena);
+      return arena.contents();
+    };
+    const auto expected = run({"baseline"});
+    for (const auto& [name, got] : run(target)) {
+      ASSERT_TRUE((match == Match::exact ? same_bits : close)(got, expected.at(name)))
+          << name << ", seed " << seed;
+    }
+  }
+}
+
+}  // namespace fusenorm::testing

@@ -1,0 +1,73 @@
+// Seeded random calls. The same seed builds the same call on any target.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <random>
+
+#include "targets.hpp"
+
+namespace fusenorm::testing {
+
+using std::int64_t;
+
+class Arena {
+ public:
+  // Draws a shape, and whether its tensors are aligned and share a dtype.
+  Arena(Target target, unsigned seed);
+
+  bool chance(double probability) { return std::bernoulli_distribution(probability)(random_); }
+
+  template <class Value>
+  Value one_of(std::initializer_list<Value> values) {
+    return values.begin()[random_() % values.size()];
+  }
+
+  // The call's dtype, or in a mixed call any.
+  DType some_dtype();
+
+  // Random values, with random gaps between the rows. `widths` is the width in units of the call's.
+  View rows(const std::string& name, DType dtype, int widths = 1);
+  View columns(const std::string& name);
+  View statistics(int per_row);
+  Fp8Tensor fp8();
+  Context context(int sums = 0);
+
+  // A view's elements in order, and every buffer whole, gaps included.
+  [[nodiscard]] std::vector<float> values(const ConstView& view) const;
+  [[nodiscard]] std::map<std::string, std::vector<float>> contents() const;
+
+  int64_t row_count = 0;
+  int64_t width = 0;
+  DType dtype = DType::float32;
+
+ private:
+  struct Buffer {
+    std::shared_ptr<char> memory;
+    int64_t elements;
+    DType dtype;
+  };
+
+  char* allocate(const std::string& name, DType type, int64_t elements);
+  View place(const std::string& name, View view);
+
+  Target target_;
+  std::mt19937 random_;
+  std::vector<int64_t> leading_;
+  bool aligned_ = true;
+  bool mixed_ = false;
+  std::map<std::string, Buffer> buffers_;
+  std::shared_ptr<char> workspace_;
+};
+
+// Runs a scenario on `target` and on the baseline CPU kernels, for many seeds, and compares every
+// buffer: bit for bit, or with `rounded` up to the rounding of its dtype.
+enum class Match : std::uint8_t { exact, rounded };
+void expect_same_as_baseline(const Target& target, Match match, unsigned seeds,
+                             const std::function<void(Arena&)>& scenario);
+
+float round_to(DType dtype, float value);
+::testing::AssertionResult same_bits(const std::vector<float>& got,
+                                     const std::vector<float>& expected);
+
+}  // namespace fusenorm::testing

@@ -1,0 +1,101 @@
+// The emulator's body for src/cuda/hardware.cuh, which documents each name. It cannot check PTX,
+// memory ordering or speed.
+#pragma once
+
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+
+#include "../fibers.hpp"
+#include "core/formats.hpp"
+
+#define FUSENORM_DEVICE inline
+#define FUSENORM_KERNEL(most_threads)
+#define FUSENORM_PARAMETER const
+#define FUSENORM_UNROLL
+
+namespace fusenorm::cuda {
+
+template <class... Arguments>
+void launch(void (*kernel)(Arguments...), const LaunchShape& shape, const DeviceScope& /*device*/,
+            const Arguments&... arguments) {
+  emulator::run_grid(shape, [&] { kernel(arguments...); });
+}
+
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+
+inline unsigned thread_x() { return emulator::place().thread_x; }
+inline unsigned thread_y() { return emulator::place().thread_y; }
+inline unsigned block_x() { return emulator::place().block_x; }
+inline unsigned block_yz() { return emulator::place().block_yz; }
+
+inline float shuffle_xor(float value, int mask) {
+  return emulator::exchange(value, emulator::lane() ^ mask);
+}
+inline float shuffle_from(float value, int source, int run) {
+  return emulator::exchange(value, emulator::lane() / run * run + source);
+}
+
+using emulator::sync_block;
+using emulator::sync_cluster;
+inline void meet_cluster() { sync_cluster(); }
+
+template <class Storage>
+Storage& shared() {
+  static char key;
+  return *static_cast<Storage*>(emulator::shared_memory(&key, sizeof(Storage)));
+}
+inline float* in_block(float* local, int rank) {
+  return static_cast<float*>(emulator::in_block(local, rank));
+}
+
+enum class Reuse { once, often };
+
+// A GPU faults on a misaligned vector.
+template <class Pointer>
+Pointer aligned_to(int bytes, Pointer address) {
+  if (reinterpret_cast<std::uintptr_t>(address) % bytes != 0) std::abort();
+  return address;
+}
+
+template <Reuse>
+void load_16_bytes(const char* address, bool wanted, uint32_t* words) {
+  if (wanted) std::memcpy(words, aligned_to(16, address), 16);
+}
+inline void store_16_bytes(char* address, const uint32_t* words) {
+  std::memcpy(aligned_to(16, address), words, 16);
+}
+inline void store_8_bytes(char* address, const uint32_t* words) {
+  std::memcpy(aligned_to(8, address), words, 8);
+}
+// Reads, so that a sanitizer sees a prefetch that leaves its buffer.
+inline void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
+
+inline float select(bool condition, float yes, float no) { return condition ? yes : no; }
+
+inline uint32_t pack_pair(BFloat16, float low, float high) {
+  return encode_bfloat16<uint32_t>(low) | encode_bfloat16<uint32_t>(high) << 16;
+}
+template <class Format>
+uint32_t pack_pair(Format, float low, float high) {
+  constexpr int bits = 8 * sizeof(typename Format::Storage);
+  return encode<Format, uint32_t>(low) | encode<Format, uint32_t>(high) << bits;
+}
+inline float widen_float16(uint16_t code) { return decode<Float16, float>(uint32_t{code}); }
+
+struct Math {
+  using Float = float;
+
+  static float exp2(float x) { return flushed(std::exp2(x)); }
+  static float reciprocal(float x) { return flushed(1.0F / x); }
+  static float at_most(float x, float bound) { return x > bound || std::isnan(bound) ? bound : x; }
+  static float at_least(float x, float bound) { return x < bound || std::isnan(bound) ? bound : x; }
+  static float multiply_add(float a, float b, float c) { return std::fma(a, b, c); }
+  static float absolute(float x) { return std::fabs(x); }
+
+ private:
+  static float flushed(float x) { return std::fabs(x) < 0x1p-126F ? 0.0F : x; }
+};
+
+}  // namespace fusenorm::cuda

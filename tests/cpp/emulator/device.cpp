@@ -1,0 +1,23 @@
+// The emulator's side of cuda/device.hpp. Its device memory is host memory.
+#include "fibers.hpp"
+
+namespace fusenorm {
+
+cuda::Gpu& emulator::gpu() {
+  // Few multiprocessors, so that small tests reach the plans for large batches.
+  static cuda::Gpu gpu{.multiprocessors = 1, .hopper = true};
+  return gpu;
+}
+
+cuda::DeviceScope::DeviceScope(const Context& context)
+    : gpu_(emulator::gpu()), stream_(context.stream) {}
+
+cuda::DeviceScope::~DeviceScope() { restore(); }
+
+void cuda::DeviceScope::restore() const {}
+
+std::string_view cuda_architectures() { return "emulated"; }
+
+bool cuda_can_run(int /*device_index*/) { return true; }
+
+}  // namespace fusenorm

@@ -1,0 +1,132 @@
+#include <bit>
+#include <cmath>
+
+#include "arena.hpp"
+
+namespace fusenorm::testing {
+namespace {
+
+NormInputs random_inputs(Arena& arena) {
+  NormInputs in{.kind = arena.one_of({Norm::rms, Norm::rms, Norm::layer, Norm::l2}),
+                .x = arena.rows("x", arena.dtype)};
+  if (arena.chance(0.2)) {
+    in.x2 = arena.rows("x2", arena.dtype);
+  } else if (arena.chance(0.2)) {
+    in.x_scale = -2.3333F;
+  }
+  if (arena.chance(0.5)) {
+    const bool wide = arena.some_dtype() == DType::float32;
+    in.residual = arena.rows("residual", wide ? DType::float32 : arena.dtype);
+  }
+  if (arena.chance(0.8)) in.weight = arena.columns("weight");
+  if (arena.chance(0.3)) in.bias = arena.columns("bias");
+  in.weight_offset = arena.one_of({0.0F, 1.0F});
+  in.out_scale = arena.one_of({1.0F, 1.5F});
+  in.round_before_weight = arena.chance(0.5);
+  in.round_sum = arena.chance(0.5);
+  return in;
+}
+
+float tree_sum(std::vector<float> terms) {
+  terms.resize(std::bit_ceil(terms.size()), -0.0F);
+  for (std::size_t count = terms.size() / 2; count > 0; count /= 2) {
+    for (std::size_t i = 0; i < count; ++i) terms[i] = terms[2 * i] + terms[2 * i + 1];
+  }
+  return terms[0];
+}
+
+struct Expected {
+  std::vector<float> y, new_residual;
+};
+
+// docs/numerics.md, a scalar at a time.
+Expected by_the_contract(const Arena& arena, const NormInputs& in, DType out_dtype) {
+  const auto read = [&](const ConstView& view) {
+    return view.present() ? arena.values(view) : std::vector<float>{};
+  };
+  const auto x2 = read(in.x2), residual = read(in.residual);
+  const auto weight = read(in.weight), bias = read(in.bias);
+  const auto width = static_cast<float>(arena.width);
+  std::vector<float> all = read(in.x);
+  Expected expected;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (!x2.empty()) all[i] = round_to(in.x.dtype, all[i] + x2[i]);
+    if (in.x_scale) all[i] = round_to(in.x.dtype, all[i] * *in.x_scale);
+    if (residual.empty()) continue;
+    expected.new_residual.push_back(round_to(in.residual.dtype, all[i] + residual[i]));
+    all[i] = in.round_sum ? expected.new_residual.back() : all[i] + residual[i];
+  }
+  for (auto start = all.begin(); start != all.end(); start += arena.width) {
+    std::vector<float> row(start, start + arena.width), squares;
+    const float mean = tree_sum(row) / width;
+    for (float& value : row) {
+      if (in.kind == Norm::layer) value -= mean;
+      squares.push_back(value * value);
+    }
+    const float total = tree_sum(squares);
+    const float r = 1 / std::sqrt((in.kind == Norm::l2 ? total : total / width) + in.eps);
+    for (int64_t i = 0; i < arena.width; ++i) {
+      float y = in.round_before_weight ? round_to(in.x.dtype, row[i] * r) : row[i] * r;
+      if (!weight.empty()) y *= in.weight_offset != 0 ? weight[i] + in.weight_offset : weight[i];
+      if (!bias.empty()) y += bias[i];
+      expected.y.push_back(round_to(out_dtype, y * in.out_scale));
+    }
+  }
+  return expected;
+}
+
+View writable(const ConstView& view) {
+  return {const_cast<void*>(view.data), view.dtype, view.rank, view.shape, view.strides};
+}
+
+class NormTest : public OnTarget {};
+FUSENORM_ON_EVERY_TARGET(NormTest);
+
+TEST_P(NormTest, ForwardHasTheBitsOfTheContract) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    Arena arena(GetParam(), seed);
+    const NormInputs in = random_inputs(arena);
+    const bool in_place = arena.chance(0.3);
+    NormOutputs out{.y = {in_place ? writable(in.x) : arena.rows("y", arena.some_dtype())}};
+    if (in.residual.present()) {
+      out.new_residual = in_place ? writable(in.residual) : arena.rows("new", in.residual.dtype);
+    }
+    const Expected expected = by_the_contract(arena, in, out.y.plain.dtype);
+    norm_forward(in, out, arena.context());
+    ASSERT_TRUE(same_bits(arena.values(out.y.plain), expected.y)) << "seed " << seed;
+    if (!in.residual.present()) continue;
+    ASSERT_TRUE(same_bits(arena.values(out.new_residual), expected.new_residual)) << seed;
+  }
+}
+
+TEST_P(NormTest, FusedFp8IsTheSameEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::exact, 250, [](Arena& arena) {
+    const NormInputs in = random_inputs(arena);
+    NormOutputs out{.y = {.fp8 = arena.fp8(), .dtype = arena.some_dtype()},
+                    .statistics = arena.statistics(in.kind == Norm::layer ? 2 : 1)};
+    if (arena.chance(0.3)) out.y.plain = arena.rows("y", out.y.dtype.value_or(arena.dtype));
+    if (in.residual.present()) out.new_residual = arena.rows("new", in.residual.dtype);
+    norm_forward(in, out, arena.context());
+  });
+}
+
+// The Python tests hold the CPU's gradients against float64.
+TEST_P(NormTest, BackwardAgreesEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::rounded, 200, [](Arena& arena) {
+    NormInputs in = random_inputs(arena);
+    if (arena.chance(0.6)) in.x2 = in.residual = {};
+    const View statistics = arena.statistics(in.kind == Norm::layer ? 2 : 1);
+    norm_forward(in, {.y = {arena.rows("y", arena.dtype)}, .statistics = statistics},
+                 arena.context());
+    NormGradients gradients{.dy = arena.rows("dy", arena.some_dtype()), .statistics = statistics};
+    if (arena.chance(0.4)) gradients.dnew_residual = arena.rows("dnew", arena.some_dtype());
+    if (arena.chance(0.9)) gradients.dx = arena.rows("dx", arena.dtype);
+    if (arena.chance(0.3)) gradients.dresidual = arena.rows("dresidual", arena.some_dtype());
+    if (arena.chance(0.8)) gradients.dweight = arena.columns("dweight");
+    if (arena.chance(0.4)) gradients.dbias = arena.columns("dbias");
+    norm_backward(in, gradients, arena.context(2));
+  });
+}
+
+}  // namespace
+}  // namespace fusenorm::testing

@@ -1,0 +1,55 @@
+#include "cuda/plan.hpp"
+
+#include <gtest/gtest.h>
+
+#include "core/prepare.hpp"
+
+namespace fusenorm::cuda {
+namespace {
+
+constexpr Gpu h100{.multiprocessors = 132, .hopper = true};
+constexpr Gpu a100{.multiprocessors = 108, .hopper = false};
+
+// In place, on an address that is never read.
+Plan plan_rms_norm(int64_t rows, int64_t width, const Gpu& gpu, int offset = 0) {
+  alignas(16) static std::array<char, 32> memory;
+  const View x = dense(&memory[offset], DType::bfloat16, {rows, width});
+  return plan_for(prepare(NormInputs{.x = x}, {.y = {x}}), gpu);
+}
+
+TEST(PlanTest, AlignedRowsAreReadOnceWithWholeVectors) {
+  for (int64_t width = 8; width <= 262144; width += width < 4096 ? 8 : 1000) {
+    for (const int64_t rows : {1, 100000}) {
+      const Plan plan = plan_rms_norm(rows, width, h100);
+      const Geometry& team = plan.geometry;
+      ASSERT_EQ(plan.access, Access::uniform) << width;
+      ASSERT_FALSE(plan.streamed) << width;
+      ASSERT_GE(team.lanes * team.warps * team.segments * plan.vectors * vector_width, width);
+      ASSERT_GE(team.row_blocks * team.teams, rows);
+      ASSERT_LE(team.lanes * team.warps * team.teams, forward_threads);
+    }
+  }
+}
+
+TEST(PlanTest, OtherRowsFallBack) {
+  EXPECT_EQ(plan_rms_norm(64, 4096, h100, 2).access, Access::ragged);
+  EXPECT_EQ(plan_rms_norm(64, 4095, h100).access, Access::ragged);
+  EXPECT_EQ(plan_rms_norm(int64_t{1} << 32, 8, h100).access, Access::mixed);
+  EXPECT_TRUE(plan_rms_norm(64, 1 << 20, h100).streamed);
+  EXPECT_TRUE(plan_rms_norm(64, 65536, a100).streamed);
+}
+
+TEST(PlanTest, TheGridCoversAnyNumberOfRows) {
+  const LaunchShape shape = plan_rms_norm(10'000'019, 4096, h100).shape();
+  EXPECT_LE(shape.grid_y, 65535U);
+  EXPECT_GE(int64_t{shape.grid_y} * shape.grid_z * shape.block_y, 10'000'019);
+}
+
+TEST(PlanTest, TheWorkspaceStopsGrowingWithTheRows) {
+  for (const Device device : {Device::cpu, Device::cuda}) {
+    EXPECT_EQ(workspace_bytes(device, 1 << 16, 4096, 1), workspace_bytes(device, 1 << 30, 4096, 1));
+  }
+}
+
+}  // namespace
+}  // namespace fusenorm::cuda
