@@ -1,0 +1,29 @@
+"""Fused normalisation, gated-activation and FP8 kernels that give the same bits everywhere."""
+
+from fusenorm import _C, nn, ops
+from fusenorm._activations import bias_gelu, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
+from fusenorm._casts import dequantize, quantize
+from fusenorm._fp8 import Fp8, Quantized
+from fusenorm._norms import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
+from fusenorm._steering import trace
+
+__version__: str = _C.version()
+
+__all__ = [
+    "Fp8",
+    "Quantized",
+    "add_layer_norm",
+    "add_rms_norm",
+    "bias_gelu",
+    "dequantize",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "l2_norm",
+    "layer_norm",
+    "nn",
+    "ops",
+    "quantize",
+    "rms_norm",
+    "silu_and_mul",
+    "trace",
+]

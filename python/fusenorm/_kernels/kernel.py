@@ -1,0 +1,213 @@
+"""One C++ entry point, with the routes that lead to it.
+
+Plain eager tensors call the binding directly, under an `autograd.Function` if need be. Everything
+else (tracers, modes, subclasses, transforms) goes through a registered operator, which costs
+several times as much host time.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusenorm import _C, _torch
+from fusenorm._kernels import batching, sharding
+from fusenorm._kernels.results import (
+    Result,
+    Role,
+    Tensors,
+    with_placeholders,
+    without_placeholders,
+)
+
+Arguments = TypeVar("Arguments")
+
+_LIBRARY = torch.library.Library("fusenorm", "DEF")  # type: ignore[no-untyped-call]
+
+
+class Kernel(abc.ABC, Generic[Arguments]):
+    """Calls take the operator's arguments in order, and give None for an output not asked for."""
+
+    name: ClassVar[str]
+    # The first argument holds rows. The first that is no tensor must be an int: DTensor caches
+    # what a call returns by the arguments from there on.
+    parameters: ClassVar[str]
+    outputs: ClassVar[tuple[str, ...]]
+    # The leading outputs that the caller may bring, through the operator `<name>_into`.
+    writable: ClassVar[int] = 0
+
+    def __init__(self) -> None:
+        self.operator = self._define()
+        self.operator_into = self._define_into() if self.writable else None
+        self._direct_function, self._transformable_function = _functions(self)
+        sharding.enrol(self)
+
+    @abc.abstractmethod
+    def unpack(self, values: Sequence[Any]) -> Arguments:
+        """Give names to the operator's arguments."""
+
+    @abc.abstractmethod
+    def roles(self, arguments: Arguments) -> tuple[Role, ...]:
+        """Of the leading arguments. Any later tensor is shared by all rows."""
+
+    @abc.abstractmethod
+    def results(self, arguments: Arguments) -> tuple[Result | None, ...]:
+        """Describe each output, using only the arguments' shapes and dtypes."""
+
+    @abc.abstractmethod
+    def launch(self, arguments: Arguments, outputs: Tensors) -> None:
+        """Call the binding."""
+
+    def save(self, ctx: Any, values: Sequence[Any], outputs: Tensors) -> None:
+        """Keep what `backward` needs."""
+        raise RuntimeError(f"fusenorm.{self.name} has no backward pass")
+
+    def backward(self, ctx: Any, gradients: Tensors) -> Tensors:
+        """The gradients of the leading arguments."""
+        raise NotImplementedError
+
+    def __call__(self, *values: Any) -> Tensors:
+        if not _is_direct(values):
+            return self._call_operator(values)
+        if _torch.needs_gradient(value for value in values if isinstance(value, Tensor)):
+            return self._direct_function.apply(*values)  # type: ignore[no-any-return]
+        return self.compute(values, self.writable or len(self.outputs))
+
+    def into(self, values: Sequence[Any], given: Tensors) -> Tensors:
+        """The writable outputs, in the given tensors where there are any. For inference only."""
+        if all(tensor is None for tensor in given):
+            return self(*values)[: self.writable]
+        direct = _is_direct((*values, *given))
+        if not direct and not _can_mutate(values[0]):
+            pairs = zip(given, self(*values), strict=False)
+            return tuple(new if old is None or new is None else old.copy_(new) for old, new in pairs)
+        results = zip(given, self.results(self.unpack(values)), strict=False)
+        outputs = tuple(
+            result.empty(values[0]) if tensor is None and result else tensor
+            for tensor, result in results
+        )
+        (self._compute_into if direct else self.operator_into)(*values, *outputs)
+        return outputs
+
+    def compute(self, values: Sequence[Any], count: int) -> Tensors:
+        """The first `count` outputs, on real tensors and below autograd."""
+        outputs = self._allocate(values, count)
+        self._run(values, outputs)
+        return outputs
+
+    def _allocate(self, values: Sequence[Any], count: int) -> Tensors:
+        results = self.results(self.unpack(values))
+        return tuple(
+            result.empty(values[0]) if result and index < count else None
+            for index, result in enumerate(results)
+        )
+
+    def _compute_into(self, *values: Any) -> None:
+        given = values[-self.writable :]
+        self._run(values[: -self.writable], given + (None,) * (len(self.outputs) - len(given)))
+        _torch.mark_written(given)
+
+    def _run(self, values: Sequence[Any], outputs: Tensors) -> None:
+        values = list(values)
+        roles = enumerate(self.roles(self.unpack(values)))
+        rows = [index for index, role in roles if role is Role.ROWS and values[index] is not None]
+        for index in rows:
+            # The kernels take any column stride, but a copy and the fast kernel are quicker.
+            if values[index].stride(-1) != 1:
+                values[index] = values[index].contiguous()
+        try:
+            self.launch(self.unpack(values), outputs)
+        except _C.TooManyStrides:
+            for index in rows:
+                values[index] = values[index].flatten(0, -2)
+            for output, flat in zip(outputs, self.compute(values, len(outputs)), strict=True):
+                if output is not None and flat is not None:
+                    output.copy_(flat.view(output.shape))
+
+    def _call_operator(self, values: Sequence[Any]) -> Tensors:
+        sharding.register_if_needed()
+        # torch.func.grad does not accept the autograd formula that an operator carries.
+        if not _torch.is_dynamo_compiling() and _torch.transforms_are_active():
+            return without_placeholders(self._transformable_function.apply(*values))
+        return without_placeholders(self.operator(*values))
+
+    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
+        results = self.results(self.unpack(inputs))
+        constant = [
+            tensor
+            for tensor, result in zip(output, results, strict=True)
+            if tensor is not None and not (result and result.differentiable)
+        ]
+        ctx.mark_non_differentiable(*constant)
+        ctx.set_materialize_grads(False)
+        self.save(ctx, inputs, without_placeholders(output))
+
+    def differentiate(self, ctx: Any, *gradients: Tensor | None) -> Tensors:
+        leading = self.backward(ctx, without_placeholders(gradients))
+        return leading + (None,) * (len(ctx.needs_input_grad) - len(leading))
+
+    def _define(self) -> Any:
+        count = len(self.outputs)
+        returns = ", ".join(f"Tensor {name}" for name in self.outputs)
+
+        def pack(outputs: Tensors, like: Tensor) -> Any:
+            tensors = with_placeholders(outputs, like)
+            return tensors if count > 1 else tensors[0]
+
+        operator = _define_operator(
+            f"{self.name}({self.parameters}) -> ({returns})",
+            lambda *values: pack(self.compute(values, count), values[0]),
+            lambda *values: pack(self._allocate(values, count), values[0]),
+        )
+        torch.library.register_autograd(
+            operator, self.differentiate, setup_context=self.setup_context, lib=_LIBRARY
+        )
+        torch.library.register_vmap(operator, batching.rule(self), lib=_LIBRARY)
+        return operator
+
+    def _define_into(self) -> Any:
+        names = zip("abcdefgh", self.outputs[: self.writable], strict=False)
+        written = ", ".join(f"Tensor({alias}!)? {name}" for alias, name in names)
+        schema = f"{self.name}_into({self.parameters}, {written}) -> ()"
+        return _define_operator(schema, self._compute_into, lambda *_: None)
+
+
+def _define_operator(schema: str, real: Any, fake: Any) -> Any:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    for device in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, real, device)
+    torch.library.register_fake(f"fusenorm::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.fusenorm, name).default
+
+
+def _is_direct(values: Sequence[Any]) -> bool:
+    return not _torch.is_observed() and all(
+        _torch.is_plain(value) for value in values if isinstance(value, Tensor)
+    )
+
+
+def _can_mutate(x: Tensor) -> bool:
+    """vmap and DTensor have no rules for operators that write to their arguments."""
+    transformed = not _torch.is_dynamo_compiling() and _torch.transforms_are_active()
+    return not (transformed or _torch.is_dtensor(x))
+
+
+def _functions(kernel: Kernel[Any]) -> tuple[Any, Any]:
+    # A forward that takes ctx costs half the host time of one with setup_context.
+    def direct_forward(ctx: Any, *values: Any) -> Tensors:
+        outputs = kernel.compute(values, len(kernel.outputs))
+        kernel.setup_context(ctx, values, outputs)
+        return outputs
+
+    def function(**members: Any) -> Any:
+        name = "Fused" + kernel.name.title().replace("_", "")
+        members["backward"] = staticmethod(kernel.differentiate)
+        return type(name, (torch.autograd.Function,), members)
+
+    return function(forward=staticmethod(direct_forward)), function(
+        forward=staticmethod(lambda *values: kernel.operator(*values)),
+        setup_context=staticmethod(kernel.setup_context),
+        generate_vmap_rule=True,
+    )

@@ -1,0 +1,158 @@
+"""The norms. docs/numerics.md gives each step and its rounding.
+
+y is annotated `Any` where `quant` decides between a Tensor and a `Quantized`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusenorm._families.norm import NORMS, NormCall
+from fusenorm._fp8 import Fp8, Quantized
+from fusenorm._native.norm import L2, LAYER, RMS
+from fusenorm._registry import Op
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    variance_size: int | None = None,
+    *,
+    x2: Tensor | None = None,
+    x_scale: float | None = None,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_scale: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+    quant: Fp8 | None = None,
+    out: Tensor | Quantized | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Return `x / sqrt(mean(x * x) + eps) * weight`, over the last dimension.
+
+    Args:
+        x: float32, float16 or bfloat16, of any rank and strides.
+        weight: One value a column, in any of those dtypes.
+        eps: Added to the mean of squares.
+        variance_size: Take that mean over the first columns only. The `native` back end serves it.
+        x2: Normalise `x + x2`.
+        x_scale: Normalise `x * x_scale`. Excludes `x2`.
+        weight_offset: Multiply by `weight + weight_offset`; 1.0 is Gemma.
+        round_before_weight: Round to x's dtype before the weight, as Hugging Face's Llama does.
+        out_scale: Multiply the result.
+        out_dtype: The result's dtype, if not x's.
+        quant: Return a `Quantized`. For inference, unless it has `keep_unquantized`.
+        out: Write the result here and return it; may be x. For inference.
+        backend: A back end's name. It is an error if that one cannot take the call.
+    """
+    call = NormCall(
+        x, RMS, False, eps, None, weight, None, variance_size,
+        x2, x_scale, weight_offset, round_before_weight, out_scale, out_dtype, quant, out,
+    )  # fmt: skip
+    return RMS_NORM._dispatch(call, backend)
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    x2: Tensor | None = None,
+    x_scale: float | None = None,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_scale: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+    quant: Fp8 | None = None,
+    out: Tensor | Quantized | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Return `(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last dimension.
+
+    `bias` is like `weight`. The options are those of `rms_norm`.
+    """
+    call = NormCall(
+        x, LAYER, False, eps, None, weight, bias, None,
+        x2, x_scale, weight_offset, round_before_weight, out_scale, out_dtype, quant, out,
+    )  # fmt: skip
+    return LAYER_NORM._dispatch(call, backend)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    x2: Tensor | None = None,
+    x_scale: float | None = None,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_scale: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+    quant: Fp8 | None = None,
+    out: Tensor | Quantized | None = None,
+    residual_out: Tensor | None = None,
+    round_sum: bool = True,
+    backend: str | None = None,
+) -> tuple[Any, Tensor]:
+    """Return `rms_norm(x + residual)` and the new residual `x + residual`.
+
+    The options are those of `rms_norm`, and:
+
+    Args:
+        residual: x's shape, in x's dtype or float32. The new residual has its dtype.
+        residual_out: Write the new residual here; may be `residual`. For inference.
+        round_sum: Normalise the rounded sum, as an unfused add would, or else the float32 one.
+    """
+    call = NormCall(
+        x, RMS, True, eps, residual, weight, None, None,
+        x2, x_scale, weight_offset, round_before_weight, out_scale, out_dtype, quant, out,
+        residual_out, round_sum,
+    )  # fmt: skip
+    return ADD_RMS_NORM._dispatch(call, backend)  # type: ignore[no-any-return]
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    x2: Tensor | None = None,
+    x_scale: float | None = None,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    out_scale: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+    quant: Fp8 | None = None,
+    out: Tensor | Quantized | None = None,
+    residual_out: Tensor | None = None,
+    round_sum: bool = True,
+    backend: str | None = None,
+) -> tuple[Any, Tensor]:
+    """Return `layer_norm(x + residual)` and the new residual, with the options of `add_rms_norm`."""
+    call = NormCall(
+        x, LAYER, True, eps, residual, weight, bias, None,
+        x2, x_scale, weight_offset, round_before_weight, out_scale, out_dtype, quant, out,
+        residual_out, round_sum,
+    )  # fmt: skip
+    return ADD_LAYER_NORM._dispatch(call, backend)  # type: ignore[no-any-return]
+
+
+def l2_norm(
+    x: Tensor, eps: float = 1e-6, *, out: Tensor | None = None, backend: str | None = None
+) -> Tensor:
+    """Return `x / sqrt(sum(x * x) + eps)` over the last dimension. See `rms_norm` for options."""
+    return L2_NORM._dispatch(NormCall(x, L2, False, eps, out=out), backend)  # type: ignore[no-any-return]
+
+
+RMS_NORM = Op(rms_norm, NORMS, kind=RMS, adds=False)
+LAYER_NORM = Op(layer_norm, NORMS, kind=LAYER, adds=False)
+ADD_RMS_NORM = Op(add_rms_norm, NORMS, kind=RMS, adds=True)
+ADD_LAYER_NORM = Op(add_layer_norm, NORMS, kind=LAYER, adds=True)
+L2_NORM = Op(l2_norm, NORMS, kind=L2, adds=False)

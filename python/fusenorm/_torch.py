@@ -1,0 +1,85 @@
+"""What state PyTorch is in. Every use of its private functions is in this file."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+transforms_are_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_jit_is_tracing = torch._C._is_tracing
+_has_storage = torch._C._has_storage
+_is_grad_enabled = torch.is_grad_enabled
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def fixed_when_traced(function: _Function) -> _Function:
+    """Have `torch.compile` call this once while it traces, and keep the result.
+
+    This is `torch.compiler.assume_constant_result`, which would take a second to import.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_observed() -> bool:
+    """Whether a tracer, mode or transform needs to see each operator that runs."""
+    return bool(
+        is_dynamo_compiling()
+        or _dispatch_modes()
+        or _function_modes()
+        or transforms_are_active()
+        or _jit_is_tracing()
+    )
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents for forward-mode differentiation."""
+    return forward_ad._current_level >= 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its values. DLPack exports some others without a word."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and _has_storage(tensor)
+        and not (tensor.is_neg() or tensor.is_meta or tensor._is_zerotensor())
+    )
+
+
+def is_plain_inference(tensors: Iterable[Tensor | None]) -> bool:
+    """A quicker `is_plain` and more, for callers that leave it to the binding to refuse the rest."""
+    differentiating = _is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.is_neg()
+            or (differentiating and tensor.requires_grad)
+        ):
+            return False
+    return not (is_observed() or in_forward_mode())
+
+
+def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+@fixed_when_traced
+def dtensor_is_imported() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return dtensor_is_imported() and isinstance(tensor, torch.distributed.tensor.DTensor)
+
+
+def mark_written(tensors: Iterable[Tensor | None]) -> None:
+    """Bump version counters, so that autograd notices a saved tensor being overwritten."""
+    torch._C._increment_version([tensor for tensor in tensors if tensor is not None])
