@@ -1,0 +1,3 @@
+from fusenorm._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""`fusenorm bench`. docs/performance.md describes its method."""

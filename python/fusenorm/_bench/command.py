@@ -1,0 +1,103 @@
+"""The options of `fusenorm bench`, and its loop over the cases."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from fusenorm import _info
+from fusenorm._bench import cases, contenders, report, timing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--op", nargs="+", default=[], help="cases, such as rms_norm or add_rms_norm+fp8/128")
+    shapes = parser.add_mutually_exclusive_group()
+    shapes.add_argument("--shape", nargs="+", default=[], help="ROWSxWIDTH, such as 16384x4096")
+    shapes.add_argument("--sweep", action="store_true", help="128 MB at widths from 64 to 16384")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add("--device", choices=["cuda", "cpu"], help="default: the GPU if there is one")
+    add("--peers", nargs="*", choices=list(contenders.PEERS), help="default: all installed")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--plot", type=Path, metavar="FILE", help="draw them, as .svg or .png")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device: cuda was asked for, but PyTorch sees no GPU")
+    device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    dtype = getattr(torch, arguments.dtype)
+    selected = cases.select(device, arguments.op, arguments.shape, dtype, arguments.sweep)
+    peers = _peers(arguments.peers, device)
+    _check_files(arguments.json, arguments.plot)
+
+    torch.manual_seed(0)
+    rows = []
+    with tqdm(selected, unit="case", leave=False, disable=None) as progress:
+        for case in progress:
+            progress.set_description(f"{case.name} {case.shape}")
+            rows.append(_time_case(case, list(peers), device))
+
+    machine = _info.facts()
+    processor = f"{machine['CPU']} ({machine['CPU instruction set']}, {machine['CPU threads']} threads)"
+    title = f"{torch.cuda.get_device_name() if device.type == 'cuda' else processor}, {arguments.dtype}"
+    print(f"{title}, microseconds a call\n\n{report.table(rows)}")
+    for row in rows:
+        for peer, reason in row.failures.items():
+            print(f"{peer} failed on {row.case} {row.rows}x{row.width}: {reason}", file=sys.stderr)
+    if arguments.json:
+        record = {
+            "command": shlex.join(["fusenorm", *sys.argv[1:]]),
+            "machine": machine,
+            "peers": peers,
+            "rows": [dataclasses.asdict(row) for row in rows],
+        }
+        arguments.json.write_text(json.dumps(record, indent=1) + "\n")
+    if arguments.plot:
+        report.plot(rows, title, arguments.plot, arguments.sweep)
+
+
+def _peers(wanted: list[str] | None, device: torch.device) -> dict[str, str]:
+    installed = contenders.installed_peers(device)
+    for name in wanted or []:
+        if name not in installed:
+            raise ValueError(f"--peers: {name} is not installed, or does not run on {device}")
+    return installed if wanted is None else {name: installed[name] for name in wanted}
+
+
+def _check_files(results: Path | None, plot: Path | None) -> None:
+    """Now, and not after minutes of timing."""
+    for option, path in (("--json", results), ("--plot", plot)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(f"{option}: expected a file in a folder that exists, got {path}")
+    if plot and plot.suffix not in (".svg", ".png"):
+        raise ValueError(f"--plot: expected a .svg or .png file, got {plot}")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+
+
+def _time_case(case: cases.Case, peers: list[str], device: torch.device) -> report.Row:
+    inputs = timing.make_inputs(case, device)
+    expected = timing.expected_results(case, inputs[0])
+
+    def time(function: contenders.Function) -> float:
+        steps = [timing.step_of(function, one) for one in inputs]
+        timing.check(case, steps[0], expected)
+        return timing.measure(case, steps, device)
+
+    copy = timing.measure_copy(case, len(inputs), device)
+    dtype = str(case.dtype).removeprefix("torch.")
+    row = report.Row(case.name, case.rows, case.width, dtype, time(contenders.ours(case)), copy)
+    for name in peers:
+        try:
+            if function := contenders.PEERS[name](case):
+                row.peers[name] = time(function)
+        except Exception as error:  # a peer's limits are a result, and no reason to stop
+            row.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+    return row

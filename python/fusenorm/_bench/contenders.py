@@ -1,0 +1,128 @@
+"""Each library's way to run a case.
+
+A contender takes a case and returns None if it lacks the operation, or else a function of the
+case's tensors. That function returns y (for FP8, the data and the scales), then any new residual.
+"""
+
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import fusenorm
+from fusenorm._bench.cases import Case
+
+Function = Callable[..., Any]
+EPS = 1e-6
+
+
+def ours(case: Case) -> Function:
+    function: Function = getattr(fusenorm, case.operation)
+    if case.group:
+        quant = fusenorm.Fp8(case.group)
+        return lambda *tensors: function(*tensors, quant=quant)
+    if case.operation == "layer_norm":
+        return lambda *tensors: function(*tensors, EPS)
+    return function
+
+
+def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    v = x.float()
+    return (v * torch.rsqrt(v.square().mean(-1, keepdim=True) + EPS) * weight).to(x.dtype)
+
+
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    v = x.float() - x.float().mean(-1, keepdim=True)
+    return (v * torch.rsqrt(v.square().mean(-1, keepdim=True) + EPS) * weight + bias).to(x.dtype)
+
+
+def _silu_and_mul(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def _with_add(norm: Function) -> Function:
+    def add_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return norm(total, weight), total
+
+    return add_norm
+
+
+def _with_cast(function: Function, group: int | None) -> Function:
+    def cast(*tensors: Tensor) -> tuple[Tensor, ...]:
+        result = function(*tensors)
+        y, *rest = result if isinstance(result, tuple) else (result,)
+        groups = y.float().unflatten(-1, (-1, group))
+        amax = groups.abs().amax(-1, keepdim=True).clamp(min=1e-4)
+        data = (groups * (448 / amax)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return data.flatten(-2), amax.squeeze(-1) / 448, *rest
+
+    return cast if group else function
+
+
+def eager(case: Case) -> Function:
+    """The formulas, as model code writes them."""
+    functions: dict[str, Function] = {
+        "rms_norm": _rms_norm,
+        "layer_norm": _layer_norm,
+        "add_rms_norm": _with_add(_rms_norm),
+        "quantize": lambda x: x,
+        "silu_and_mul": _silu_and_mul,
+    }
+    return _with_cast(functions[case.operation], case.group)
+
+
+def _aten(case: Case) -> Function | None:
+    shape = (case.width,)
+
+    def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(x, shape, weight, EPS)
+
+    functions: dict[str, Function] = {
+        "rms_norm": rms_norm,
+        "layer_norm": lambda x, weight, bias: functional.layer_norm(x, shape, weight, bias, EPS),
+        "add_rms_norm": _with_add(rms_norm),
+        "silu_and_mul": _silu_and_mul,
+    }
+    return None if case.group else functions[case.operation]
+
+
+def _compiled(case: Case) -> Function:
+    torch.compiler.reset()  # or it would give up after a few shapes
+    return torch.compile(eager(case), dynamic=False, fullgraph=True)
+
+
+def _liger(case: Case) -> Function | None:
+    from liger_kernel import ops
+
+    # Its backward passes may overwrite the incoming gradient, which the check would then misread.
+    functions: dict[str, Function] = {
+        "rms_norm": lambda x, w: ops.LigerRMSNormFunction.apply(x, w, EPS, 0.0, "llama", False),
+        "layer_norm": lambda x, w, b: ops.LigerLayerNormFunction.apply(x, w, b, EPS),
+        "add_rms_norm": lambda x, residual, w: ops.LigerFusedAddRMSNormFunction.apply(
+            x, residual, w, EPS, 0.0, "llama", False
+        ),
+    }
+    return None if case.group else functions.get(case.operation)
+
+
+PEERS: dict[str, Callable[[Case], Function | None]] = {
+    "eager": eager,
+    "aten": _aten,
+    "compile": _compiled,
+    "liger": _liger,
+}
+_GPU_PACKAGES = {"liger": "liger-kernel"}
+
+
+def installed_peers(device: torch.device) -> dict[str, str]:
+    """The version of each peer that can run on this device."""
+    versions = {name: str(torch.__version__) for name in PEERS if name not in _GPU_PACKAGES}
+    for name, package in _GPU_PACKAGES.items() if device.type == "cuda" else ():
+        for distribution in importlib.metadata.distributions(name=package):
+            versions[name] = distribution.version
+    return versions

@@ -1,0 +1,119 @@
+"""How a case is checked and timed. All times are microseconds a call."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fusenorm._bench import contenders
+from fusenorm._bench.cases import Case, Inputs
+
+Step = Callable[[], Any]
+
+_ROTATION_BYTES = 400_000_000  # several times any L2 cache
+_DECODE_CALLS = 200
+
+
+def make_inputs(case: Case, device: torch.device) -> list[Inputs]:
+    rotates = device.type == "cuda" and not (case.has("decode") or case.has("call"))
+    count = min(-(-_ROTATION_BYTES // case.bytes_moved), 1000) if rotates else 1
+    return [case.inputs(device) for _ in range(count)]
+
+
+def step_of(function: contenders.Function, inputs: Inputs) -> Step:
+    tensors = tuple(inputs.tensors.values())
+
+    def both_passes() -> Any:
+        outputs = function(*tensors)
+        gradients = torch.autograd.grad(outputs, tensors, inputs.gradients)
+        return pytree.tree_map(Tensor.detach, outputs), gradients
+
+    return both_passes if inputs.gradients else functools.partial(function, *tensors)
+
+
+def expected_results(case: Case, inputs: Inputs) -> list[Tensor]:
+    """The formulas on float32 copies."""
+    tensors = {k: t.detach().float().requires_grad_(t.requires_grad) for k, t in inputs.tensors.items()}
+    wide = Inputs(tensors, tuple(gradient.float() for gradient in inputs.gradients))
+    return _comparable(case, step_of(contenders.eager(case), wide)())
+
+
+def check(case: Case, step: Step, expected: Sequence[Tensor]) -> None:
+    """Raise ValueError unless the step computes the case, up to its dtypes' rounding."""
+    for index, (got, wanted) in enumerate(zip(_comparable(case, step()), expected, strict=True)):
+        error = float((got - wanted).norm() / wanted.norm())
+        allowed = 1e-4 if case.dtype == torch.float32 else 2e-2
+        if not error <= (5e-2 if case.group and index == 0 else allowed):
+            raise ValueError(f"result {index} of {case.name} has a relative error of {error:.2g}")
+
+
+def _comparable(case: Case, results: Any) -> list[Tensor]:
+    tensors = [leaf.float() for leaf in pytree.tree_leaves(results)]
+    if not case.group:
+        return tensors
+    data, scales, *rest = tensors
+    return [data * scales.repeat_interleave(case.group, -1), *rest]
+
+
+def measure(case: Case, steps: Sequence[Step], device: torch.device) -> float:
+    if device.type == "cuda" and not case.has("call"):
+        return _graph_time(steps, _DECODE_CALLS if case.has("decode") else max(2 * len(steps), 16))
+    return _wall_time(steps[0], device)
+
+
+def measure_copy(case: Case, sets: int, device: torch.device) -> float | None:
+    """A copy of the case's bytes, half of them read and half written."""
+    if case.has("decode") or case.has("call"):
+        return None
+    sources = [torch.rand(case.bytes_moved // 8, device=device) for _ in range(sets)]
+    if device.type != "cuda":
+        return measure(case, [sources[0].clone], device)
+    # Which of the driver's copy and a kernel's is quicker depends on the size.
+    return min(
+        measure(case, [functools.partial(copy, source) for source in sources], device)
+        for copy in (torch.clone, torch.neg)
+    )
+
+
+def _graph_time(steps: Sequence[Step], calls: int) -> float:
+    """The median replay of a CUDA graph that takes the steps in turn."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        steps[0]()
+    graph = torch.cuda.CUDAGraph()
+    kept: list[Any] = [None] * len(steps)  # so that the outputs rotate as well
+    with torch.cuda.graph(graph, stream=stream):
+        for index, step in itertools.islice(itertools.cycle(enumerate(steps)), calls):
+            kept[index] = step()
+    times = []
+    for _ in range(11):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / calls)
+    return float(statistics.median(times))
+
+
+def _wall_time(step: Step, device: torch.device) -> float:
+    """The median of batches of calls that each take about 20 ms."""
+
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    batch(1)
+    calls = max(1, int(0.02 / batch(3)))
+    return statistics.median(batch(calls) for _ in range(11)) * 1e6

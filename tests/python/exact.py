@@ -1,0 +1,63 @@
+"""The operations in float64, for accuracy and gradients. It shares no code with fusenorm."""
+
+import math
+
+import torch
+
+
+def widened(arguments):
+    """Float64 copies on the CPU, as leaves that want the same gradients."""
+    return {
+        name: value.detach().cpu().double().requires_grad_(value.requires_grad)
+        if isinstance(value, torch.Tensor)
+        else value
+        for name, value in arguments.items()
+    }
+
+
+def norm(name, narrow, x, eps, residual=None, weight=None, bias=None, x2=None, **options):
+    """The outputs. The sums that make the row are rounded as in `narrow`, the original call."""
+
+    def rounded(value, dtype):
+        return value + (value.detach().float().to(dtype).double() - value.detach())
+
+    v, outputs = x, []
+    if x2 is not None:
+        v = rounded(v + x2, narrow["x"].dtype)
+    if options.get("x_scale") is not None:
+        v = rounded(v * torch.tensor(options["x_scale"]).double(), narrow["x"].dtype)
+    if residual is not None:
+        outputs = [v + residual]
+        dtype = narrow["residual"].dtype if options.get("round_sum", True) else torch.float32
+        v = rounded(v + residual, dtype)
+    if "layer" in name:
+        v = v - v.mean(-1, keepdim=True)
+    y = v / (v.square().sum(-1, keepdim=True) / (1 if name == "l2_norm" else v.shape[-1]) + eps).sqrt()
+    if weight is not None:
+        y = y * (weight + options.get("weight_offset", 0))
+    if bias is not None:
+        y = y + bias
+    return [y * options.get("out_scale", 1), *outputs]
+
+
+def _gelu_tanh(x):
+    return x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+
+
+FUNCTIONS = {
+    "silu_and_mul": lambda x: x * torch.sigmoid(x),
+    "gelu_and_mul": lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2,
+    "gelu_tanh_and_mul": _gelu_tanh,
+    "bias_gelu": _gelu_tanh,
+}
+
+
+def activation(name, x, up=None, bias=None, limit=None):
+    if name == "bias_gelu":
+        return _gelu_tanh(x if bias is None else x + bias)
+    if up is None:
+        x, up = x.chunk(2, -1)
+    if limit is not None:
+        x = torch.where(x <= limit, x, limit)
+        up = torch.where(up.abs() <= limit, up, limit * up.detach().sign())
+    return FUNCTIONS[name](x) * up

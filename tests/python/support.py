@@ -1,0 +1,204 @@
+"""Strategies and comparisons that the tests share."""
+
+import inspect
+
+import contract
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
+
+import fusenorm
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+OPS = [name for name, op in vars(fusenorm.ops).items() if isinstance(op, fusenorm.ops.Op)]
+NORMS = ["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm", "l2_norm"]
+
+dtypes = st.sampled_from(DTYPES)
+widths = st.one_of(
+    st.integers(1, 70),
+    st.integers(1, 160).map(lambda vectors: 8 * vectors),
+    st.sampled_from([769, 3420, 4096, 7168, 8200, 20000]),
+)
+
+
+@st.composite
+def shapes(draw):
+    width = draw(widths)
+    leading = draw(st.lists(st.integers(1, 5), max_size=4 if width < 500 else 1))
+    return (*leading, width)
+
+
+@st.composite
+def tensors(draw, shape, dtype, device, writable=False):
+    """Random values, laid out in one of the ways that views are."""
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
+    kinds = ["dense"] * 4 + ["gaps", "odd gaps", "offset", "transposed", "every other"]
+    kind = draw(st.sampled_from(kinds + ([] if writable else ["expanded"])))
+
+    def random(*sizes):
+        return torch.randn(sizes, generator=generator).to(device, dtype)
+
+    if kind in ("gaps", "odd gaps"):
+        room = [size + 1 for size in shape[:-1]] + [shape[-1] + (8 if kind == "gaps" else 3)]
+        return random(*room)[tuple(slice(size) for size in shape)]
+    if kind == "offset":
+        return random(1 + int(np.prod(shape)))[1:].view(shape)
+    if kind == "transposed":
+        return random(*shape[::-1]).permute(*reversed(range(len(shape))))
+    if kind == "every other":
+        return random(*shape, 2)[..., 0]
+    return random(shape[-1]).expand(shape) if kind == "expanded" else random(*shape)
+
+
+@st.composite
+def norm_calls(draw, device, names=tuple(NORMS), writable=False):
+    """A function's name and its keyword arguments."""
+    name, shape, dtype = draw(st.sampled_from(names)), draw(shapes()), draw(dtypes)
+    usually_dtype = st.sampled_from([dtype] * 4 + DTYPES)
+
+    def rows(dtype):
+        return tensors(shape, dtype, device, writable)
+
+    call = {"x": draw(rows(dtype)), "eps": draw(st.sampled_from([1e-6, 1e-5, 0.1]))}
+    if name == "l2_norm":
+        return name, call
+    column = usually_dtype.flatmap(lambda dtype: tensors(shape[-1:], dtype, device))
+    optional = {
+        "weight": column,
+        "weight_offset": st.just(1.0),
+        "round_before_weight": st.just(True),
+        "out_scale": st.just(1.5),
+        "out_dtype": usually_dtype,
+    }
+    if "layer" in name:
+        optional["bias"] = column
+    if "add" in name:
+        call["residual"] = draw(rows(draw(st.sampled_from([dtype, dtype, torch.float32]))))
+        optional["round_sum"] = st.just(False)
+    call |= draw(st.sampled_from([{}, {}, {"x_scale": -2.3333}, {"x2": None}]))
+    if "x2" in call:
+        call["x2"] = draw(rows(dtype))
+    return name, call | draw(st.fixed_dictionaries({}, optional=optional))
+
+
+@st.composite
+def activation_calls(draw, device):
+    name = draw(st.sampled_from(["silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "bias_gelu"]))
+    shape, dtype = draw(shapes()), draw(dtypes)
+    call = {"x": draw(tensors(shape, dtype, device))}
+    if name == "bias_gelu":
+        extra = {"bias": dtypes.flatmap(lambda dtype: tensors(shape[-1:], dtype, device))}
+    else:
+        extra = {"limit": st.just(0.75)}
+        if draw(st.booleans()):
+            call["up"] = draw(tensors(shape, dtype, device))
+        else:
+            call["x"] = draw(tensors((*shape[:-1], 2 * shape[-1]), dtype, device))
+    return name, call | draw(st.fixed_dictionaries({}, optional=extra))
+
+
+@st.composite
+def fp8_specs(draw, device):
+    format = draw(st.sampled_from(["e4m3", "e5m2"]))
+    layout = draw(st.sampled_from(["row", "column", "column_aligned", "packed_ue8m0", "mx", None]))
+    options = {"format": format, "keep_unquantized": draw(st.booleans())}
+    if layout is None:
+        return fusenorm.Fp8(scale=torch.tensor([0.003], device=device), **options)
+    return fusenorm.Fp8(
+        32 if layout == "mx" else draw(st.sampled_from([32, 64, 128, None])),
+        layout=layout,
+        power_of_two=layout in ("packed_ue8m0", "mx") or draw(st.booleans()),
+        min_amax=draw(st.sampled_from([1e-4, 1e-30, 2.0])),
+        **options,
+    )
+
+
+def sample_call(name, device, dtype=torch.float32, rows=(6,), width=64, gradients=False):
+    """Arguments for any operation, made from the names of its positional parameters."""
+
+    def random(*shape):
+        return torch.randn(shape, device=device, dtype=dtype)
+
+    makers = {
+        **dict.fromkeys(["x", "residual", "up"], lambda: random(*rows, width)),
+        **dict.fromkeys(["weight", "bias"], lambda: random(width)),
+        "q": lambda: fusenorm.quantize(random(*rows, width), fusenorm.Fp8(32)),
+    }
+    parameters = inspect.signature(getattr(fusenorm, name)).parameters
+    call = {
+        p.name: makers[p.name]()
+        for p in parameters.values()
+        if p.kind != p.KEYWORD_ONLY and (p.name in makers or p.default is p.empty)
+    }
+    if gradients and is_differentiable(name):
+        for tensor in call.values():
+            tensor.requires_grad_()
+    return call
+
+
+def is_differentiable(name):
+    return name not in ("quantize", "dequantize")
+
+
+def takes(name, parameter):
+    return parameter in inspect.signature(getattr(fusenorm, name)).parameters
+
+
+def outputs_and_gradients(function, call):
+    """Every output, then the inputs' gradients for fixed random output gradients."""
+    outputs = pytree.tree_leaves(function(**call))
+    inputs = [t for t in call.values() if isinstance(t, torch.Tensor) and t.requires_grad]
+    live = [output for output in outputs if output.requires_grad]
+    if not inputs:
+        return outputs
+    return [*outputs, *torch.autograd.grad(live, inputs, seeds_for(live))]
+
+
+def seeds_for(outputs):
+    """Multiples of 1/16, which every dtype holds exactly."""
+    generator = torch.Generator().manual_seed(1)
+    return [
+        (torch.randint(-32, 33, output.shape, generator=generator) / 16).to(output)
+        for output in outputs
+    ]
+
+
+def bits(tensor):
+    tensor = tensor.detach().cpu()
+    if tensor.dtype in DTYPES:
+        tensor = torch.where(tensor.isnan(), torch.nan, tensor)  # a NaN's payload is free
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
+def assert_same_bits(got, expected):
+    for a, b in zip(pytree.tree_leaves(got), pytree.tree_leaves(expected), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        different = (bits(a) != bits(b)).nonzero()
+        if len(different):
+            first = tuple(different[0].tolist())
+            raise AssertionError(f"{len(different)} differ; at {first}: {a[first]} != {b[first]}")
+
+
+def assert_rounded(got, exact, slack):
+    """`got` is `exact` rounded to its dtype, give or take `slack` for the float32 arithmetic."""
+    info = torch.finfo(got.dtype)
+    allowed = info.eps * exact.abs().clamp(min=info.tiny) + slack
+    assert got.shape == exact.shape
+    assert ((got.detach().cpu().double() - exact).abs() <= allowed).all()
+
+
+def assert_quantized(got, y, spec):
+    """`got` holds exactly the contract's bytes for the plain result y, padding included."""
+    data, scales = contract.quantize(y, spec)
+    assert got.data.dtype == {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}[spec.format]
+    np.testing.assert_array_equal(bits(got.data).numpy(), data)
+    assert (got.unquantized is not None) == spec.keep_unquantized
+    if spec.keep_unquantized:
+        assert_same_bits(got.unquantized, y)
+    if scales is None:
+        assert got.scale is spec.scale
+        return
+    expected = contract.lay_out(scales, spec.layout)
+    buffer = got.scale.as_strided((expected.nbytes // got.scale.element_size(),), (1,))
+    np.testing.assert_array_equal(bits(buffer).numpy().view(expected.dtype), expected)

@@ -1,0 +1,93 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fusenorm
+from fusenorm._bench import cases, contenders
+from fusenorm._cli import main
+
+SMALL = ["bench", "--shape", "64x256", "--peers", "aten"]
+
+
+def python(*arguments, **variables):
+    return subprocess.run(
+        [sys.executable, *arguments], env={**os.environ, **variables}, capture_output=True, text=True
+    )
+
+
+def test_info_shows_a_forced_instruction_set():
+    output = python("-m", "fusenorm", "info", FUSENORM_CPU_ISA="baseline").stdout
+    facts = {name: value.strip() for name, _, value in (line.partition(":") for line in output.splitlines())}
+    assert facts["fusenorm"] == fusenorm.__version__
+    assert facts["CPU instruction set"] == "baseline"
+    assert "cpu, torch_compile, native" in facts["back ends"]
+    assert "GPU architectures" in facts
+
+
+def test_importing_is_light_and_safe_to_fork():
+    program = """
+import os, sys, torch, fusenorm
+assert not torch.cuda.is_initialized()
+assert not {"torch._dynamo", "torch.distributed.tensor"} & set(sys.modules)
+if os.fork() == 0:
+    os._exit(int(fusenorm.l2_norm(torch.ones(4096, 4), 0.0)[-1, 0] != 0.5))
+sys.exit(os.wait()[1] != 0)
+"""
+    result = python("-c", program)
+    assert result.returncode == 0, result.stderr
+
+
+def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
+    names = ["layer_norm", "add_rms_norm+backward", "silu_and_mul+fp8/32", "rms_norm+call"]
+    files = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]
+    assert main([*SMALL, "--op", *names, *files]) == 0
+    rows = json.loads((tmp_path / "r.json").read_text())["rows"]
+    assert [(row["case"], list(row["peers"]), row["failures"]) for row in rows] == [
+        (name, [] if "fp8" in name else ["aten"], {}) for name in names
+    ]
+    assert "/ best peer" in capsys.readouterr().out
+    assert "<svg" in (tmp_path / "r.svg").read_text()
+
+
+def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
+    def ignores_the_weight(case):
+        return lambda x, weight: fusenorm.rms_norm(x)
+
+    monkeypatch.setitem(contenders.PEERS, "aten", ignores_the_weight)
+    assert main([*SMALL, "--op", "rms_norm"]) == 0
+    assert "aten failed on rms_norm 64x256: ValueError: result 0" in capsys.readouterr().err
+    monkeypatch.setattr(contenders, "ours", ignores_the_weight)
+    assert main([*SMALL, "--op", "rms_norm"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "bytes_per_element"),
+    [
+        ("rms_norm", 4),
+        ("add_rms_norm+fp8/128", 7 + 4 / 128),
+        ("rms_norm+backward", 10),
+        ("add_rms_norm+backward", 16),
+        ("silu_and_mul", 3),
+    ],
+)
+def test_the_copy_moves_the_bytes_that_a_case_must(name, bytes_per_element):
+    assert cases.Case(name, 8, 256, torch.bfloat16).bytes_moved == 8 * 256 * bytes_per_element
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--op", "softmax"], "no standard case matches"),
+        (["--op", "softmax", "--shape", "4x4"], "--op: expected one of rms_norm"),
+        (["--op", "rms_norm", "--shape", "4"], "--shape: expected ROWSxWIDTH"),
+        (["--plot", "plot.gif"], "--plot: expected a .svg or .png file"),
+        (["--json", "missing/folder/results.json"], "--json: expected a file in a folder"),
+    ],
+)
+def test_bench_refuses_bad_options_at_once(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,155 @@
+"""Run by test_distributed.py under torchrun: sharded results against one process's."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from support import OPS, assert_same_bits, is_differentiable, outputs_and_gradients, sample_call, seeds_for
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.utils import _pytree as pytree
+
+import fusenorm
+
+
+def whole(tree):
+    return pytree.tree_map_only(DTensor, DTensor.full_tensor, tree)
+
+
+def sharded_results(mesh, function, call, dim):
+    def place(tensor):
+        placement = Shard(dim) if tensor.dim() > 1 else Replicate()
+        local = tensor.detach().view(torch.uint8) if tensor.element_size() == 1 else tensor.detach()
+        placed = distribute_tensor(local, mesh, [placement], src_data_rank=None)
+        if tensor.element_size() == 1:
+            local = placed.to_local().view(tensor.dtype)
+            return DTensor.from_local(local, mesh, [placement], shape=tensor.shape, stride=tensor.stride())
+        return placed.requires_grad_(tensor.requires_grad)
+
+    placed = pytree.tree_map(place, call)
+    leaves = [tensor for tensor in pytree.tree_leaves(placed) if tensor.requires_grad]
+    with CommDebugMode() as traffic:
+        outputs = pytree.tree_leaves(function(**placed))
+        seeds = seeds_for([torch.empty(y.shape) for y in outputs])
+        gradients = torch.autograd.grad(outputs, leaves, list(map(place, seeds))) if leaves else ()
+    return outputs, gradients, traffic.get_total_counts()
+
+
+def gathered(tensor):
+    """Gloo cannot gather FP8, so that travels as float32."""
+    return tensor.float().full_tensor()
+
+
+def rows_stay_local_and_columns_are_gathered(mesh):
+    for name in OPS:
+        function = getattr(fusenorm, name)
+        call = sample_call(name, "cpu", rows=(4, 5), gradients=True)
+        expected = [tensor.float() for tensor in outputs_and_gradients(function, call)]
+        for dim in (0, 1, 2) if name != "dequantize" else (0, 1):
+            outputs, gradients, collectives = sharded_results(mesh, function, call, dim)
+            if dim < 2:
+                assert collectives == 0, (name, dim)
+                for tensor in (*outputs, *gradients):
+                    assert tensor.placements == ((Shard(dim),) if tensor.dim() > 1 else (Partial(),))
+            else:
+                assert collectives > 0, name
+                assert all(y.placements != (Shard(2),) for y in outputs)
+            assert len(gradients) == (len(call) if is_differentiable(name) else 0)
+            for got, wanted in zip(map(gathered, (*outputs, *gradients)), expected, strict=True):
+                (assert_same_bits if got.dim() > 1 else torch.testing.assert_close)(got, wanted)
+
+
+def options_on_dtensors(mesh):
+    x = torch.randn(6, 256)
+    placed = distribute_tensor(x, mesh, [Shard(0)])
+    for layout in ("row", "column", "column_aligned", "packed_ue8m0", "mx"):
+        spec = fusenorm.Fp8(32, layout=layout, power_of_two=True)
+        quantized = fusenorm.rms_norm(placed, quant=spec)
+        assert quantized.data.placements == ((Replicate(),) if layout == "mx" else (Shard(0),))
+        expected = fusenorm.dequantize(fusenorm.rms_norm(x, quant=spec))
+        assert_same_bits(whole(fusenorm.dequantize(quantized)), expected)
+    # The same tensors with other options must not find each other's cached shapes.
+    assert fusenorm.rms_norm(placed, out_dtype=torch.float16).dtype == torch.float16
+    assert fusenorm.rms_norm(placed).dtype == torch.float32
+    halves = DTensor.from_local(x / 2, mesh, [Partial()])
+    assert_same_bits(whole(fusenorm.rms_norm(halves)), fusenorm.rms_norm(x))
+    assert fusenorm.rms_norm(placed, out=placed) is placed
+    assert_same_bits(whole(placed), fusenorm.rms_norm(x))
+
+
+def compiled_on_dtensors(mesh):
+    call = sample_call("add_rms_norm", "cpu", rows=(4, 5), gradients=True)
+    compiled = torch.compile(fusenorm.add_rms_norm, fullgraph=True, backend="aot_eager")
+    placed = {
+        key: distribute_tensor(t, mesh, [Shard(1) if t.dim() > 1 else Replicate()])
+        for key, t in call.items()
+    }
+    results = []
+    for function, arguments in ((compiled, placed), (fusenorm.add_rms_norm, call)):
+        y, total = function(**arguments)
+        gradients = torch.autograd.grad(whole(y * total).sum(), list(arguments.values()))
+        results.append(whole([y, total, *gradients]))
+    torch.testing.assert_close(*results)
+
+
+def randomised(module):
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    return module
+
+
+def sequence_parallel(mesh):
+    for kind in (fusenorm.nn.RMSNorm, fusenorm.nn.LayerNorm, lambda _: fusenorm.nn.L2Norm()):
+        single = randomised(kind(32))
+        parallel = parallelize_module(copy.deepcopy(single), mesh, SequenceParallel())
+        x = torch.randn(2, 6, 32, requires_grad=True)
+        mine = x.detach().chunk(2, 1)[dist.get_rank()].requires_grad_()
+        with CommDebugMode() as traffic:
+            y = parallel(mine)
+            y.to_local().sin().sum().backward()
+        assert traffic.get_total_counts() == 0
+        single(x).sin().sum().backward()
+        assert_same_bits((whole(y), mine.grad), (single(x), x.grad.chunk(2, 1)[dist.get_rank()]))
+        for got, expected in zip(parallel.parameters(), single.parameters(), strict=True):
+            torch.testing.assert_close(whole(got.grad), expected.grad)
+
+
+def fsdp2(mesh):
+    layers = fusenorm.nn.RMSNorm(32), torch.nn.Linear(32, 32), fusenorm.nn.LayerNorm(32)
+    single = randomised(torch.nn.Sequential(*layers))
+    sharded = copy.deepcopy(single)
+    for module in (*sharded, sharded):
+        fully_shard(module, mesh=mesh)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (single, sharded)]
+    for _ in range(3):
+        batch = torch.randn(8, 32)
+        single(batch).sin().mean().backward()
+        with fusenorm.trace() as calls:
+            sharded(batch.chunk(2)[dist.get_rank()]).sin().mean().backward()
+        assert [call.backend for call in calls] == ["cpu", "cpu"]
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(whole(dict(sharded.state_dict())), dict(single.state_dict()))
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (2,))
+    # The compiler goes first, to show that it too finds the sharding rules.
+    for check in (
+        compiled_on_dtensors,
+        rows_stay_local_and_columns_are_gathered,
+        options_on_dtensors,
+        sequence_parallel,
+        fsdp2,
+    ):
+        torch.manual_seed(0)
+        check(mesh)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print(f"passed: {check.__name__}", flush=True)
+    dist.destroy_process_group()
