@@ -45,7 +45,9 @@ def swap_norms(model: Module) -> dict[Module, Module]:
     swapped: dict[Module, Module] = {}
     for name, old in list(model.named_modules()):
         if isinstance(old, LlamaRMSNorm):
-            new = fusenorm.nn.RMSNorm(old.weight.shape, old.variance_epsilon, round_before_weight=True)
+            new = fusenorm.nn.RMSNorm(
+                old.weight.shape, old.variance_epsilon, round_before_weight=True
+            )
             new.weight = old.weight
             model.set_submodule(name, new)
             swapped[old] = new
@@ -89,7 +91,9 @@ def main() -> None:
     with fusenorm.trace() as calls:
         after, new_gradients = training_step(model, tokens)
     drift = float((new_gradients - old_gradients).norm() / old_gradients.norm())
-    print(f"Ran {tokens.numel()} tokens of the README forward and backward, in {dtype} on {device}.")
+    print(
+        f"Ran {tokens.numel()} tokens of the README forward and backward, in {dtype} on {device}."
+    )
     print(f"Loss with the stock norms: {before:.5f}")
     print(f"Loss with fusenorm:        {after:.5f}")
     print(f"The norm weights' gradients differ by {drift:.1e} of their size.")

@@ -64,7 +64,9 @@ def main() -> None:
         total = loss.detach()
         dist.all_reduce(total)
         if step % 5 == 0 and dist.get_rank() == 0:
-            print(f"step {step:2}: loss {total.item():.4f}, norm on the {calls[0].backend} back end")
+            print(
+                f"step {step:2}: loss {total.item():.4f}, norm on the {calls[0].backend} back end"
+            )
     dist.destroy_process_group()
 
 

@@ -1,9 +1,6 @@
-"""The activations. Each is computed in float32 and rounded once.
+"""The activations. Each is computed in float32 and rounded once."""
 
-The result is annotated `Any`, since `quant` decides between a Tensor and a `Quantized`.
-"""
-
-from typing import Any
+from typing import Any, overload
 
 from torch import Tensor
 
@@ -13,6 +10,26 @@ from fusenorm._native.activation import GELU, GELU_TANH, SILU
 from fusenorm._registry import Op
 
 
+@overload
+def silu_and_mul(
+    x: Tensor,
+    up: Tensor | None = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = ...,
+    limit: float | None = ...,
+    backend: str | None = ...,
+) -> Tensor: ...
+@overload
+def silu_and_mul(
+    x: Tensor,
+    up: Tensor | None = ...,
+    *,
+    quant: Fp8,
+    out: Quantized | None = ...,
+    limit: float | None = ...,
+    backend: str | None = ...,
+) -> Quantized: ...
 def silu_and_mul(
     x: Tensor,
     up: Tensor | None = None,
@@ -36,6 +53,26 @@ def silu_and_mul(
     return SILU_AND_MUL._dispatch(call, backend)
 
 
+@overload
+def gelu_and_mul(
+    x: Tensor,
+    up: Tensor | None = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = ...,
+    limit: float | None = ...,
+    backend: str | None = ...,
+) -> Tensor: ...
+@overload
+def gelu_and_mul(
+    x: Tensor,
+    up: Tensor | None = ...,
+    *,
+    quant: Fp8,
+    out: Quantized | None = ...,
+    limit: float | None = ...,
+    backend: str | None = ...,
+) -> Quantized: ...
 def gelu_and_mul(
     x: Tensor,
     up: Tensor | None = None,
@@ -50,6 +87,26 @@ def gelu_and_mul(
     return GELU_AND_MUL._dispatch(call, backend)
 
 
+@overload
+def gelu_tanh_and_mul(
+    x: Tensor,
+    up: Tensor | None = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = ...,
+    limit: float | None = ...,
+    backend: str | None = ...,
+) -> Tensor: ...
+@overload
+def gelu_tanh_and_mul(
+    x: Tensor,
+    up: Tensor | None = ...,
+    *,
+    quant: Fp8,
+    out: Quantized | None = ...,
+    limit: float | None = ...,
+    backend: str | None = ...,
+) -> Quantized: ...
 def gelu_tanh_and_mul(
     x: Tensor,
     up: Tensor | None = None,
@@ -64,6 +121,24 @@ def gelu_tanh_and_mul(
     return GELU_TANH_AND_MUL._dispatch(call, backend)
 
 
+@overload
+def bias_gelu(
+    x: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = ...,
+    backend: str | None = ...,
+) -> Tensor: ...
+@overload
+def bias_gelu(
+    x: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    quant: Fp8,
+    out: Quantized | None = ...,
+    backend: str | None = ...,
+) -> Quantized: ...
 def bias_gelu(
     x: Tensor,
     bias: Tensor | None = None,

@@ -131,9 +131,7 @@ class Compiled(Backend):
             # PyTorch stops compiling a function after a few variants, so each gets its own copy.
             native = type(family).native
             copy = types.FunctionType(native.__code__.replace(), native.__globals__)
-            # Inductor would otherwise skip the roundings between steps.
-            options: dict[str, Any] = {"emulate_precision_casts": True}
-            self._compiled[key] = torch.compile(copy, options=options)
+            self._compiled[key] = torch.compile(copy)
         return family.deliver(call, self._compiled[key](family, call))
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from fusenorm import _C, _torch
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_OF_SIZE = {torch.int32: torch.float32, torch.float8_e8m0fnu: torch.float8_e4m3fn}
 _FLOAT32_MAX = 3.4028234663852886e38
 
 
@@ -106,5 +107,7 @@ def writes(
     arguments: list[str | Tensor | bool] = []
     for name, value in tensors.items():
         if value is not None and _torch.is_plain(value) and 0 < value.dim() <= 8:
-            arguments += [name, value, name in outputs, name in rows]
+            # Only the size of an element matters, and the binding knows no scale dtypes.
+            sized = value.view(_OF_SIZE[value.dtype]) if value.dtype in _OF_SIZE else value
+            arguments += [name, sized, name in outputs, name in rows]
     _C.check_overlaps(*arguments)

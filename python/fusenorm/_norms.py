@@ -1,12 +1,10 @@
-"""The norms. docs/numerics.md gives each step and its rounding.
+"""The norms. docs/numerics.md gives each step and its rounding."""
 
-y is annotated `Any` where `quant` decides between a Tensor and a `Quantized`.
-"""
-
-from typing import Any
+from typing import Any, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fusenorm._families.norm import NORMS, NormCall
 from fusenorm._fp8 import Fp8, Quantized
@@ -14,6 +12,44 @@ from fusenorm._native.norm import L2, LAYER, RMS
 from fusenorm._registry import Op
 
 
+# For the overloads, which tell type checkers that `quant` decides the type of y.
+class _Options(TypedDict, total=False):
+    x2: Tensor | None
+    x_scale: float | None
+    weight_offset: float
+    round_before_weight: bool
+    out_scale: float
+    out_dtype: torch.dtype | None
+    backend: str | None
+
+
+class _AddOptions(_Options, total=False):
+    residual_out: Tensor | None
+    round_sum: bool
+
+
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = ...,
+    eps: float = ...,
+    variance_size: int | None = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = ...,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = ...,
+    eps: float = ...,
+    variance_size: int | None = ...,
+    *,
+    quant: Fp8,
+    out: Quantized | None = ...,
+    **options: Unpack[_Options],
+) -> Quantized: ...
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -54,6 +90,28 @@ def rms_norm(
     return RMS_NORM._dispatch(call, backend)
 
 
+@overload
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = ...,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: Fp8,
+    out: Quantized | None = ...,
+    **options: Unpack[_Options],
+) -> Quantized: ...
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -81,6 +139,28 @@ def layer_norm(
     return LAYER_NORM._dispatch(call, backend)
 
 
+@overload
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = ...,
+    **options: Unpack[_AddOptions],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: Fp8,
+    out: Quantized | None = ...,
+    **options: Unpack[_AddOptions],
+) -> tuple[Quantized, Tensor]: ...
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -116,6 +196,30 @@ def add_rms_norm(
     return ADD_RMS_NORM._dispatch(call, backend)  # type: ignore[no-any-return]
 
 
+@overload
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: None = None,
+    out: Tensor | None = ...,
+    **options: Unpack[_AddOptions],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    eps: float = ...,
+    *,
+    quant: Fp8,
+    out: Quantized | None = ...,
+    **options: Unpack[_AddOptions],
+) -> tuple[Quantized, Tensor]: ...
 def add_layer_norm(
     x: Tensor,
     residual: Tensor,
@@ -135,7 +239,7 @@ def add_layer_norm(
     round_sum: bool = True,
     backend: str | None = None,
 ) -> tuple[Any, Tensor]:
-    """Return `layer_norm(x + residual)` and the new residual, with the options of `add_rms_norm`."""
+    """Return `layer_norm(x + residual)` and the new residual. See `add_rms_norm` for options."""
     call = NormCall(
         x, LAYER, True, eps, residual, weight, bias, None,
         x2, x_scale, weight_offset, round_before_weight, out_scale, out_dtype, quant, out,

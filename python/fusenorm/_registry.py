@@ -40,7 +40,9 @@ class Op:
         }
         self._family = family
         self._fixed = fixed
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "backend"]
+        parameters = [
+            p for p in inspect.signature(function).parameters.values() if p.name != "backend"
+        ]
         self._positional = tuple(p.name for p in parameters if p.kind != p.KEYWORD_ONLY)
         self._options = tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -135,7 +137,9 @@ class Op:
             if self.backends[name]._refusal(call) is None:
                 return self.backends[name]
             if name == "cuda" and self._family.first_tensor(call).is_cuda:
-                _backends.warn_once_if_gpu_lacks_kernels(self._family.first_tensor(call).device.index)
+                _backends.warn_once_if_gpu_lacks_kernels(
+                    self._family.first_tensor(call).device.index
+                )
         raise AssertionError("native takes every call")
 
     def _require(self, call: Any, name: str) -> Backend:
@@ -156,7 +160,9 @@ class Op:
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The call record for the function's arguments. Unlike `inspect`, this can be traced."""
         if len(args) > len(self._positional):
-            raise TypeError(f"{self.name} takes at most {len(self._positional)} positional arguments")
+            raise TypeError(
+                f"{self.name} takes at most {len(self._positional)} positional arguments"
+            )
         for name in kwargs:
             if name not in self._positional[len(args) :] + self._options:
                 raise TypeError(f"{self.name} got an unexpected or repeated argument {name!r}")

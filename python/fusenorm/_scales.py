@@ -25,7 +25,9 @@ class ScaleLayout(NamedTuple):
 
     def buffer_of(self, scale: Tensor) -> Tensor:
         """The inverse of `view_of`."""
-        return scale if self.pitch is None else scale.as_strided((self.shape[1] * self.pitch,), (1,))
+        return (
+            scale if self.pitch is None else scale.as_strided((self.shape[1] * self.pitch,), (1,))
+        )
 
     def has_strides_of(self, scale: Tensor) -> bool:
         if self.pitch is None or scale.numel() == 0:

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-transforms_are_active = torch._C._are_functorch_transforms_active
+_transforms_are_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
 _jit_is_tracing = torch._C._is_tracing
@@ -35,9 +35,14 @@ def is_observed() -> bool:
         is_dynamo_compiling()
         or _dispatch_modes()
         or _function_modes()
-        or transforms_are_active()
+        or _transforms_are_active()
         or _jit_is_tracing()
     )
+
+
+def is_transformed() -> bool:
+    """Whether eager code runs under `vmap` or another transform of `torch.func`."""
+    return not is_dynamo_compiling() and _transforms_are_active()
 
 
 def in_forward_mode() -> bool:
@@ -55,7 +60,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_plain_inference(tensors: Iterable[Tensor | None]) -> bool:
-    """A quicker `is_plain` and more, for callers that leave it to the binding to refuse the rest."""
+    """Whether nothing needs autograd or an operator. The binding refuses what this misses."""
     differentiating = _is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (

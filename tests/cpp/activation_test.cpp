@@ -33,7 +33,7 @@ TEST_P(ActivationTest, BothDirectionsAgreeEverywhere) {
 }
 
 TEST_P(ActivationTest, FusingTheCastChangesNoBit) {
-  for (unsigned seed = 0; seed < 100; ++seed) {
+  for (const unsigned seed : GetParam().seeds(100)) {
     const auto run = [&](bool fused) {
       Arena arena(GetParam(), seed);
       const ActivationInputs in = random_inputs(arena);

@@ -166,7 +166,7 @@ Context Arena::context(int sums) {
   const std::size_t bytes = workspace_bytes(target_.device, row_count, width, sums);
   workspace_ = target_.upload(std::vector<char>(bytes, '\xFF'));
   return {.device = target_.device,
-          .threads = target_.name == "baseline" ? 1 : 3,
+          .threads = threads,
           .workspace = workspace_.get(),
           .workspace_bytes = bytes};
 }
@@ -199,16 +199,16 @@ std::map<std::string, std::vector<float>> Arena::contents() const {
 
 void expect_same_as_baseline(const Target& target, Match match, unsigned seeds,
                              const std::function<void(Arena&)>& scenario) {
-  if (target.name == "baseline") GTEST_SKIP() << "the others are compared with this one";
-  for (unsigned seed = 0; seed < seeds; ++seed) {
-    const auto run = [&](const Target& where) {
+  for (const unsigned seed : target.seeds(seeds)) {
+    const auto run = [&](const Target& where, int threads) {
       EXPECT_TRUE(where.activate());
       Arena arena(where, seed);
+      arena.threads = threads;
       scenario(arena);
       return arena.contents();
     };
-    const auto expected = run({"baseline"});
-    for (const auto& [name, got] : run(target)) {
+    const auto expected = run({"baseline"}, 1);
+    for (const auto& [name, got] : run(target, 2)) {
       ASSERT_TRUE((match == Match::exact ? same_bits : close)(got, expected.at(name)))
           << name << ", seed " << seed;
     }

@@ -39,6 +39,7 @@ class Arena {
 
   int64_t row_count = 0;
   int64_t width = 0;
+  int threads = 2;
   DType dtype = DType::float32;
 
  private:
@@ -60,7 +61,7 @@ class Arena {
   std::shared_ptr<char> workspace_;
 };
 
-// Runs a scenario on `target` and on the baseline CPU kernels, for many seeds, and compares every
+// Runs a scenario on `target` and on one thread of the baseline CPU kernels, for many seeds, and compares every
 // buffer: bit for bit, or with `rounded` up to the rounding of its dtype.
 enum class Match : std::uint8_t { exact, rounded };
 void expect_same_as_baseline(const Target& target, Match match, unsigned seeds,

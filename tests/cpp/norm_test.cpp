@@ -83,7 +83,7 @@ class NormTest : public OnTarget {};
 FUSENORM_ON_EVERY_TARGET(NormTest);
 
 TEST_P(NormTest, ForwardHasTheBitsOfTheContract) {
-  for (unsigned seed = 0; seed < 300; ++seed) {
+  for (const unsigned seed : GetParam().seeds(300)) {
     Arena arena(GetParam(), seed);
     const NormInputs in = random_inputs(arena);
     const bool in_place = arena.chance(0.3);

@@ -1,6 +1,7 @@
 #include "targets.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "cpu/kernels.hpp"
 
@@ -19,6 +20,13 @@ std::vector<Target> targets() {
 #else
   return {{"baseline"}, {"avx2"}, {"avx512"}, {"gpu", Device::cuda}};
 #endif
+}
+
+std::vector<unsigned> Target::seeds(unsigned count) const {
+  // The emulator is slow, so its two cards share the work.
+  std::vector<unsigned> chosen(name == "hopper" ? count / 2 : name == "ampere" ? count / 4 : count);
+  std::iota(chosen.begin(), chosen.end(), name == "ampere" ? count / 2 : 0);
+  return chosen;
 }
 
 bool Target::activate() const {

@@ -14,6 +14,8 @@ struct Target {
   std::string name;
   Device device = Device::cpu;
 
+  // The seeds to try, out of a suite's usual number.
+  [[nodiscard]] std::vector<unsigned> seeds(unsigned count) const;
   // False if this machine lacks it.
   [[nodiscard]] bool activate() const;
   [[nodiscard]] std::shared_ptr<char> upload(const std::vector<char>& bytes) const;

@@ -32,7 +32,12 @@ def norm(name, narrow, x, eps, residual=None, weight=None, bias=None, x2=None, *
         v = rounded(v + residual, dtype)
     if "layer" in name:
         v = v - v.mean(-1, keepdim=True)
-    y = v / (v.square().sum(-1, keepdim=True) / (1 if name == "l2_norm" else v.shape[-1]) + eps).sqrt()
+    y = (
+        v
+        / (
+            v.square().sum(-1, keepdim=True) / (1 if name == "l2_norm" else v.shape[-1]) + eps
+        ).sqrt()
+    )
     if weight is not None:
         y = y * (weight + options.get("weight_offset", 0))
     if bias is not None:

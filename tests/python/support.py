@@ -2,12 +2,12 @@
 
 import inspect
 
-import contract
 import numpy as np
 import torch
 from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
+import contract
 import fusenorm
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

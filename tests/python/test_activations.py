@@ -1,11 +1,11 @@
-import exact
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import activation_calls, assert_rounded, assert_same_bits, outputs_and_gradients
 
+import exact
 import fusenorm
+from support import activation_calls, assert_rounded, assert_same_bits, outputs_and_gradients
 
 NAMES = list(exact.FUNCTIONS)
 

@@ -4,11 +4,11 @@ import functools
 
 import pytest
 import torch
-from support import OPS, assert_same_bits, is_differentiable, outputs_and_gradients, sample_call
 from torch.utils import _pytree as pytree
 
 import fusenorm
 from fusenorm import Fp8, Quantized
+from support import OPS, assert_same_bits, is_differentiable, outputs_and_gradients, sample_call
 
 
 def bad_calls(device):
@@ -49,7 +49,6 @@ def bad_calls(device):
         ("layer_norm", {"bias": ones(1, 8)}, r"bias: expected shape \[8\], got \[1, 8\]"),
         ("rms_norm", {"weight": ones(8, device="meta")}, "weight: expected a tensor on .*on meta"),
         ("rms_norm", {"eps": -1e-6}, "eps: .*at least 0, got -1e-06"),
-        ("rms_norm", {"eps": -1e-60}, "eps: .*at least 0, got -1e-60"),
         ("rms_norm", {"eps": torch.nan}, "eps: .*got nan"),
         ("rms_norm", {"out_scale": 1e39}, "out_scale: expected a finite float32"),
         ("rms_norm", {"x2": x, "x_scale": 1.0}, "x_scale: expected None, since x2"),

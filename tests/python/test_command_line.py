@@ -15,13 +15,19 @@ SMALL = ["bench", "--shape", "64x256", "--peers", "aten"]
 
 def python(*arguments, **variables):
     return subprocess.run(
-        [sys.executable, *arguments], env={**os.environ, **variables}, capture_output=True, text=True
+        [sys.executable, *arguments],
+        env={**os.environ, **variables},
+        capture_output=True,
+        text=True,
     )
 
 
 def test_info_shows_a_forced_instruction_set():
     output = python("-m", "fusenorm", "info", FUSENORM_CPU_ISA="baseline").stdout
-    facts = {name: value.strip() for name, _, value in (line.partition(":") for line in output.splitlines())}
+    facts = {
+        name: value.strip()
+        for name, _, value in (line.partition(":") for line in output.splitlines())
+    }
     assert facts["fusenorm"] == fusenorm.__version__
     assert facts["CPU instruction set"] == "baseline"
     assert "cpu, torch_compile, native" in facts["back ends"]

@@ -1,11 +1,11 @@
-import contract
 import pytest
 import torch
-from support import assert_quantized, assert_same_bits, sample_call
 
+import contract
 import fusenorm
 from fusenorm import Fp8, Quantized
 from fusenorm.compat import flashinfer, tilelang
+from support import assert_quantized, assert_same_bits, sample_call
 
 
 @pytest.fixture
@@ -26,7 +26,9 @@ def test_flashinfer_norms(inputs, prefix, offset):
     assert_same_bits((x, residual), expected)
 
 
-@pytest.mark.parametrize(("dtype", "format"), [(torch.float8_e4m3fn, "e4m3"), (torch.float8_e5m2, "e5m2")])
+@pytest.mark.parametrize(
+    ("dtype", "format"), [(torch.float8_e4m3fn, "e4m3"), (torch.float8_e5m2, "e5m2")]
+)
 def test_flashinfer_fp8(inputs, dtype, format):
     x, residual, weight = inputs
     out, original = torch.empty_like(x, dtype=dtype), x.clone()
@@ -66,7 +68,9 @@ def test_tilelang_nests_its_results(inputs, rms, down_cast):
         down_cast_before_norm=down_cast,
     )
     name = "rms" if rms else "layer"
-    expected = contract.norm(name, x, 1e-6, residual, weight, bias, x_scale=2.5, round_sum=down_cast)
+    expected = contract.norm(
+        name, x, 1e-6, residual, weight, bias, x_scale=2.5, round_sum=down_cast
+    )
     assert_same_bits((plain, total), expected)
     spec = Fp8(layout="column_aligned")
     assert_quantized(Quantized(data, scale, spec), plain, spec)
@@ -93,8 +97,15 @@ def test_tilelang_scales_keep_the_batch_dimension(device, packed):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("fmt", "e2m1"), ("num_per_channels", 48), ("x_block_size", (1, 32)), ("use_packed_ue8m0", True)],
+    [
+        ("fmt", "e2m1"),
+        ("num_per_channels", 48),
+        ("x_block_size", (1, 32)),
+        ("use_packed_ue8m0", True),
+    ],
 )
 def test_tilelang_names_what_it_does_not_support(name, value):
     with pytest.raises(ValueError, match=f"^{name}: "):
-        tilelang.per_token_cast(torch.ones(2, 96), **{"fmt": "e4m3", "num_per_channels": 32, name: value})
+        tilelang.per_token_cast(
+            torch.ones(2, 96), **{"fmt": "e4m3", "num_per_channels": 32, name: value}
+        )

@@ -1,12 +1,16 @@
 import io
 from pathlib import Path
 
-import contract
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
+
+import contract
+import fusenorm
+from fusenorm import Fp8, Quantized
 from support import (
     NORMS,
     activation_calls,
@@ -21,10 +25,6 @@ from support import (
     shapes,
     tensors,
 )
-from torch.utils import _pytree as pytree
-
-import fusenorm
-from fusenorm import Fp8, Quantized
 
 SPECS = [
     Fp8(),

@@ -4,11 +4,11 @@ import concurrent.futures
 
 import pytest
 import torch
-from support import OPS, assert_same_bits, outputs_and_gradients, sample_call
 from torch.utils import _pytree as pytree
 
 import fusenorm
 from fusenorm import Fp8
+from support import OPS, assert_same_bits, outputs_and_gradients, sample_call
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -61,7 +61,9 @@ def test_reduce_overhead(name):
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
         call = sample_call(name, "cuda", torch.bfloat16, gradients=True)
-        assert_same_bits(outputs_and_gradients(compiled, call), outputs_and_gradients(function, call))
+        assert_same_bits(
+            outputs_and_gradients(compiled, call), outputs_and_gradients(function, call)
+        )
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 

@@ -3,10 +3,10 @@ import pickle
 
 import pytest
 import torch
-from support import assert_same_bits
 
 import fusenorm
 from fusenorm.nn import L2Norm, LayerNorm, RMSNorm
+from support import assert_same_bits
 
 PAIRS = [(RMSNorm, torch.nn.RMSNorm), (LayerNorm, torch.nn.LayerNorm)]
 
@@ -15,7 +15,9 @@ PAIRS = [(RMSNorm, torch.nn.RMSNorm), (LayerNorm, torch.nn.LayerNorm)]
 @pytest.mark.parametrize("shape", [24, (4, 6)])
 @pytest.mark.parametrize("affine", [True, False])
 def test_loads_and_matches_torch_nn(device, ours, theirs, shape, affine):
-    modules = [kind(shape, 1e-3, elementwise_affine=affine, device=device) for kind in (ours, theirs)]
+    modules = [
+        kind(shape, 1e-3, elementwise_affine=affine, device=device) for kind in (ours, theirs)
+    ]
     for parameter in modules[1].parameters():
         torch.nn.init.normal_(parameter)
     modules[0].load_state_dict(modules[1].state_dict())
@@ -26,7 +28,9 @@ def test_loads_and_matches_torch_nn(device, ours, theirs, shape, affine):
 
     torch.testing.assert_close(*(results(module, module(x)) for module in modules))
     y, total = modules[0](x, residual)
-    torch.testing.assert_close(results(modules[0], y), results(modules[1], modules[1](x + residual)))
+    torch.testing.assert_close(
+        results(modules[0], y), results(modules[1], modules[1](x + residual))
+    )
     assert torch.equal(total, x + residual)
 
 

@@ -1,9 +1,11 @@
-import contract
-import exact
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
+import contract
+import exact
+import fusenorm
 from support import (
     DTYPES,
     NORMS,
@@ -15,8 +17,6 @@ from support import (
     seeds_for,
     tensors,
 )
-
-import fusenorm
 
 
 def by_the_contract(name, call):
@@ -62,7 +62,9 @@ def test_results_and_gradients_match_float64(target, data):
     for key in data.draw(st.sets(st.sampled_from(inputs), min_size=1)):
         call[key].requires_grad_()
     got = outputs_and_gradients(getattr(fusenorm, name), {**call, "backend": target.backend})
-    expected = outputs_and_gradients(lambda **wide: exact.norm(name, call, **wide), exact.widened(call))
+    expected = outputs_and_gradients(
+        lambda **wide: exact.norm(name, call, **wide), exact.widened(call)
+    )
 
     leaves = [call[key] for key in inputs if call[key].requires_grad]
     assert [g.dtype for g in got[-len(leaves) :]] == [leaf.dtype for leaf in leaves]
@@ -110,7 +112,9 @@ def test_teams_that_walk_several_rows(kernels, rows, width):
     call = sample_call("layer_norm", kernels.device, rows=(rows,), width=width, gradients=True)
     call["eps"] = 1e-5
     got = outputs_and_gradients(fusenorm.layer_norm, call)
-    expected = outputs_and_gradients(lambda **c: exact.norm("layer", call, **c), exact.widened(call))
+    expected = outputs_and_gradients(
+        lambda **c: exact.norm("layer", call, **c), exact.widened(call)
+    )
     for value, wanted in zip(got, expected, strict=True):
         assert_rounded(value, wanted.detach(), 2e-6 * wanted.abs().max().item())
 
@@ -119,7 +123,9 @@ def test_teams_that_walk_several_rows(kernels, rows, width):
 def test_fusing_the_add_changes_no_bit(kernels, dtype):
     x, residual, weight = sample_call("add_rms_norm", kernels.device, dtype, width=1000).values()
     total = x + residual
-    assert_same_bits(fusenorm.add_rms_norm(x, residual, weight), (fusenorm.rms_norm(total, weight), total))
+    assert_same_bits(
+        fusenorm.add_rms_norm(x, residual, weight), (fusenorm.rms_norm(total, weight), total)
+    )
 
 
 @pytest.mark.parametrize(
@@ -171,7 +177,9 @@ def test_views_with_special_bits_and_ranks(kernels):
     x = torch.randn(4, 8, device=kernels.device)
     assert_same_bits(fusenorm.rms_norm(x._neg_view()), fusenorm.rms_norm(-x))
     deep = torch.randn((2,) * 9 + (8,), device=kernels.device).transpose(0, 4)
-    assert_same_bits(fusenorm.rms_norm(deep), fusenorm.rms_norm(deep.reshape(-1, 8)).view(deep.shape))
+    assert_same_bits(
+        fusenorm.rms_norm(deep), fusenorm.rms_norm(deep.reshape(-1, 8)).view(deep.shape)
+    )
     lonely = x.as_strided((4, 1, 8), (8, 2**40, 1))
     assert_same_bits(fusenorm.rms_norm(lonely), fusenorm.rms_norm(x)[:, None])
 

@@ -3,11 +3,11 @@ import warnings
 
 import pytest
 import torch
-from support import OPS, assert_same_bits, outputs_and_gradients, sample_call, takes
 from torch._subclasses import FakeTensorMode
 
 import fusenorm
 from fusenorm import _backends
+from support import OPS, assert_same_bits, outputs_and_gradients, sample_call, takes
 
 op = fusenorm.ops.rms_norm
 PAIRS = [(name, backend) for name in OPS for backend in getattr(fusenorm.ops, name).backends]
@@ -24,9 +24,12 @@ def mine(monkeypatch):
     monkeypatch.setattr(op, "backends", dict(op.backends))
     seen = []
 
-    @op.register_backend("mine", supports=lambda x, *_, **__: len(x) % 2 == 0, options=["out_scale"])
+    @op.register_backend(
+        "mine", supports=lambda x, *_, **__: len(x) % 2 == 0, options=["out_scale"]
+    )
     def run(x, weight, eps, variance_size, **options):
-        seen.append((weight, eps, variance_size, options))
+        if not torch.compiler.is_compiling():
+            seen.append((weight, eps, variance_size, options))
         return x * 2
 
     return seen
@@ -63,7 +66,9 @@ def test_every_public_operation_defaults_to_the_kernels(device, name):
     assert [(c.op, c.backend) for c in calls] == [(name, device)]
     assert_same_bits(getattr(fusenorm, name)(**call), got)
     if takes(name, "backend"):
-        with pytest.raises(ValueError, match=f"backend: .*{device}, torch_compile, native.*unknown"):
+        with pytest.raises(
+            ValueError, match=f"backend: .*{device}, torch_compile, native.*unknown"
+        ):
             getattr(fusenorm, name)(**call, backend="tpu")
 
 
@@ -150,9 +155,10 @@ def test_bad_registrations(x, mine):
 def test_compiled_code_chooses_when_it_is_traced(x, mine):
     torch.compiler.reset()
     compiled = torch.compile(lambda x: fusenorm.rms_norm(x), fullgraph=True, backend="eager")
+    even = torch.cat([x, x])
     with op.priority(["mine"]):
-        assert torch.equal(compiled(x[:2]), x[:2] * 2)
-    assert torch.equal(compiled(x[:2]), x[:2] * 2)
+        assert torch.equal(compiled(even), even * 2)
+    assert torch.equal(compiled(even), even * 2)
 
 
 def test_a_gpu_without_kernels_warns_once(monkeypatch):

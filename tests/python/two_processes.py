@@ -4,7 +4,6 @@ import copy
 
 import torch
 import torch.distributed as dist
-from support import OPS, assert_same_bits, is_differentiable, outputs_and_gradients, sample_call, seeds_for
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -13,6 +12,14 @@ from torch.distributed.tensor.parallel import SequenceParallel, parallelize_modu
 from torch.utils import _pytree as pytree
 
 import fusenorm
+from support import (
+    OPS,
+    assert_same_bits,
+    is_differentiable,
+    outputs_and_gradients,
+    sample_call,
+    seeds_for,
+)
 
 
 def whole(tree):
@@ -26,7 +33,9 @@ def sharded_results(mesh, function, call, dim):
         placed = distribute_tensor(local, mesh, [placement], src_data_rank=None)
         if tensor.element_size() == 1:
             local = placed.to_local().view(tensor.dtype)
-            return DTensor.from_local(local, mesh, [placement], shape=tensor.shape, stride=tensor.stride())
+            return DTensor.from_local(
+                local, mesh, [placement], shape=tensor.shape, stride=tensor.stride()
+            )
         return placed.requires_grad_(tensor.requires_grad)
 
     placed = pytree.tree_map(place, call)
@@ -53,7 +62,9 @@ def rows_stay_local_and_columns_are_gathered(mesh):
             if dim < 2:
                 assert collectives == 0, (name, dim)
                 for tensor in (*outputs, *gradients):
-                    assert tensor.placements == ((Shard(dim),) if tensor.dim() > 1 else (Partial(),))
+                    assert tensor.placements == (
+                        (Shard(dim),) if tensor.dim() > 1 else (Partial(),)
+                    )
             else:
                 assert collectives > 0, name
                 assert all(y.placements != (Shard(2),) for y in outputs)

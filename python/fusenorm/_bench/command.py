@@ -45,8 +45,12 @@ def run(arguments: argparse.Namespace) -> None:
             rows.append(_time_case(case, list(peers), device))
 
     machine = _info.facts()
-    processor = f"{machine['CPU']} ({machine['CPU instruction set']}, {machine['CPU threads']} threads)"
-    title = f"{torch.cuda.get_device_name() if device.type == 'cuda' else processor}, {arguments.dtype}"
+    processor = (
+        f"{machine['CPU']} ({machine['CPU instruction set']}, {machine['CPU threads']} threads)"
+    )
+    title = (
+        f"{torch.cuda.get_device_name() if device.type == 'cuda' else processor}, {arguments.dtype}"
+    )
     print(f"{title}, microseconds a call\n\n{report.table(rows)}")
     for row in rows:
         for peer, reason in row.failures.items():

@@ -65,7 +65,7 @@ def plot(rows: list[Row], title: str, path: Path, sweep: bool) -> None:
                 axes.semilogx([row.width for row in shown], shares, base=2, **style)
             else:
                 labels = [f"{row.case} {row.rows}x{row.width}" for row in shown]
-                axes.plot(shares, labels, linestyle="", **style)  # type: ignore[arg-type]
+                axes.plot(shares, labels, linestyle="", **style)
         if sweep:
             axes.set(title=case, xlabel="width", ylabel="% of copy speed", ylim=(0, None))
         else:

@@ -39,7 +39,9 @@ def step_of(function: contenders.Function, inputs: Inputs) -> Step:
 
 def expected_results(case: Case, inputs: Inputs) -> list[Tensor]:
     """The formulas on float32 copies."""
-    tensors = {k: t.detach().float().requires_grad_(t.requires_grad) for k, t in inputs.tensors.items()}
+    tensors = {
+        k: t.detach().float().requires_grad_(t.requires_grad) for k, t in inputs.tensors.items()
+    }
     wide = Inputs(tensors, tuple(gradient.float() for gradient in inputs.gradients))
     return _comparable(case, step_of(contenders.eager(case), wide)())
 

@@ -24,7 +24,9 @@ def check_quantized(name: str, quantized: Quantized, like: Tensor | None = None)
         check_fixed_scale(f"{name}.scale", quantized.scale, data.device)
         return
     shape, dtype, _ = scale_layout(data.shape, spec.group, spec.layout)
-    _checks.tensor(f"{name}.scale", quantized.scale, dtypes=(dtype,), shape=shape, device=data.device)
+    _checks.tensor(
+        f"{name}.scale", quantized.scale, dtypes=(dtype,), shape=shape, device=data.device
+    )
 
 
 def check(
@@ -57,12 +59,14 @@ def check(
         raise _checks.wrong_value("out.spec", quant, out.spec)
     if out.data.shape != shape:
         raise _checks.wrong_value("out.data", f"shape {list(shape)}", list(out.data.shape))
+    written: Named = {"out.data": out.data}
     if quant.scale is None:
         _check_scale_memory(out)
-    if not quant.keep_unquantized:
-        return {"out.data": out.data}
-    _checks.tensor("out.unquantized", out.unquantized, dtypes=(dtype,), shape=shape, device=x.device)
-    return {"out.data": out.data, "out.unquantized": out.unquantized}
+        written["out.scale"] = out.scale
+    if quant.keep_unquantized:
+        plain = written["out.unquantized"] = out.unquantized
+        _checks.tensor("out.unquantized", plain, dtypes=(dtype,), shape=shape, device=x.device)
+    return written
 
 
 def _check_scale_memory(out: Quantized) -> None:

@@ -1,10 +1,9 @@
 """The vmap rule of every operator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from fusenorm._kernels.results import Role
 
@@ -12,37 +11,24 @@ if TYPE_CHECKING:
     from fusenorm._kernels.kernel import Kernel
 
 
-def rule(kernel: "Kernel[Any]") -> Callable[..., Any]:
-    def batched(info: Any, dims: Sequence[int | None], *values: Any) -> Any:
-        size = info.batch_size
-        values = tuple(v if d is None else v.movedim(d, 0) for v, d in zip(values, dims, strict=True))
-        roles = dict(enumerate(kernel.roles(kernel.unpack(values))))
-        stacked = [
-            value.expand(size, *value.shape)
-            if dim is None and value is not None and roles.get(index) is Role.ROWS
-            else value
-            for index, (value, dim) in enumerate(zip(values, dims, strict=True))
-        ]
-        results = kernel.results(kernel.unpack(stacked))
-        if all(
-            roles.get(index) is Role.ROWS for index, dim in enumerate(dims) if dim is not None
-        ) and all(result is None or result.role is Role.ROWS for result in results):
-            # The batch is just more rows.
-            outputs = kernel.operator(*stacked)
-        else:
-            calls = [
-                kernel.operator(*(v if d is None else v[i] for v, d in zip(values, dims, strict=True)))
-                for i in range(size)
-            ]
-            outputs = _stack(calls)
-        if isinstance(outputs, Tensor):
-            return outputs, 0
-        return outputs, tuple(0 if t.dim() > 1 or t.dtype != torch.bool else None for t in outputs)
+def rule(kernel: "Kernel[Any]", info: Any, dims: Sequence[int | None], *values: Any) -> Any:
+    size = info.batch_size
+    batched = {index for index, dim in enumerate(dims) if dim is not None}
+    values = tuple(v if d is None else v.movedim(d, 0) for v, d in zip(values, dims, strict=True))
+    roles = enumerate(kernel.roles(kernel.unpack(values)))
+    rows = {index for index, role in roles if role is Role.ROWS and values[index] is not None}
+    stacked = [v.expand(size, *v.shape) if i in rows - batched else v for i, v in enumerate(values)]
+    results = kernel.results(kernel.unpack(stacked))
 
-    return batched
-
-
-def _stack(calls: list[Any]) -> Any:
-    if isinstance(calls[0], Tensor):
-        return torch.stack(calls)
-    return tuple(torch.stack(outputs) for outputs in zip(*calls, strict=True))
+    if batched <= rows and all(result is None or result.role is Role.ROWS for result in results):
+        outputs = kernel.operate(*stacked)  # the batch is just more rows
+    else:
+        entries = ([v[n] if i in batched else v for i, v in enumerate(values)] for n in range(size))
+        calls = [kernel.operate(*entry) for entry in entries]
+        outputs = tuple(
+            torch.stack(parts) if result else parts[0]
+            for result, *parts in zip(results, *calls, strict=True)
+        )
+    if len(outputs) == 1:
+        return outputs[0], 0
+    return outputs, tuple(0 if result else None for result in results)

@@ -6,6 +6,7 @@ several times as much host time.
 """
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -24,7 +25,7 @@ from fusenorm._kernels.results import (
 
 Arguments = TypeVar("Arguments")
 
-_LIBRARY = torch.library.Library("fusenorm", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("fusenorm", "DEF")
 
 
 class Kernel(abc.ABC, Generic[Arguments]):
@@ -40,7 +41,7 @@ class Kernel(abc.ABC, Generic[Arguments]):
 
     def __init__(self) -> None:
         self.operator = self._define()
-        self.operator_into = self._define_into() if self.writable else None
+        self.operator_into: Any = self._define_into() if self.writable else None
         self._direct_function, self._transformable_function = _functions(self)
         sharding.enrol(self)
 
@@ -61,8 +62,7 @@ class Kernel(abc.ABC, Generic[Arguments]):
         """Call the binding."""
 
     def save(self, ctx: Any, values: Sequence[Any], outputs: Tensors) -> None:
-        """Keep what `backward` needs."""
-        raise RuntimeError(f"fusenorm.{self.name} has no backward pass")
+        """Keep what `backward` needs. A kernel with no differentiable result has neither."""
 
     def backward(self, ctx: Any, gradients: Tensors) -> Tensors:
         """The gradients of the leading arguments."""
@@ -73,6 +73,7 @@ class Kernel(abc.ABC, Generic[Arguments]):
             return self._call_operator(values)
         if _torch.needs_gradient(value for value in values if isinstance(value, Tensor)):
             return self._direct_function.apply(*values)  # type: ignore[no-any-return]
+        # Without a backward pass, the outputs after the writable ones have no reader.
         return self.compute(values, self.writable or len(self.outputs))
 
     def into(self, values: Sequence[Any], given: Tensors) -> Tensors:
@@ -82,7 +83,9 @@ class Kernel(abc.ABC, Generic[Arguments]):
         direct = _is_direct((*values, *given))
         if not direct and not _can_mutate(values[0]):
             pairs = zip(given, self(*values), strict=False)
-            return tuple(new if old is None or new is None else old.copy_(new) for old, new in pairs)
+            return tuple(
+                new if old is None or new is None else old.copy_(new) for old, new in pairs
+            )
         results = zip(given, self.results(self.unpack(values)), strict=False)
         outputs = tuple(
             result.empty(values[0]) if tensor is None and result else tensor
@@ -122,18 +125,34 @@ class Kernel(abc.ABC, Generic[Arguments]):
         except _C.TooManyStrides:
             for index in rows:
                 values[index] = values[index].flatten(0, -2)
-            for output, flat in zip(outputs, self.compute(values, len(outputs)), strict=True):
-                if output is not None and flat is not None:
-                    output.copy_(flat.view(output.shape))
+            self._run_flattened(values, outputs)
+
+    def _run_flattened(self, values: Sequence[Any], outputs: Tensors) -> None:
+        arguments = self.unpack(values)
+        flat = tuple(
+            result.empty(output)
+            if output is not None and result and result.role is Role.ROWS
+            else output
+            for output, result in zip(outputs, self.results(arguments), strict=True)
+        )
+        self.launch(arguments, flat)
+        for output, computed in zip(outputs, flat, strict=True):
+            if output is not None and computed is not None and computed is not output:
+                output.copy_(computed.view(output.shape))
 
     def _call_operator(self, values: Sequence[Any]) -> Tensors:
         sharding.register_if_needed()
         # torch.func.grad does not accept the autograd formula that an operator carries.
-        if not _torch.is_dynamo_compiling() and _torch.transforms_are_active():
+        if _torch.is_transformed():
             return without_placeholders(self._transformable_function.apply(*values))
-        return without_placeholders(self.operator(*values))
+        return without_placeholders(self.operate(*values))
 
-    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
+    def operate(self, *values: Any) -> tuple[Tensor, ...]:
+        """The operator's outputs, placeholders included, in a tuple even if there is one."""
+        return _as_tuple(self.operator(*values))
+
+    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        output = _as_tuple(output)
         results = self.results(self.unpack(inputs))
         constant = [
             tensor
@@ -164,7 +183,7 @@ class Kernel(abc.ABC, Generic[Arguments]):
         torch.library.register_autograd(
             operator, self.differentiate, setup_context=self.setup_context, lib=_LIBRARY
         )
-        torch.library.register_vmap(operator, batching.rule(self), lib=_LIBRARY)
+        torch.library.register_vmap(operator, functools.partial(batching.rule, self), lib=_LIBRARY)
         return operator
 
     def _define_into(self) -> Any:
@@ -182,6 +201,10 @@ def _define_operator(schema: str, real: Any, fake: Any) -> Any:
     return getattr(torch.ops.fusenorm, name).default
 
 
+def _as_tuple(output: Any) -> tuple[Tensor, ...]:
+    return (output,) if isinstance(output, Tensor) else tuple(output)
+
+
 def _is_direct(values: Sequence[Any]) -> bool:
     return not _torch.is_observed() and all(
         _torch.is_plain(value) for value in values if isinstance(value, Tensor)
@@ -190,8 +213,7 @@ def _is_direct(values: Sequence[Any]) -> bool:
 
 def _can_mutate(x: Tensor) -> bool:
     """vmap and DTensor have no rules for operators that write to their arguments."""
-    transformed = not _torch.is_dynamo_compiling() and _torch.transforms_are_active()
-    return not (transformed or _torch.is_dtensor(x))
+    return not (_torch.is_transformed() or _torch.is_dtensor(x))
 
 
 def _functions(kernel: Kernel[Any]) -> tuple[Any, Any]:
@@ -207,7 +229,7 @@ def _functions(kernel: Kernel[Any]) -> tuple[Any, Any]:
         return type(name, (torch.autograd.Function,), members)
 
     return function(forward=staticmethod(direct_forward)), function(
-        forward=staticmethod(lambda *values: kernel.operator(*values)),
+        forward=staticmethod(kernel.operate),
         setup_context=staticmethod(kernel.setup_context),
         generate_vmap_rule=True,
     )

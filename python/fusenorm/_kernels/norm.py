@@ -79,11 +79,14 @@ class NormKernel(Kernel[NormArguments]):
         )
 
     def launch(self, arguments: NormArguments, outputs: Tensors) -> None:
+        a = arguments
         y, data, scale, new_residual, statistics = outputs
-        dtype = FLOAT_DTYPES.index(arguments.out_dtype)
-        with arguments.cast.target(data, scale) as fp8:
-            tensors, options = arguments[:5], arguments[6:12]
-            _C.norm_forward(arguments.kind, *tensors, *options, y, fp8, dtype, new_residual, statistics)
+        with a.cast.target(data, scale) as fp8:
+            _C.norm_forward(
+                a.kind, a.x, a.x2, a.residual, a.weight, a.bias,
+                a.eps, a.x_scale, a.weight_offset, a.out_scale, a.round_before_weight, a.round_sum,
+                y, fp8, FLOAT_DTYPES.index(a.out_dtype), new_residual, statistics,
+            )  # fmt: skip
 
     def save(self, ctx: Any, values: Sequence[Any], outputs: Tensors) -> None:
         a = self.unpack(values)
@@ -117,7 +120,13 @@ class NormKernel(Kernel[NormArguments]):
             dresidual = dx = dnew_residual
             if dx is not None and term:
                 dx = (dx if ctx.scale == 1 else dx * ctx.scale).to(term)
-        return dx if x else None, dx if x2 else None, dresidual if residual else None, dweight, dbias
+        return (
+            dx if x else None,
+            dx if x2 else None,
+            dresidual if residual else None,
+            dweight,
+            dbias,
+        )
 
 
 class NormBackwardKernel(BackwardKernel[GradientArguments]):
@@ -149,11 +158,11 @@ class NormBackwardKernel(BackwardKernel[GradientArguments]):
         a = arguments
         dx, dresidual, dweight, dbias = outputs
         _C.norm_backward(
-            *(a.kind, a.x, a.x2, a.residual, a.weight, None),
-            *(a.eps, a.x_scale, a.weight_offset, a.out_scale, False, a.round_sum),
-            *(a.dy, a.dnew_residual, a.statistics.contiguous(), dx, dresidual, dweight, dbias),
-            *(a.dx_scale, workspace(a.dy, dweight, dbias)),
-        )
+            a.kind, a.x, a.x2, a.residual, a.weight, None,
+            a.eps, a.x_scale, a.weight_offset, a.out_scale, False, a.round_sum,
+            a.dy, a.dnew_residual, a.statistics.contiguous(), dx, dresidual, dweight, dbias,
+            a.dx_scale, workspace(a.dy, dweight, dbias),
+        )  # fmt: skip
 
     def formula(self, arguments: GradientArguments) -> Tensors:
         a = arguments

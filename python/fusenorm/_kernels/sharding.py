@@ -1,6 +1,6 @@
 """The DTensor rule of every operator: rows may be sharded, columns may not.
 
-Importing DTensor takes longer than all of fusenorm, so the rules wait until the program has done so.
+Importing DTensor takes longer than all of fusenorm, so the rules wait for the program to do it.
 """
 
 import functools

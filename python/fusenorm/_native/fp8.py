@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fusenorm._fp8 import DATA_DTYPES, Fp8, Quantized
+from fusenorm._native.rounding import widened
 from fusenorm._scales import group_count, round_up, scale_layout
 
 _NAN_BYTE = 0x7F
@@ -16,7 +17,7 @@ def quantize(y: Tensor, spec: Fp8) -> tuple[Tensor, Tensor]:
     """The data and the scales."""
     dtype = DATA_DTYPES[spec.format]
     top = torch.finfo(dtype).max
-    values = y.detach().float()
+    values = widened(y)
     if spec.scale is not None:
         scale = spec.scale
         scaled = values * scale.detach().reshape(()).reciprocal()
@@ -48,7 +49,8 @@ def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
 def _largest(values: Tensor, group: int | None) -> Tensor:
     width = values.shape[-1]
     groups, size = group_count(width, group), group or max(width, 1)
-    return pad(values.abs(), (0, groups * size - width)).unflatten(-1, (groups, size)).amax(-1)
+    padded = pad(values.abs(), (0, groups * size - width))
+    return padded.reshape(*values.shape[:-1], groups, size).amax(-1)
 
 
 def _per_column(per_group: Tensor, group: int | None, width: int) -> Tensor:
@@ -85,7 +87,9 @@ def _read(scale: Tensor, shape: torch.Size, spec: Fp8) -> Tensor:
         scale = exponents.flatten(1).to(torch.uint8).view(torch.float8_e8m0fnu)
     elif spec.layout == "mx":
         tiles = (rows + 127) // 128
-        scale = scale.reshape(tiles, words, 32, 4, 4).transpose(1, 3).reshape(tiles * 128, words * 4)
+        scale = (
+            scale.reshape(tiles, words, 32, 4, 4).transpose(1, 3).reshape(tiles * 128, words * 4)
+        )
     if spec.layout != "row":
         scale = scale[:rows, :groups]
     return scale.float().reshape(*shape[:-1], groups)

@@ -3,17 +3,9 @@
 import torch
 from torch import Tensor
 
+from fusenorm._native.rounding import rounded, with_value
+
 RMS, LAYER, L2 = range(3)  # fusenorm::Norm
-
-
-def with_value(tensor: Tensor, value: Tensor) -> Tensor:
-    """`value`, with the gradients of `tensor`. The two are so close that this is exact."""
-    return tensor - (tensor - value).detach() if tensor.requires_grad else value
-
-
-def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Unlike a plain cast, this does not round the gradient too."""
-    return tensor if dtype == torch.float32 else with_value(tensor, tensor.to(dtype).float())
 
 
 def combine(

@@ -50,14 +50,22 @@ def gemma_rmsnorm(
 
 
 def fused_add_rmsnorm(
-    input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
 ) -> None:
     """In place: `residual += input`, and input becomes the RMSNorm of the unrounded sum."""
     _add_in_place(input, residual, weight, eps, input)
 
 
 def gemma_fused_add_rmsnorm(
-    input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
 ) -> None:
     """`fused_add_rmsnorm` that multiplies by `1 + weight`."""
     _add_in_place(input, residual, weight, eps, input, weight_offset=1.0)
@@ -97,13 +105,17 @@ def layernorm(input: Tensor, gemma: Tensor, beta: Tensor, eps: float = 1e-6) -> 
 
 
 @torch.no_grad()
-def silu_and_mul(input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None) -> Tensor:
+def silu_and_mul(
+    input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None
+) -> Tensor:
     """SiLU of the first half of each row, times the second half."""
     return fusenorm.silu_and_mul(input, out=out)
 
 
 @torch.no_grad()
-def gelu_and_mul(input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None) -> Tensor:
+def gelu_and_mul(
+    input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None
+) -> Tensor:
     """As `silu_and_mul`, with the erf form of GELU."""
     return fusenorm.gelu_and_mul(input, out=out)
 

@@ -42,7 +42,9 @@ def layer_norm_fn(
     if fmt == "":
         if num_per_channels != 0:
             raise _checks.wrong_value("num_per_channels", "0 without fmt", num_per_channels)
-        options["out_dtype"] = out.dtype if isinstance(out, Tensor) and out.dtype != x.dtype else None
+        options["out_dtype"] = (
+            out.dtype if isinstance(out, Tensor) and out.dtype != x.dtype else None
+        )
     elif out is not None:
         raise _checks.wrong_value("out", "None, since fmt is given", "a tensor")
     else:
@@ -52,8 +54,12 @@ def layer_norm_fn(
 
     op = _OPS[bool(is_rms_norm), residual is not None]
     if residual is not None:
-        options.update(residual=residual, residual_out=residual_out, round_sum=down_cast_before_norm)
-    call = op._bind((x,), {"weight": weight, "eps": eps, "out_scale": out_scale, "out": out, **options})
+        options.update(
+            residual=residual, residual_out=residual_out, round_sum=down_cast_before_norm
+        )
+    call = op._bind(
+        (x,), {"weight": weight, "eps": eps, "out_scale": out_scale, "out": out, **options}
+    )
     # The kernels take a bias with either kind of norm, though `rms_norm` has no such argument.
     result = op._dispatch(call._replace(bias=bias), None)
 
@@ -117,7 +123,9 @@ def _spec(
         expected = "False, unless use_tma_aligned_col_major_sf and round_sf are set"
         raise _checks.wrong_value("use_packed_ue8m0", expected, packed)
     layout: Layout = "packed_ue8m0" if packed else "column_aligned" if column_major else "row"
-    return Fp8(None if whole_row else group, power_of_two=round_sf, layout=layout, keep_unquantized=keep)
+    return Fp8(
+        None if whole_row else group, power_of_two=round_sf, layout=layout, keep_unquantized=keep
+    )
 
 
 def _pair(quantized: Quantized) -> tuple[Tensor, Tensor]:

@@ -77,8 +77,12 @@ class _Norm(Module, abc.ABC):
         return tuple(tensor.unflatten(-1, self.normalized_shape) for tensor in result)
 
     def extra_repr(self) -> str:
-        flags = [name for name in ("zero_centered_gamma", "round_before_weight") if getattr(self, name)]
-        always = f"{self.normalized_shape}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
+        flags = [
+            name for name in ("zero_centered_gamma", "round_before_weight") if getattr(self, name)
+        ]
+        always = (
+            f"{self.normalized_shape}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
+        )
         return ", ".join([always, *(f"{name}=True" for name in flags)])
 
     def _options(self) -> dict[str, Any]:
@@ -125,8 +129,8 @@ class RMSNorm(_Norm):
 
     def _normalise(self, x: Tensor, residual: Tensor | None, *affine: Any) -> Any:
         if residual is None:
-            return rms_norm(x, *affine, eps=self.eps, **self._options())
-        return add_rms_norm(x, residual, *affine, eps=self.eps, **self._options())
+            return rms_norm(x, affine[0], self.eps, **self._options())
+        return add_rms_norm(x, residual, affine[0], self.eps, **self._options())
 
 
 class LayerNorm(_Norm):
@@ -160,9 +164,10 @@ class LayerNorm(_Norm):
         return self.weight, self.bias
 
     def _normalise(self, x: Tensor, residual: Tensor | None, *affine: Any) -> Any:
+        weight, bias = affine
         if residual is None:
-            return layer_norm(x, *affine, eps=self.eps, **self._options())
-        return add_layer_norm(x, residual, *affine, eps=self.eps, **self._options())
+            return layer_norm(x, weight, bias, self.eps, **self._options())
+        return add_layer_norm(x, residual, weight, bias, self.eps, **self._options())
 
 
 class L2Norm(Module):
