@@ -59,9 +59,9 @@ FUSENORM_INLINE Bits encode(Float value) {
   constexpr uint32_t rebias = 128U - (1U << (Format::exponent_bits - 1));
   const auto bits = reinterpret_bits<Bits>(value);
   const Bits magnitude = bits & magnitude_mask;
-  const Bits normal = (magnitude - (rebias << 23) + ((1U << (dropped - 1)) - 1U) +
-                       ((magnitude >> dropped) & 1U)) >>
-                      dropped;
+  const Bits normal =
+      (magnitude - (rebias << 23) + ((1U << (dropped - 1)) - 1U) + ((magnitude >> dropped) & 1U)) >>
+      dropped;
   // The anchor's last place is the format's smallest step, so adding it does the rounding.
   constexpr uint32_t anchor = (rebias + 1 + dropped) << 23;
   const Float anchored = reinterpret_bits<Float>(magnitude) + reinterpret_bits<float>(anchor);

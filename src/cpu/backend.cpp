@@ -63,7 +63,9 @@ void run_tasks(Kernel<Problem> kernel, const Problem& problem, const Context& co
   const auto scratch = std::make_unique_for_overwrite<CacheLine[]>(threads * lines);
   const auto run = [&](int64_t index, int thread) {
     const StandardArithmetic arithmetic;
-    const auto boundary = [&](int64_t at) { return at * (rows / tasks) + std::min(at, rows % tasks); };
+    const auto boundary = [&](int64_t at) {
+      return at * (rows / tasks) + std::min(at, rows % tasks);
+    };
     auto* memory = reinterpret_cast<float*>(&scratch[thread * lines]);
     kernel(problem, {boundary(index), boundary(index + 1), index, memory, pitch});
   };

@@ -93,7 +93,8 @@ inline void norm_backward(const NormBackward& problem, const Task& task) {
 
     const auto product = [=](int64_t column) { return g(column) * n(column); };
     const float along_n = pairwise_sum(width, product, scratch) / problem.divisor;
-    const float along_ones = problem.centred ? pairwise_sum(width, g, scratch) / problem.divisor : 0;
+    const float along_ones =
+        problem.centred ? pairwise_sum(width, g, scratch) / problem.divisor : 0;
     row.each([=](int64_t column) {
       g.put(column, (g(column) - (n(column) * along_n + along_ones)) * r);
     });

@@ -112,9 +112,9 @@ template <class Terms>
 FUSENORM_INLINE int64_t add_fours(int64_t count, Terms terms, Buffer out) {
   constexpr int64_t step = int64_t{4} * lanes;
   const auto fold = [&](int64_t at, auto vector) {
-    out.put(at / 4, add_neighbours(add_neighbours(vector(at), vector(at + lanes)),
-                                   add_neighbours(vector(at + step / 2),
-                                                  vector(at + step - lanes))));
+    out.put(at / 4,
+            add_neighbours(add_neighbours(vector(at), vector(at + lanes)),
+                           add_neighbours(vector(at + step / 2), vector(at + step - lanes))));
   };
   int64_t at = 0;
   for (; at + step <= count; at += step) fold(at, terms);

@@ -27,7 +27,8 @@ inline float largest_magnitude(Buffer values, int64_t first, int64_t end) {
 inline void quantize_row(const Sink& sink, const Row& row, Buffer values, float* multipliers) {
   const Scales& scales = sink.scales;
   const auto cast = [&](auto scaled) {
-    with_format(sink.fp8.dtype, [&]<class Format>(Format) { row.write_as<Format>(sink.fp8, scaled); });
+    with_format(sink.fp8.dtype,
+                [&]<class Format>(Format) { row.write_as<Format>(sink.fp8, scaled); });
   };
   if (scales.fixed) {
     // The cast would saturate an infinity.

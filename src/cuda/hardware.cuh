@@ -100,18 +100,14 @@ enum class Reuse { once, often };
 // keep one load from being issued before the last has returned.
 template <Reuse kReuse>
 FUSENORM_DEVICE void load_16_bytes(const char* address, bool wanted, uint32_t* words) {
-#define FUSENORM_LOAD(hint)                                                              \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" hint                 \
-               ".v4.b32 {%0, %1, %2, %3}, [%4]; }"                                       \
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])          \
-               : "l"(address), "r"(static_cast<int>(wanted))                             \
+#define FUSENORM_LOAD(hint)                                                     \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" hint        \
+               ".v4.b32 {%0, %1, %2, %3}, [%4]; }"                              \
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) \
+               : "l"(address), "r"(static_cast<int>(wanted))                    \
                : "memory")
   if constexpr (kReuse == Reuse::once) {
-#ifdef X_ALLOC
-    FUSENORM_LOAD("");
-#else
     FUSENORM_LOAD(".L1::no_allocate");
-#endif
   } else {
     FUSENORM_LOAD("");
   }

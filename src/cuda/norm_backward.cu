@@ -26,6 +26,18 @@ struct Factors {
 };
 
 template <class Variant>
+FUSENORM_DEVICE void prefetch_row(const NormBackward& problem, const Team<Variant>& team,
+                                  int64_t row) {
+  const Tile tile = team.tile(row);
+  const TileAccess<Variant> access{problem.extent, tile};
+  access.prefetch(problem.terms.x);
+  access.prefetch(problem.dy);
+  access.prefetch(problem.dnew_residual);
+  if (!Variant::uniform) access.prefetch(problem.terms.residual);
+  prefetch_to_l2(problem.saved(row));
+}
+
+template <class Variant>
 FUSENORM_KERNEL(backward_threads)
 void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
                           FUSENORM_PARAMETER Geometry geometry) {
@@ -36,59 +48,19 @@ void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
   Accumulator<Variant> dweight(problem.sums.weight, problem.sums.pitch, team);
   Accumulator<Variant> dbias(problem.sums.bias, problem.sums.pitch, team);
 
-#ifdef X_REGS
-  const Tile first_tile = team.tile(team.first_row());
-  auto next_x = TileAccess<Variant>{extent, first_tile}.start_load(problem.terms.x);
-  auto next_dy = TileAccess<Variant>{extent, first_tile}.start_load(problem.dy);
-  float next_r = team.first_row() < extent.rows ? problem.saved(team.first_row())[0] : 0.0F;
-  float next_mean = team.first_row() < extent.rows && problem.centred ? problem.saved(team.first_row())[1] : 0.0F;
-#endif
   team.for_each_row([&](int64_t row, int64_t next_row) {
-#ifdef X_REGS
-    const float r = next_r, mean = next_mean;
-#else
     const bool real = team.has(row);
     const float r = real ? problem.saved(row)[0] : 0.0F;
     const float mean = real && problem.centred ? problem.saved(row)[1] : 0.0F;
-#endif
 
     const auto factors = load_row(team, row, [&](const Tile& tile) {
       const TileAccess<Variant> access{extent, tile};
       State state;
-#ifdef X_REGS
-      state.n = next_x.unpack(); state.g = next_dy.unpack();
-      {
-        const int64_t nr = row + geometry.row_blocks * geometry.teams;
-        const Tile next = team.tile(nr);
-        const TileAccess<Variant> ahead{extent, next};
-        next_x = ahead.start_load(problem.terms.x);
-        next_dy = ahead.start_load(problem.dy);
-        next_r = nr < extent.rows ? problem.saved(nr)[0] : 0.0F;
-        next_mean = nr < extent.rows && problem.centred ? problem.saved(nr)[1] : 0.0F;
-        ahead.prefetch(problem.dnew_residual);
-        if (geometry.prefetch > 1) {
-          const Tile far = team.tile(next_row);
-          TileAccess<Variant>{extent, far}.prefetch(problem.terms.x);
-          TileAccess<Variant>{extent, far}.prefetch(problem.dy);
-        }
-      }
-#else
       state.n = combine<Variant, false>(problem.terms, access, [&] {
-        const auto prefetch = [&] {
-          if (Variant::streamed || !team.has(next_row) || geometry.prefetch == 0) return;
-          const Tile next = team.tile(next_row);
-          const TileAccess<Variant> ahead{extent, next};
-          ahead.prefetch(problem.terms.x);
-          ahead.prefetch(problem.dy);
-          ahead.prefetch(problem.dnew_residual);
-          if (!Variant::uniform) ahead.prefetch(problem.terms.residual);
-          prefetch_to_l2(problem.saved(next_row));
-        };
         const auto dy = access.start_load(problem.dy);
-        prefetch();
+        if (!Variant::streamed && team.has(next_row)) prefetch_row(problem, team, next_row);
         state.g = dy.unpack();
       });
-#endif
       state.n.update([&](float value) { return (value - mean) * r; });
       if (problem.out_scale != 1) state.g.scale(problem.out_scale);
       dweight.add(tile, state.product());
@@ -112,8 +84,9 @@ void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
     factors.finish([&](const Tile& tile, State& state) {
       const TileAccess<Variant> access{extent, tile};
       Floats& dv = state.g;
-      dv.update([&](float g, float n) { return (g - Math::multiply_add(n, along_n, along_ones)) * r; },
-                state.n);
+      dv.update(
+          [&](float g, float n) { return (g - Math::multiply_add(n, along_n, along_ones)) * r; },
+          state.n);
       if (problem.dnew_residual) dv.add(access.load(problem.dnew_residual));
       if (problem.dresidual) access.store(problem.dresidual, dv);
       if (problem.dx_scale != 1) dv.scale(problem.dx_scale);

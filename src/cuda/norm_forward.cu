@@ -77,8 +77,8 @@ void launch_planned(const NormForward& problem, const Plan& plan, const DeviceSc
   with_variant<family>(plan, problem.terms.x.dtype, [&]<class Variant>(Variant) {
     with_flag(static_cast<bool>(problem.terms.residual), [&]<class Residual>(Residual) {
       with_flag(static_cast<bool>(problem.sink.fp8), [&]<class Quantized>(Quantized) {
-        launch(norm_forward_kernel<Variant, Residual::value && Variant::uniform, Quantized::value>,
-               plan.shape(), device, problem, plan.geometry);
+        launch(norm_forward_kernel < Variant, Residual::value && Variant::uniform,
+               Quantized::value >, plan.shape(), device, problem, plan.geometry);
       });
     });
   });

@@ -164,7 +164,8 @@ Plan plan_for(const ActivationForward& problem, const Gpu& gpu) {
   const Access access =
       access_for(problem.extent, dtype, {&problem.gate, &problem.up, &problem.sink.plain},
                  {&problem.bias, &problem.sink.fp8});
-  return plan_forward(problem.extent, access, dtype, problem.sink, false, problem.up || is_wide(problem.bias) ? 2 : 4, gpu);
+  return plan_forward(problem.extent, access, dtype, problem.sink, false,
+                      problem.up || is_wide(problem.bias) ? 2 : 4, gpu);
 }
 
 Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
@@ -185,7 +186,8 @@ Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
 Plan plan_for(const Dequantize& problem, const Gpu& gpu) {
   const DType dtype = problem.out.dtype;
   const Access access = access_for(problem.extent, dtype, {&problem.out}, {&problem.fp8});
-  return plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, general_vectors, gpu);
+  return plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, general_vectors,
+                      gpu);
 }
 
 }  // namespace fusenorm::cuda

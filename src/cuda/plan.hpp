@@ -28,7 +28,6 @@ struct Geometry {
   int64_t row_blocks = 1;  // blocks along the rows; too few to cover them, and each one loops
   bool clustered = false;  // the segments can reduce together
   bool release_early = false;
-  int prefetch = 1;
 };
 
 enum class Access : uint8_t {

@@ -52,7 +52,8 @@ FUSENORM_DEVICE float reduce_vectors(const Tile& tile, const Values<Variant::vec
     for (int i = 0; i < vector_width; ++i) {
       held[i] = !Variant::ragged || tile.holds(j, i) ? values.at[j][i] : Operation::identity;
     }
-    partial[j] = select(tile.holds(j), pairwise<Operation, vector_width>(held), Operation::identity);
+    partial[j] =
+        select(tile.holds(j), pairwise<Operation, vector_width>(held), Operation::identity);
   }
   FUSENORM_UNROLL
   for (int stride = 1; stride < vectors; stride *= 2) {
@@ -100,7 +101,7 @@ class Team {
     const Index stride = static_cast<Index>(geometry.row_blocks) * geometry.teams;
     if (block_yz() >= geometry.row_blocks) return;
     for (auto row = static_cast<Index>(first_row()); has(row - thread_y()); row += stride) {
-      function(row, row + stride * geometry.prefetch);
+      function(row, row + stride);
     }
   }
 

@@ -99,7 +99,8 @@ struct Packed {
     } else if constexpr (per_word == 2) {
       return pack_pair(Type{}, values[0], values[1]);
     } else {
-      return pack_pair(Type{}, values[0], values[1]) | pack_pair(Type{}, values[2], values[3]) << 16;
+      return pack_pair(Type{}, values[0], values[1]) | pack_pair(Type{}, values[2], values[3])
+                                                           << 16;
     }
   }
 };
@@ -225,18 +226,13 @@ struct TileAccess {
   FUSENORM_DEVICE void prefetch(const Stream& stream) const {
     if (!stream) return;
     Variant::with_type(stream.dtype, [&]<class Type>(Type) {
-    const int64_t stride = Variant::ragged ? stream.column_stride : sizeof(typename Type::Storage);
-    const char* first = row_start<Variant>(extent, stream, tile.row) + tile.column * stride;
-#ifdef X_BULK
-    if ((thread_x() & 31) == 0 && tile.remaining > 0) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(2 * smaller(tile.remaining, Variant::vectors * tile.step)));
-    }
-    return;
-#endif
-    FUSENORM_UNROLL
-    for (int j = 0; j < Variant::vectors; ++j) {
-      if (tile.holds(j)) prefetch_to_l2(first + j * tile.step * stride);
-    }
+      const int64_t stride =
+          Variant::ragged ? stream.column_stride : sizeof(typename Type::Storage);
+      const char* first = row_start<Variant>(extent, stream, tile.row) + tile.column * stride;
+      FUSENORM_UNROLL
+      for (int j = 0; j < Variant::vectors; ++j) {
+        if (tile.holds(j)) prefetch_to_l2(first + j * tile.step * stride);
+      }
     });
   }
 };

@@ -81,10 +81,6 @@ void with_variant(const Plan& plan, DType dtype, Function function) {
       if (dtype == DType::bfloat16) {
         return with_uniform_variant<kFamily, BFloat16>(plan.vectors, function);
       }
-#ifdef X_BF16_ONLY
-    }
-  }
-#else
       if (dtype == DType::float16) {
         return with_uniform_variant<kFamily, Float16>(plan.vectors, function);
       }
@@ -97,7 +93,6 @@ void with_variant(const Plan& plan, DType dtype, Function function) {
     }
     function(Variant<void, general_vectors, ragged>{});
   });
-#endif
 }
 
 }  // namespace fusenorm::cuda

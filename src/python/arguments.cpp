@@ -76,7 +76,8 @@ DLTensor Arguments::tensor() {
   // Pinned memory is the CPU's.
   if (tensor.device.device_type == kDLCUDAHost) tensor.device = {kDLCPU, 0};
   const DLDevice first = device_.value_or(tensor.device);
-  if (first.device_type != tensor.device.device_type || first.device_id != tensor.device.device_id) {
+  if (first.device_type != tensor.device.device_type ||
+      first.device_id != tensor.device.device_id) {
     throw std::invalid_argument("expected all tensors on one device");
   }
   device_ = first;

@@ -56,7 +56,8 @@ ActivationInputs activation_inputs(Arguments& read) {
 
 // In Python a result has x's dtype unless the call names another, whatever `out` it brings.
 Output output(Arguments& read, const ConstView& x) {
-  return {.plain = read.view(), .fp8 = read.fp8(), .dtype = read.optional_dtype().value_or(x.dtype)};
+  return {
+      .plain = read.view(), .fp8 = read.fp8(), .dtype = read.optional_dtype().value_or(x.dtype)};
 }
 
 PyObject* call_norm_forward(Arguments& read) {

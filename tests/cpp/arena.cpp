@@ -41,7 +41,8 @@ int64_t span_of(const ConstView& view) {
 
 // Two results that round a nearly equal float32 are at most one step of their dtype apart. A
 // buffer of 16-bit values shows its step in the low bits, which are all zero.
-::testing::AssertionResult close(const std::vector<float>& got, const std::vector<float>& expected) {
+::testing::AssertionResult close(const std::vector<float>& got,
+                                 const std::vector<float>& expected) {
   const auto all_fit = [&](DType dtype) {
     return std::ranges::all_of(expected, [&](float v) { return round_to(dtype, v) == v; });
   };
@@ -179,7 +180,8 @@ std::vector<float> Arena::values(const ConstView& view) const {
   for (int axis = 0; axis < view.rank; ++axis) {
     std::vector<int64_t> finer;
     for (const int64_t offset : offsets) {
-      for (int64_t i = 0; i < view.shape[axis]; ++i) finer.push_back(offset + i * view.strides[axis]);
+      for (int64_t i = 0; i < view.shape[axis]; ++i)
+        finer.push_back(offset + i * view.strides[axis]);
     }
     offsets = std::move(finer);
   }

@@ -61,8 +61,8 @@ class Arena {
   std::shared_ptr<char> workspace_;
 };
 
-// Runs a scenario on `target` and on one thread of the baseline CPU kernels, for many seeds, and compares every
-// buffer: bit for bit, or with `rounded` up to the rounding of its dtype.
+// Runs a scenario on `target` and on one thread of the baseline CPU kernels, for many seeds, and
+// compares every buffer: bit for bit, or with `rounded` up to the rounding of its dtype.
 enum class Match : std::uint8_t { exact, rounded };
 void expect_same_as_baseline(const Target& target, Match match, unsigned seeds,
                              const std::function<void(Arena&)>& scenario);

@@ -45,7 +45,8 @@ TEST_F(ArgumentsTest, NormForward) {
   expect_refused("out: expected shape [4, 8], got [4, 7]", {.x = x}, rows(64, 7));
   expect_refused("weight: expected shape [8], got [9]", {.x = x, .weight = columns(128, 9)}, y);
   expect_refused("eps: expected a finite number, got nan", {.x = x, .eps = NAN}, y);
-  expect_refused("eps: expected a number of at least 0, got a negative one", {.x = x, .eps = -1}, y);
+  expect_refused("eps: expected a number of at least 0, got a negative one", {.x = x, .eps = -1},
+                 y);
   expect_refused("x_scale: expected none together with x2, got one",
                  {.x = x, .x2 = rows(128), .x_scale = 2}, y);
   expect_refused("out: expected memory apart from x, or exactly the same, got an overlap", {.x = x},
@@ -62,12 +63,14 @@ TEST_F(ArgumentsTest, NormForward) {
   expect_refused("x: expected no negative stride, got [-8, 1]", {.x = odd}, y);
   odd.strides[0] = 0;
   expect_refused(
-      "out: expected a place for each element, got strides that overlap, as an expanded tensor's do",
+      "out: expected a place for each element, got strides that overlap, as an expanded tensor's "
+      "do",
       {.x = y}, odd);
 }
 
 TEST_F(ArgumentsTest, BuffersThatAreTooSmall) {
-  const NormGradients gradients{.dy = rows(64), .statistics = rows(128, 1), .dweight = columns(256)};
+  const NormGradients gradients{
+      .dy = rows(64), .statistics = rows(128, 1), .dweight = columns(256)};
   expect_refused("workspace: expected 64 bytes, got 0",
                  [&] { norm_backward({.x = rows(0)}, gradients); });
   const Fp8Tensor out{dense(&memory_[64], DType::float8_e4m3, {4, 8}), &memory_[128], 15};
@@ -105,8 +108,11 @@ TEST(OverlapTest, MatchesACountOfTheBytes) {
     const int64_t size = random() % 2 == 0 ? 2 : 4;
     const auto below = [&](unsigned limit) { return static_cast<int64_t>(random() % limit); };
     const int64_t start = size * below(20);
-    const ConstView view{&memory[start], size == 2 ? DType::float16 : DType::float32, 2,
-                         {below(5), below(5)}, {below(16), below(4)}};
+    const ConstView view{&memory[start],
+                         size == 2 ? DType::float16 : DType::float32,
+                         2,
+                         {below(5), below(5)},
+                         {below(16), below(4)}};
     for (int64_t i = 0; i < view.shape[0] * view.shape[1] * size; ++i) {
       const int64_t row = i / size / view.shape[1], column = i / size % view.shape[1];
       bytes.insert(start + (row * view.strides[0] + column * view.strides[1]) * size + i % size);

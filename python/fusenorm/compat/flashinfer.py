@@ -4,6 +4,8 @@ As there, these are forward-only and take tensors that require gradients. `enabl
 scheduling hint that we do not need: dependent launch is on wherever the GPU has it.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -137,16 +139,16 @@ def _add_in_place(
     out: Tensor | Quantized,
     weight_offset: float = 0.0,
 ) -> None:
+    target: dict[str, Any] = {"out": out, "quant": out.spec if isinstance(out, Quantized) else None}
     fusenorm.add_rms_norm(
         x,
         residual,
         weight,
         eps,
         weight_offset=weight_offset,
-        quant=out.spec if isinstance(out, Quantized) else None,
-        out=out,
         residual_out=residual,
         round_sum=False,
+        **target,
     )
 
 
