@@ -71,6 +71,10 @@ if(FUSENORM_PYTHON)
   install(TARGETS _C LIBRARY DESTINATION fusenorm)
 endif()
 
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
+
 if(FUSENORM_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

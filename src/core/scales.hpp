@@ -54,8 +54,13 @@ struct Scales {
     if (padding > 2) target[3] = 0;
   }
 
+  [[nodiscard]] FUSENORM_INLINE float fixed_scale() const {
+    return *reinterpret_cast<float*>(data);
+  }
+
   [[nodiscard]] FUSENORM_INLINE float read(int64_t row, int64_t group) const {
-    const char* source = fixed ? data : address(row, group);
+    if (fixed) return fixed_scale();
+    const char* source = address(row, group);
     if (!stores_exponents()) return *reinterpret_cast<const float*>(source);
     const uint32_t exponent = static_cast<uint8_t>(*source);
     if (exponent == 0) return 0x1p-127F;

@@ -33,7 +33,7 @@ void activation_forward_kernel(FUSENORM_PARAMETER ActivationForward problem,
         values.update([&](float a, float u) { return a * Functions::clamp(u, problem.limit); },
                       pending_up.unpack());
       } else {
-        values.update([](float a, float u) { return a * u; }, pending_up.unpack());
+        values.multiply(pending_up.unpack());
       }
       return values;
     } else {

@@ -22,7 +22,7 @@ void dequantize_kernel(FUSENORM_PARAMETER Dequantize problem,
     for (float& copy : scales.at[j]) copy = scale;
   }
   auto values = packed.unpack();
-  values.update([](float value, float scale) { return value * scale; }, scales);
+  values.multiply(scales);
   TileAccess<Variant>{problem.extent, tile}.store(problem.out, values);
 }
 

@@ -20,7 +20,7 @@ struct Factors {
 
   [[nodiscard]] FUSENORM_DEVICE Values<kVectors> product() const {
     Values<kVectors> result = g;
-    result.update([](float a, float b) { return a * b; }, n);
+    result.multiply(n);
     return result;
   }
 };

@@ -33,22 +33,23 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
     return sum;
   });
 
+  const auto saves = [&] { return problem.statistics != nullptr && team.leads() && team.has(row); };
+  // Four vectors, FP8 and a mean do not fit the registers together, and are never planned.
+  const bool centres = problem.centred && !(kQuantized && Variant::vectors == 4);
   float mean = 0;
-  if (problem.centred) {
+  if (centres) {
     mean = combined.template reduce<Sum>([](const Floats& v) { return v; }) / problem.divisor;
+    if (saves()) problem.saved(row)[1] = mean;
   }
   const auto centred = combined.then([&](const Tile&, Floats& values) {
-    if (problem.centred) values.update([&](float value) { return value - mean; });
+    if (centres) values.update([&](float value) { return value - mean; });
   });
   const float squares = centred.template reduce<Sum>([](Floats values) {
     values.update([](float value) { return value * value; });
     return values;
   });
   const float r = 1.0F / sqrtf(squares / problem.divisor + problem.eps);
-  if (problem.statistics != nullptr && team.leads() && team.has(row)) {
-    problem.saved(row)[0] = r;
-    if (problem.centred) problem.saved(row)[1] = mean;
-  }
+  if (saves()) problem.saved(row)[0] = r;
 
   const auto result = centred.then([&](const Tile& tile, Floats& values) {
     const TileAccess<Variant> access{problem.extent, tile};
@@ -57,7 +58,10 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
     };
     values.scale(r);
     if (problem.round_before_weight) round_to<Variant>(problem.terms.x.dtype, values);
-    if (problem.weight) {
+    if (kQuantized && !weight_first && problem.weight && problem.weight_offset == 0) {
+      // With FP8 output, instructions run out before bandwidth does: this saves one an element.
+      access.with_weight(problem.weight, [&](const Floats& weight) { values.multiply(weight); });
+    } else if (problem.weight) {
       if constexpr (weight_first) {
         multiply(early_weight);
       } else {

@@ -143,8 +143,10 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const Access access = access_for(problem.extent, x.dtype,
                                    {&x, &x2, &residual, &problem.new_residual, &problem.sink.plain},
                                    {&problem.weight, &problem.bias, &problem.sink.fp8});
+  const bool crowded =
+      is_wide(problem.weight) || is_wide(problem.bias) || (problem.centred && problem.sink.fp8);
   return plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, problem.sink,
-                      true, is_wide(problem.weight) || is_wide(problem.bias) ? 2 : 4, gpu);
+                      true, crowded ? 2 : 4, gpu);
 }
 
 Plan plan_for(const NormBackward& problem, const Gpu& gpu) {

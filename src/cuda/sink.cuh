@@ -45,7 +45,7 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
 
   float row_multiplier = 0;
   if (scales.fixed) {
-    row_multiplier = 1.0F / scales.read(0, 0);
+    row_multiplier = 1.0F / scales.fixed_scale();
   } else if (scales.per_row) {
     const GroupScale chosen = choose_scale(
         rounded.template reduce<Largest>([](const Floats& values) { return magnitudes(values); }),

@@ -38,6 +38,10 @@ struct Values {
     update([&](float value) { return value * factor; });
   }
 
+  FUSENORM_DEVICE void multiply(const Values& other) {
+    update([](float value, float factor) { return value * factor; }, other);
+  }
+
   FUSENORM_DEVICE void add(const Values& other) {
     update([](float value, float term) { return value + term; }, other);
   }

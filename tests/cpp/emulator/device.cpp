@@ -14,7 +14,7 @@ cuda::DeviceScope::DeviceScope(const Context& context)
 
 cuda::DeviceScope::~DeviceScope() { restore(); }
 
-void cuda::DeviceScope::restore() const {}
+void cuda::DeviceScope::restore() const { static_cast<void>(previous_device_); }
 
 std::string_view cuda_architectures() { return "emulated"; }
 

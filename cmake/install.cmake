@@ -1,0 +1,14 @@
+# `cmake --install`, for find_package(fusenorm). A wheel leaves these out.
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/fusenorm)
+configure_file(cmake/fusenormConfig.cmake.in fusenormConfig.cmake @ONLY)
+write_basic_package_version_file(fusenormConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+
+install(TARGETS fusenorm EXPORT fusenormTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/fusenorm TYPE INCLUDE)
+install(EXPORT fusenormTargets NAMESPACE fusenorm:: DESTINATION ${package_folder})
+install(FILES ${PROJECT_BINARY_DIR}/fusenormConfig.cmake
+              ${PROJECT_BINARY_DIR}/fusenormConfigVersion.cmake DESTINATION ${package_folder})

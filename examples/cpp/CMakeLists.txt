@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.26)
+project(fusenorm_example LANGUAGES CXX)
+
+find_package(fusenorm REQUIRED)
+add_executable(normalise normalise.cpp)
+target_link_libraries(normalise PRIVATE fusenorm::fusenorm)
+if(fusenorm_WITH_CUDA)
+  target_compile_definitions(normalise PRIVATE WITH_CUDA)
+  target_link_libraries(normalise PRIVATE CUDA::cudart_static)
+endif()
