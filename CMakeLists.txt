@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(fusenorm VERSION 0.1.0 LANGUAGES CXX)
 
 set(FUSENORM_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc is found")
-option(FUSENORM_PYTHON "Build the Python binding" ${SKBUILD})
+option(FUSENORM_PYTHON "Build the Python binding" OFF)
 option(FUSENORM_TESTS "Build the C++ tests and the CUDA emulator" OFF)
 option(FUSENORM_WERROR "Fail on warnings and on register spills" OFF)
 
@@ -71,7 +71,7 @@ if(FUSENORM_PYTHON)
   install(TARGETS _C LIBRARY DESTINATION fusenorm)
 endif()
 
-if(NOT SKBUILD)
+if(NOT FUSENORM_PYTHON)
   include(cmake/install.cmake)
 endif()
 
