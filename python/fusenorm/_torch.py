@@ -59,17 +59,27 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def is_plain_inference(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether nothing needs autograd or an operator. The binding refuses what this misses."""
-    differentiating = _is_grad_enabled()
+def plain_and_differentiated(tensors: Iterable[Tensor | None]) -> bool | None:
+    """In eager code: None if a call must go through an operator, else whether it needs autograd.
+
+    This is the hot path, so it repeats `is_observed`, and leaves it to the binding to refuse the
+    tensors that only `is_plain` would notice.
+    """
+    if (
+        _dispatch_modes()
+        or _function_modes()
+        or _transforms_are_active()
+        or _jit_is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    wanted = False
     for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
-            or tensor.is_neg()
-            or (differentiating and tensor.requires_grad)
-        ):
-            return False
-    return not (is_observed() or in_forward_mode())
+        if tensor is not None:
+            if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+                return None
+            wanted = wanted or tensor.requires_grad
+    return wanted and _is_grad_enabled()
 
 
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:

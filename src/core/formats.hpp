@@ -37,7 +37,7 @@ struct E5M2 {
 
 inline constexpr uint32_t magnitude_mask = 0x7FFFFFFF;
 inline constexpr uint32_t infinity_bits = 0x7F800000;
-inline constexpr uint32_t nan_bits = 0x7FC00000;
+inline constexpr uint32_t nan_bits = 0x7FFFFFFF;  // every narrowing makes this all ones
 
 FUSENORM_INLINE constexpr int size_of(DType dtype) {
   if (dtype == DType::float32) return 4;

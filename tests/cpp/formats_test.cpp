@@ -53,8 +53,8 @@ TEST(BFloat16Test, RoundsTiesToEvenAndKeepsNans) {
   EXPECT_EQ(code_of(0x3F808001), 0x3F81U);
   EXPECT_EQ(code_of(0xBF818000), 0xBF82U);
   EXPECT_EQ(code_of(0x7F7FFFFF), 0x7F80U);
-  EXPECT_EQ(code_of(0x7F800001), 0x7FC0U);
-  EXPECT_EQ(code_of(0xFFFFFFFF), 0x7FC0U);
+  EXPECT_EQ(code_of(0x7F800001), 0x7FFFU);
+  EXPECT_EQ(code_of(0xFFFFFFFF), 0x7FFFU);
 }
 
 TEST(DivisorTest, MatchesDivisionAtEveryMagnitude) {

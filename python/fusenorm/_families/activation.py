@@ -59,9 +59,9 @@ class Activations(Family[ActivationCall]):
 
     def shortcut(self, call: ActivationCall) -> Any:
         x, up, bias, kind, gated, limit, quant, out = call
-        if quant is not None or out is not None or not _torch.is_plain_inference((x, up, bias)):
+        if quant is not None or out is not None:
             return None
-        if x.stride(-1) != 1:
+        if _torch.plain_and_differentiated((x, up, bias)) is not False or x.stride(-1) != 1:
             return None
         y = x.new_empty(result_shape(x, up, gated))
         _C.activation_forward(kind, gated, x, up, bias, limit, y, None, None)

@@ -5,17 +5,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusenorm import _C, _checks, _torch
+from fusenorm import _checks
 from fusenorm._families import sink
 from fusenorm._families.family import Family
 from fusenorm._fp8 import Fp8
 from fusenorm._kernels.cast import cast_of
 from fusenorm._kernels.norm import NORM
+from fusenorm._kernels.norm_shortcut import shortcut
 from fusenorm._kernels.results import Tensors
 from fusenorm._native import norm as native
 
 
 class NormCall(NamedTuple):
+    """`shortcut` unpacks these by position."""
+
     x: Tensor
     kind: int
     adds: bool
@@ -86,31 +89,7 @@ class Norms(Family[NormCall]):
             return y, new_residual.contiguous()
         return y, call.residual_out.copy_(new_residual)
 
-    def shortcut(self, call: NormCall) -> Any:
-        # Unpacking costs less than looking the fields up by name.
-        # fmt: off
-        (x, kind, adds, eps, residual, weight, bias, variance_size, x2, x_scale, weight_offset,
-         round_before_weight, out_scale, out_dtype, quant, out, residual_out, round_sum) = call
-        if not (
-            variance_size is None and out_dtype is None and quant is None
-            and adds is (residual is not None)
-            and _torch.is_plain_inference((x, weight, residual, bias, x2, out, residual_out))  # type: ignore[arg-type]
-            and x.stride(-1) == 1
-        ):
-            return None
-        y = _empty_like(x, memory_format=_DENSE) if out is None else out
-        new_residual = residual_out
-        if residual is not None and new_residual is None:
-            new_residual = _empty_like(residual, memory_format=_DENSE)
-        _C.norm_forward(kind, x, x2, residual, weight, bias, eps, x_scale, weight_offset, out_scale,
-                        round_before_weight, round_sum, y, None, None, new_residual, None)  # type: ignore[arg-type]
-        # fmt: on
-        if out is not None or residual_out is not None:
-            _torch.mark_written((out, residual_out))  # type: ignore[arg-type]
-        return (y, new_residual) if adds else y
-
-
-_empty_like, _DENSE = torch.empty_like, torch.contiguous_format
+    shortcut = staticmethod(shortcut)
 
 
 def _dtype(call: NormCall) -> torch.dtype:

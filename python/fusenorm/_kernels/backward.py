@@ -13,7 +13,7 @@ from fusenorm._kernels.results import Tensors
 
 
 def workspace(dy: Tensor, *sums: Tensor | None) -> Tensor | None:
-    count = sum(total is not None for total in sums)
+    count = len([total for total in sums if total is not None])
     return dy.new_empty((_C.workspace_floats(dy, count),), dtype=torch.float32) if count else None
 
 

@@ -1,6 +1,6 @@
 """The operators `norm`, `norm_into` and `norm_backward`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -89,44 +89,49 @@ class NormKernel(Kernel[NormArguments]):
             )  # fmt: skip
 
     def save(self, ctx: Any, values: Sequence[Any], outputs: Tensors) -> None:
-        a = self.unpack(values)
-        *_, new_residual, statistics = outputs
-        ctx.dtypes = [dtype_if(True, tensor) for tensor in a[:5]]
-        ctx.scale = 1.0 if a.x_scale is None else a.x_scale
-        # Where the new residual is the very row that was normalised, it alone need be kept.
-        if new_residual is not None and (a.round_sum or new_residual.dtype == torch.float32):
-            ctx.save_for_backward(new_residual, None, None, a.weight, statistics)
-            x_scale, dx_scale = None, ctx.scale
-        else:
-            ctx.save_for_backward(a.x, a.x2, a.residual, a.weight, statistics)
-            x_scale, dx_scale = a.x_scale, 1.0
-        ctx.options = a.kind, a.eps, x_scale, a.weight_offset, a.out_scale, a.round_sum, dx_scale
+        save_for_backward(ctx, values, *outputs[3:])
 
     def backward(self, ctx: Any, gradients: Tensors) -> Tensors:
-        dy, _, _, dnew_residual, _ = gradients
-        needed = zip(ctx.needs_input_grad, ctx.dtypes, strict=False)
-        x, x2, residual, weight, bias = (dtype if wanted else None for wanted, dtype in needed)
-        term = x or x2
-        dx = dweight = dbias = None
-        if dy is not None:
-            # Usually x and the residual have the same gradient, which is then written once.
-            same = term == residual and ctx.scale == 1
-            dtypes = term, None if same else residual, weight, bias
-            dx, dresidual, dweight, dbias = NORM_BACKWARD(
-                dy, dnew_residual, *ctx.saved_tensors, *ctx.options, *dtypes
-            )
-            dresidual = dx if same else dresidual
-        else:
-            dresidual = dx = dnew_residual
-            if dx is not None and term:
-                dx = (dx if ctx.scale == 1 else dx * ctx.scale).to(term)
-        return (
-            dx if x else None,
-            dx if x2 else None,
-            dresidual if residual else None,
-            dweight,
-            dbias,
+        return input_gradients(ctx, gradients[0], gradients[3], NORM_BACKWARD)
+
+
+def save_for_backward(
+    ctx: Any, values: Sequence[Any], new_residual: Tensor | None, statistics: Tensor | None
+) -> None:
+    """`values` are the arguments of the operator `norm`, at least up to `round_sum`."""
+    x, x2, residual, weight, _, kind, eps, x_scale, offset, out_scale, _, round_sum = values[:12]
+    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in values[:5]]
+    ctx.scale = scale = 1.0 if x_scale is None else x_scale
+    # Where the new residual is the very row that was normalised, it alone need be kept.
+    if new_residual is not None and (round_sum or new_residual.dtype == torch.float32):
+        ctx.save_for_backward(new_residual, None, None, weight, statistics)
+        ctx.options = kind, eps, None, offset, out_scale, round_sum, scale
+    else:
+        ctx.save_for_backward(x, x2, residual, weight, statistics)
+        ctx.options = kind, eps, x_scale, offset, out_scale, round_sum, 1.0
+
+
+def input_gradients(
+    ctx: Any, dy: Tensor | None, dnew_residual: Tensor | None, kernel: Callable[..., Tensors]
+) -> Tensors:
+    """Of x, x2, residual, weight and bias. `kernel` takes the arguments of `norm_backward`."""
+    needed = zip(ctx.needs_input_grad, ctx.dtypes, strict=False)
+    x, x2, residual, weight, bias = [dtype if wanted else None for wanted, dtype in needed]
+    term = x or x2
+    dweight = dbias = None
+    if dy is not None:
+        # Usually x and the residual have the same gradient, which is then written once.
+        same = term == residual and ctx.scale == 1
+        dtypes = term, None if same else residual, weight, bias
+        dx, dresidual, dweight, dbias = kernel(
+            dy, dnew_residual, *ctx.saved_tensors, *ctx.options, *dtypes
         )
+        dresidual = dx if same else dresidual
+    else:
+        dresidual = dx = dnew_residual
+        if dx is not None and term:
+            dx = (dx if ctx.scale == 1 else dx * ctx.scale).to(term)
+    return dx if x else None, dx if x2 else None, dresidual if residual else None, dweight, dbias
 
 
 class NormBackwardKernel(BackwardKernel[GradientArguments]):
