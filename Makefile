@@ -8,7 +8,7 @@ CXX_FILES = $(shell find include src tests examples -name '*.[ch]pp' -o -name '*
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint format test-vllm build clean
+.PHONY: demo test lint format test-sanitized test-package test-vllm build clean
 
 demo: .venv/ready
 	@echo "Building fusenorm. The first time takes a few minutes."
@@ -37,6 +37,24 @@ format: .venv/ready
 	$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# The C++ tests under ASan and UBSan: every instruction set, and the CUDA kernels on the emulator.
+test-sanitized: .venv/ready
+	@scripts/require-package libgtest-dev gtest/gtest.h
+	$(BIN)/cmake -S . -B build/sanitized -G Ninja --log-level=warning -DFUSENORM_CUDA=OFF \
+	  -DFUSENORM_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	$(BIN)/cmake --build build/sanitized --parallel $(JOBS)
+	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir build/sanitized --parallel 2 --output-on-failure
+
+# Installs the C++ library, then builds and runs the example against it.
+test-package: .venv/ready
+	$(BIN)/cmake -S . -B build/library -G Ninja --log-level=warning
+	$(BIN)/cmake --build build/library --parallel $(JOBS)
+	$(BIN)/cmake --install build/library --prefix build/installed
+	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/installed
+	$(BIN)/cmake --build build/example
+	build/example/normalise
 
 # vLLM pins its own PyTorch, so it gets an environment of its own.
 test-vllm: .venv-vllm/ready

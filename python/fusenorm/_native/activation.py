@@ -14,7 +14,7 @@ _SATURATION = 15.0
 def _function(x: Tensor, kind: int) -> Tensor:
     if kind == SILU:
         return torch.nn.functional.silu(x)
-    near = x.clamp(-_SATURATION, _SATURATION)
+    near = _clamp(x, -_SATURATION, _SATURATION)
     if kind == GELU:
         gate = 0.5 * torch.erfc(near * -math.sqrt(0.5))
     else:
