@@ -51,7 +51,7 @@ endif()
 set(cuda_host_sources src/cuda/backend.cpp src/cuda/plan.cpp)
 set(cuda_kernel_sources
   src/cuda/norm_forward.cu src/cuda/activation_forward.cu src/cuda/norm_backward.cu
-  src/cuda/activation_backward.cu src/cuda/column_sums.cu src/cuda/dequantize.cu)
+  src/cuda/activation_backward.cu src/cuda/column_sums.cu src/cuda/dequantize.cu src/cuda/tile_cast.cu)
 
 add_library(fusenorm STATIC ${host_objects})
 add_library(fusenorm::fusenorm ALIAS fusenorm)

@@ -9,7 +9,7 @@
 
 namespace fusenorm {
 
-enum class Activation : std::uint8_t { silu, gelu, gelu_tanh };
+enum class Activation : std::uint8_t { silu, gelu, gelu_tanh, relu, relu_squared };
 
 struct ActivationInputs {
   Activation kind = Activation::silu;

@@ -45,4 +45,16 @@ struct Output {
 void quantize(const ConstView& x, const Fp8Tensor& out, const Context& context = {});
 void dequantize(const ConstFp8Tensor& quantized, const View& out, const Context& context = {});
 
+// The e4m3 casts of a [rows, width] matrix that the GEMMs of training need, in tiles of 128 by 128.
+// With R = ceil(rows / 128), and rows past the last counting as zeros:
+struct TileOutputs {
+  View data;                // optional; x's shape
+  View transposed;          // optional; dense [width, 128 * R], aligned to 8 bytes
+  View scales;              // dense float32 [R, ceil(width / 128)], or [R, width] if per_column
+  bool per_column = false;  // a scale for each column of a tile: 1x128 groups of the transpose
+  float min_amax = 1e-4F;
+};
+
+void quantize_tiles(const ConstView& x, const TileOutputs& out, const Context& context = {});
+
 }  // namespace fusenorm

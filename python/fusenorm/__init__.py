@@ -6,6 +6,7 @@ from fusenorm._casts import dequantize, quantize
 from fusenorm._fp8 import Fp8, Quantized
 from fusenorm._norms import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
 from fusenorm._steering import trace
+from fusenorm.nn._fp8_gemm import fp8_autocast
 
 __version__: str = _C.version()
 
@@ -16,6 +17,7 @@ __all__ = [
     "add_rms_norm",
     "bias_gelu",
     "dequantize",
+    "fp8_autocast",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "l2_norm",

@@ -29,9 +29,15 @@ class Op:
         backends: Its back ends by name.
     """
 
-    def __init__(self, function: Callable[..., Any], family: Family[Any], **fixed: Any) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        family: Family[Any],
+        name: str | None = None,
+        **fixed: Any,
+    ) -> None:
         """`fixed` are the fields of the family's call record that the function sets itself."""
-        self.name: str = function.__name__
+        self.name: str = name or function.__name__
         self.backends: dict[str, Backend] = {
             "cuda": _backends.Fused(self, "cuda"),
             "cpu": _backends.Fused(self, "cpu"),

@@ -36,8 +36,10 @@ struct Activations {
       function([](Float x) { return silu(x); });
     } else if (kind == Activation::gelu) {
       function([](Float x) { return gelu(x); });
-    } else {
+    } else if (kind == Activation::gelu_tanh) {
       function([](Float x) { return gelu_tanh(x); });
+    } else {
+      function([squared = kind == Activation::relu_squared](Float x) { return relu(x, squared); });
     }
   }
 
@@ -59,6 +61,12 @@ struct Activations {
     const Float gate = Math::reciprocal(1.0F + Math::exp2(x * -log2_e));
     const Float value = x * gate;
     return {value, Math::multiply_add(value, 1.0F - gate, gate)};
+  }
+
+  static FUSENORM_MATH Activated<Float> relu(Float x, bool squared) {
+    const Float value = Math::at_least(x, 0.0F);
+    if (squared) return {value * value, 2.0F * value};
+    return {value, x > 0.0F ? 1.0F - Float{} : Float{}};
   }
 
   // 0.5 * (1 + tanh(u)) is sigmoid(2u), which does not cancel for negative x.

@@ -15,6 +15,7 @@ class Backend {
   virtual void run(const ActivationForward& problem, const Context& context) const = 0;
   virtual void run(const ActivationBackward& problem, const Context& context) const = 0;
   virtual void run(const Dequantize& problem, const Context& context) const = 0;
+  virtual void run(const TileCast& problem, const Context& context) const = 0;
 
   // Adds up the partial rows; with none, it writes zeros.
   virtual void finish(const ColumnSums& sums, int64_t width, const Context& context) const = 0;

@@ -27,12 +27,14 @@ struct E4M3 {
   using Storage = uint8_t;
   static constexpr int exponent_bits = 4, mantissa_bits = 3;
   static constexpr uint32_t largest_code = 0x7E, overflow_code = 0x7E;
+  static constexpr float largest = 448;
 };
 
 struct E5M2 {
   using Storage = uint8_t;
   static constexpr int exponent_bits = 5, mantissa_bits = 2;
   static constexpr uint32_t largest_code = 0x7B, overflow_code = 0x7B;
+  static constexpr float largest = 57344;
 };
 
 inline constexpr uint32_t magnitude_mask = 0x7FFFFFFF;

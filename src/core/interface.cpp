@@ -48,6 +48,10 @@ void dequantize(const ConstFp8Tensor& quantized, const View& out, const Context&
   run(prepare_dequantize(quantized, out), context);
 }
 
+void quantize_tiles(const ConstView& x, const TileOutputs& out, const Context& context) {
+  run(prepare(x, out), context);
+}
+
 std::size_t scale_bytes(int64_t rows, int64_t width, const Fp8Options& options) {
   if (rows < 0) refuse("rows", "at least 0", std::to_string(rows));
   if (width < 0) refuse("width", "at least 0", std::to_string(width));

@@ -173,7 +173,7 @@ void Operands::fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales
   add_rows("fp8.data", tensor.data, use, stream);
   scales = lay_out_scales(rows_, width_, tensor.options);
   scales.data = static_cast<char*>(const_cast<void*>(tensor.scales));
-  scales.format_max = stream.dtype == DType::float8_e4m3 ? 448.0F : 57344.0F;
+  scales.format_max = stream.dtype == DType::float8_e4m3 ? E4M3::largest : E5M2::largest;
   if (tensor.scale_bytes < static_cast<std::size_t>(scales.bytes())) {
     refuse("fp8.scales", std::to_string(scales.bytes()) + " bytes, padding included",
            std::to_string(tensor.scale_bytes));
@@ -195,22 +195,34 @@ void Operands::sink(const Output& output, DType default_rounding, Sink& sink) {
   require_dtype("out", output.plain, sink.rounding, sink.rounding);
 }
 
-float* Operands::statistics(const ConstView& view, Use use, int64_t per_row) {
+void Operands::fp8_rows(const char* name, const ConstView& view, Stream& stream) {
+  require_dtype(name, view, DType::float8_e4m3, DType::float8_e4m3);
+  if (view.present()) add_rows(name, view, Use::write, stream);
+}
+
+char* Operands::dense_tensor(const char* name, const ConstView& view, Use use,
+                             const ConstView& like, int alignment) {
   if (!view.present()) return nullptr;
-  require_well_formed("statistics", view);
-  require_dtype("statistics", view, DType::float32, DType::float32);
-  ConstView like = first_;
-  like.shape[like.rank - 1] = per_row;
-  require_shape("statistics", view, like);
+  require_well_formed(name, view);
+  require_dtype(name, view, like.dtype, like.dtype);
+  require_shape(name, view, like);
+  if (rows_ == 0 || width_ == 0) return nullptr;
+  require_aligned(name, view.data, alignment);
   int64_t stride = 1;
-  for (int axis = view.rank - 1; axis >= 0 && rows_ != 0; --axis) {
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
     if (view.shape[axis] != 1 && view.strides[axis] != stride) {
-      refuse("statistics", "dense strides", text(view.strides, view.rank));
+      refuse(name, "dense strides", text(view.strides, view.rank));
     }
     stride *= view.shape[axis];
   }
-  add("statistics", view, use, nullptr);
-  return static_cast<float*>(const_cast<void*>(view.data));
+  add(name, view, use, nullptr);
+  return static_cast<char*>(const_cast<void*>(view.data));
+}
+
+float* Operands::statistics(const ConstView& view, Use use, int64_t per_row) {
+  ConstView like{.dtype = DType::float32, .rank = first_.rank, .shape = first_.shape};
+  like.shape[like.rank - 1] = per_row;
+  return reinterpret_cast<float*>(dense_tensor("statistics", view, use, like, 4));
 }
 
 void Operands::column_sums(const View& dweight, const View& dbias, const Context& context,

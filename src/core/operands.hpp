@@ -31,6 +31,10 @@ class Operands {
   void fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales& scales);
   void sink(const Output& output, DType default_rounding, Sink& sink);
   float* statistics(const ConstView& view, Use use, int64_t per_row);
+  // A dense tensor of exactly this shape and dtype.
+  char* dense_tensor(const char* name, const ConstView& view, Use use, const ConstView& like,
+                     int alignment);
+  void fp8_rows(const char* name, const ConstView& view, Stream& stream);
   void column_sums(const View& dweight, const View& dbias, const Context& context,
                    ColumnSums& sums);
 

@@ -56,7 +56,7 @@ std::pair<ConstView, ConstView> halves(const char* name, const ConstView& x, con
 
 void add_inputs(const ActivationInputs& in, const ConstView& gate, const ConstView& up,
                 Operands& operands, ActivationProblem& problem) {
-  if (in.kind > Activation::gelu_tanh) refuse("kind", "an Activation", "another value");
+  if (in.kind > Activation::relu_squared) refuse("kind", "an Activation", "another value");
   require_absent("up", !in.gated && in.up.present(), "unless gated");
   require_absent("limit", !in.gated && in.limit, "unless gated");
   require_absent("bias", in.gated && in.bias.present(), "when gated");
@@ -155,6 +155,36 @@ Dequantize prepare_dequantize(const ConstFp8Tensor& quantized, const View& out) 
   operands.fp8(quantized, Use::read, problem.fp8, problem.scales);
   operands.rows("out", out, Use::write, problem.out);
   problem.extent = operands.finish();
+  return problem;
+}
+
+TileCast prepare(const ConstView& x, const TileOutputs& out) {
+  constexpr int64_t side = TileCast::side;
+  Operands operands("x", x);
+  if (x.rank != 2) refuse("x", "2 dimensions", std::to_string(x.rank));
+  require_present("scales", out.scales);
+  require_valid({.min_amax = out.min_amax});
+  const int64_t width = x.shape[1];
+  const int64_t down = divide_up(x.shape[0], side);
+
+  TileCast problem{.tiles_across = divide_up(width, side), .per_column = out.per_column};
+  operands.rows("x", x, Use::read, problem.x);
+  operands.fp8_rows("data", out.data, problem.data);
+  const ConstView transposed{.dtype = DType::float8_e4m3, .rank = 2, .shape = {width, down * side}};
+  problem.transposed = {
+      .data = operands.dense_tensor("transposed", out.transposed, Use::write, transposed, 8),
+      .row_stride = down * side,
+      .column_stride = 1,
+      .dtype = DType::float8_e4m3};
+  const int64_t across = out.per_column ? width : problem.tiles_across;
+  problem.scales = {.data = operands.dense_tensor("scales", out.scales, Use::write,
+                                                  {.rank = 2, .shape = {down, across}}, 4),
+                    .rows = down,
+                    .groups = across,
+                    .min_amax = out.min_amax,
+                    .format_max = E4M3::largest};
+  problem.matrix = operands.finish();
+  problem.extent = {.rows = down * problem.tiles_across, .width = side * side};
   return problem;
 }
 

@@ -13,5 +13,6 @@ ActivationBackward prepare(const ActivationInputs& inputs, const ActivationGradi
                            const Context& context);
 ActivationForward prepare_quantize(const ConstView& x, const Fp8Tensor& out);
 Dequantize prepare_dequantize(const ConstFp8Tensor& quantized, const View& out);
+TileCast prepare(const ConstView& x, const TileOutputs& out);
 
 }  // namespace fusenorm

@@ -143,4 +143,15 @@ struct Dequantize {
   Scales scales;
 };
 
+struct TileCast {
+  static constexpr int side = 128;
+
+  Extent extent;  // the work, as one "row" a tile
+  Extent matrix;
+  Stream x, data, transposed;
+  Scales scales;  // in the row layout, with a row for each row of tiles
+  int64_t tiles_across = 0;
+  bool per_column = false;
+};
+
 }  // namespace fusenorm

@@ -95,6 +95,9 @@ class CpuBackend final : public Backend {
   void run(const Dequantize& problem, const Context& context) const override {
     run_tasks(active_kernels().dequantize, problem, context);
   }
+  void run(const TileCast& problem, const Context& context) const override {
+    run_tasks(active_kernels().tile_cast, problem, context);
+  }
   void finish(const ColumnSums& sums, int64_t width, const Context& /*context*/) const override {
     const StandardArithmetic arithmetic;
     for (const ColumnSum* sum : {&sums.weight, &sums.bias}) {

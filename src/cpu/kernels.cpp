@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, which FUSENORM_ISA names.
 #include "cpu/activation.hpp"
 #include "cpu/norm.hpp"
+#include "cpu/tile_cast.hpp"
 
 #define FUSENORM_QUOTE(name) #name
 #define FUSENORM_NAME(name) FUSENORM_QUOTE(name)
@@ -37,6 +38,6 @@ void column_sum(const ColumnSum& sum, const ColumnSums& sums, int64_t width) {
 }  // namespace
 
 const Kernels kernels{FUSENORM_NAME(FUSENORM_ISA), norm_forward, norm_backward, activation_forward,
-                      activation_backward,         dequantize,   column_sum};
+                      activation_backward,         dequantize,   tile_cast,     column_sum};
 
 }  // namespace fusenorm::cpu::FUSENORM_ISA

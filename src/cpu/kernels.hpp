@@ -28,6 +28,7 @@ struct Kernels {
   Kernel<ActivationForward> activation_forward;
   Kernel<ActivationBackward> activation_backward;
   Kernel<Dequantize> dequantize;
+  Kernel<TileCast> tile_cast;
   void (*column_sum)(const ColumnSum& sum, const ColumnSums& sums, int64_t width);
 };
 

@@ -6,21 +6,23 @@
 namespace fusenorm::cpu::FUSENORM_ISA {
 
 // Compared as integers, a NaN is larger than an infinity, which is larger than any number.
+FUSENORM_INLINE Floats larger_magnitude(Floats a, Floats b) {
+  return reinterpret_bits<Integers>(a) > reinterpret_bits<Integers>(b) ? a : b;
+}
+
 inline float largest_magnitude(Buffer values, int64_t first, int64_t end) {
-  const auto magnitude = [](Floats v) { return reinterpret_bits<Integers>(Math::absolute(v)); };
-  const auto largest_of = [](Integers a, Integers b) { return a > b ? a : b; };
-  Integers largest{};
+  Floats largest{};
   for (; first + lanes <= end; first += lanes) {
-    largest = largest_of(largest, magnitude(values(first)));
+    largest = larger_magnitude(largest, Math::absolute(values(first)));
   }
   if (first < end) {
     const Floats tail = keep_first(static_cast<int>(end - first), values(first), 0);
-    largest = largest_of(largest, magnitude(tail));
+    largest = larger_magnitude(largest, Math::absolute(tail));
   }
   for (int left = lanes; left > 1; left /= 2) {
-    largest = largest_of(every_other<0>(largest, largest), every_other<1>(largest, largest));
+    largest = larger_magnitude(every_other<0>(largest, largest), every_other<1>(largest, largest));
   }
-  return reinterpret_bits<float>(std::int32_t{largest[0]});
+  return largest[0];
 }
 
 // `values` are already rounded to the output dtype.

@@ -28,6 +28,9 @@ class CudaBackend final : public Backend {
   void run(const Dequantize& problem, const Context& context) const override {
     plan_and_launch(problem, context);
   }
+  void run(const TileCast& problem, const Context& context) const override {
+    plan_and_launch(problem, context);
+  }
   void finish(const ColumnSums& sums, int64_t width, const Context& context) const override {
     cuda::launch_column_sums(sums, width, cuda::DeviceScope(context));
   }

@@ -10,6 +10,7 @@ void launch_planned(const NormBackward& problem, const Plan& plan, const DeviceS
 void launch_planned(const ActivationForward& problem, const Plan& plan, const DeviceScope& device);
 void launch_planned(const ActivationBackward& problem, const Plan& plan, const DeviceScope& device);
 void launch_planned(const Dequantize& problem, const Plan& plan, const DeviceScope& device);
+void launch_planned(const TileCast& problem, const Plan& plan, const DeviceScope& device);
 void launch_column_sums(const ColumnSums& sums, int64_t width, const DeviceScope& device);
 
 }  // namespace fusenorm::cuda

@@ -192,4 +192,11 @@ Plan plan_for(const Dequantize& problem, const Gpu& gpu) {
                       gpu);
 }
 
+Plan plan_for(const TileCast& problem, const Gpu& /*gpu*/) {
+  return {.geometry = {.warps = tile_threads / warp_lanes,
+                       .segments = static_cast<int>(problem.tiles_across),
+                       .row_blocks = problem.scales.rows},
+          .access = access_for(problem.matrix, problem.x.dtype, {&problem.x}, {&problem.data})};
+}
+
 }  // namespace fusenorm::cuda

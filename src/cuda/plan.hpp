@@ -10,6 +10,7 @@ inline constexpr int vector_width = 8;  // consecutive elements that one thread 
 inline constexpr int warp_lanes = 32;
 inline constexpr int forward_threads = 1024;  // the largest block, at 64 registers a thread
 inline constexpr int backward_threads = 512;  // at 128: the sums over rows live in registers
+inline constexpr int tile_threads = 256;      // 8 by 8 elements each
 inline constexpr int largest_cluster = 8;
 inline constexpr int general_vectors = 2;  // vectors a thread, in all but the tuned forward kernels
 
@@ -50,6 +51,7 @@ Plan plan_for(const NormBackward& problem, const Gpu& gpu);
 Plan plan_for(const ActivationForward& problem, const Gpu& gpu);
 Plan plan_for(const ActivationBackward& problem, const Gpu& gpu);
 Plan plan_for(const Dequantize& problem, const Gpu& gpu);
+Plan plan_for(const TileCast& problem, const Gpu& gpu);
 
 // The threads of a kernel that sums over rows. They set the order of that sum, so they depend on
 // the shape alone.

@@ -105,6 +105,16 @@ PyObject* call_dequantize(Arguments& read) {
   return released(dequantize, ConstFp8Tensor{data, scales, bytes, options}, out, read.context());
 }
 
+PyObject* call_quantize_tiles(Arguments& read) {
+  const ConstView x = read.view();
+  const TileOutputs out{.data = read.view(),
+                        .transposed = read.view(),
+                        .scales = read.view(),
+                        .per_column = read.flag(),
+                        .min_amax = read.number()};
+  return released(quantize_tiles, x, out, read.context());
+}
+
 PyObject* call_workspace_floats(Arguments& read) {
   const View dy = read.view();
   const auto sums = static_cast<int>(read.integer());
@@ -185,6 +195,7 @@ PyObject* create_module() {
                             method<call_activation_backward>("activation_backward"),
                             method<call_quantize>("quantize"),
                             method<call_dequantize>("dequantize"),
+                            method<call_quantize_tiles>("quantize_tiles"),
                             method<call_workspace_floats>("workspace_floats"),
                             method<call_check_overlaps>("check_overlaps"),
                             method<call_backend_variable>("backend_variable"),

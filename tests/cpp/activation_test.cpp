@@ -6,7 +6,8 @@ namespace {
 
 ActivationInputs random_inputs(Arena& arena) {
   ActivationInputs in{
-      .kind = arena.one_of({Activation::silu, Activation::gelu, Activation::gelu_tanh}),
+      .kind = arena.one_of({Activation::silu, Activation::gelu, Activation::gelu_tanh,
+                            Activation::relu, Activation::relu_squared}),
       .gated = arena.chance(0.7)};
   const bool packed = in.gated && arena.chance(0.5);
   in.x = arena.rows("x", arena.dtype, packed ? 2 : 1);

@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EMULATOR = Path(__file__).parents[2] / "build/dev/tests/cpp/_emulated.abi3.so"
 KERNELS = ["norm_forward", "norm_backward", "activation_forward", "activation_backward"]
-KERNELS += ["quantize", "dequantize", "workspace_floats", "TooManyStrides"]
+KERNELS += ["quantize", "dequantize", "quantize_tiles", "workspace_floats", "TooManyStrides"]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`quantize` and `dequantize`."""
+"""`quantize`, `dequantize` and the casts in tiles."""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from fusenorm._families.family import Family
 from fusenorm._fp8 import Fp8, Quantized
 from fusenorm._kernels.cast import DEQUANTIZE, QUANTIZE, cast_of
 from fusenorm._kernels.results import Tensors
+from fusenorm._kernels.tiles import QUANTIZE_TILES, TileCall
 from fusenorm._native import fp8 as native
 
 
@@ -71,3 +72,18 @@ class Dequantize(Family[DequantizeCall]):
 
     def native(self, call: DequantizeCall) -> Tensor:
         return native.dequantize(call.q, call.dtype)
+
+
+class Tiles(Family[TileCall]):
+    record = TileCall
+
+    def check(self, call: TileCall) -> None:
+        _checks.tensor("x", call.x)
+        if call.x.dim() != 2:
+            raise _checks.wrong_value("x", "2 dimensions", list(call.x.shape))
+
+    def fused(self, call: TileCall) -> Tensors:
+        return QUANTIZE_TILES(call.x.detach(), *call[1:])
+
+    def native(self, call: TileCall) -> Tensors:
+        return native.quantize_tiles(call.x, bool(call.per_column), call.transposed, call.min_amax)

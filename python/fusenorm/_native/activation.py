@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-SILU, GELU, GELU_TANH = range(3)  # fusenorm::Activation
+SILU, GELU, GELU_TANH, RELU, RELU_SQUARED = range(5)  # fusenorm::Activation
 
 # Past this both GELUs' gates are exactly 0 or 1. PyTorch's own GELUs overflow to NaN far out.
 _SATURATION = 15.0
@@ -14,6 +14,8 @@ _SATURATION = 15.0
 def _function(x: Tensor, kind: int) -> Tensor:
     if kind == SILU:
         return torch.nn.functional.silu(x)
+    if kind in (RELU, RELU_SQUARED):
+        return x.relu() if kind == RELU else x.relu().square()
     near = _clamp(x, -_SATURATION, _SATURATION)
     if kind == GELU:
         gate = 0.5 * torch.erfc(near * -math.sqrt(0.5))

@@ -38,6 +38,21 @@ def quantize(y: Tensor, spec: Fp8) -> tuple[Tensor, Tensor]:
     return torch.where(valid, codes, _NAN_BYTE).contiguous().view(dtype), scale
 
 
+def quantize_tiles(
+    x: Tensor, per_column: bool, transposed: bool, min_amax: float
+) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    down, across = group_count(rows, 128), group_count(width, 128)
+    padded = pad(x, (0, across * 128 - width, 0, down * 128 - rows))
+    # Each tile, or each column of one, becomes a row with one scale.
+    tiles = padded.reshape(down, 128, across, 128).permute(0, 2, 3, 1)
+    groups = tiles.reshape(down, across * 128, 128) if per_column else tiles.flatten(2)
+    data, scale = quantize(groups, Fp8(None, min_amax=min_amax))
+    data = data.reshape(down, across * 128, 128).transpose(0, 1).flatten(1)[:width]
+    data = data if transposed else data[:, :rows].t()
+    return data.contiguous(), scale[:, :width, 0].contiguous()
+
+
 def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
     data, spec = quantized.data, quantized.spec
     if spec.scale is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm import _checks
+from fusenorm import _checks, _layer_ops
 from fusenorm._fp8 import Fp8, Layout, Quantized
 from fusenorm._scales import round_up
 
@@ -52,16 +52,17 @@ def layer_norm_fn(
     if residual is None and residual_out is not None:
         raise _checks.wrong_value("residual_out", "None without a residual", "a tensor")
 
-    op = _OPS[bool(is_rms_norm), residual is not None]
+    op = _OPS["layer" if not is_rms_norm else "rms" if bias is None else "biased"][
+        residual is not None
+    ]
+    if bias is not None:
+        options["bias"] = bias
     if residual is not None:
         options.update(
             residual=residual, residual_out=residual_out, round_sum=down_cast_before_norm
         )
-    call = op._bind(
-        (x,), {"weight": weight, "eps": eps, "out_scale": out_scale, "out": out, **options}
-    )
-    # The kernels take a bias with either kind of norm, though `rms_norm` has no such argument.
-    result = op._dispatch(call._replace(bias=bias), None)
+    options.update(weight=weight, eps=eps, out_scale=out_scale, out=out)
+    result = op._dispatch(op._bind((x,), options), None)
 
     y, new_residual = (result, None) if residual is None else result
     returned = _pair(y) if isinstance(y, Quantized) else y
@@ -89,11 +90,11 @@ def per_token_cast(
     return _pair(fusenorm.quantize(x, _spec(x, fmt, num_per_channels, *scales)))
 
 
+# Without and with a residual.
 _OPS = {
-    (True, False): fusenorm.ops.rms_norm,
-    (True, True): fusenorm.ops.add_rms_norm,
-    (False, False): fusenorm.ops.layer_norm,
-    (False, True): fusenorm.ops.add_layer_norm,
+    "layer": (fusenorm.ops.layer_norm, fusenorm.ops.add_layer_norm),
+    "rms": (fusenorm.ops.rms_norm, fusenorm.ops.add_rms_norm),
+    "biased": (_layer_ops.BIASED_RMS_NORM, _layer_ops.ADD_BIASED_RMS_NORM),
 }
 
 

@@ -1,0 +1,38 @@
+"""Operations that the layers and the drop-in modules use, but that are not public."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fusenorm import _norms
+from fusenorm._families.activation import ACTIVATIONS, ActivationCall
+from fusenorm._families.cast import Tiles
+from fusenorm._families.norm import NORMS
+from fusenorm._fp8 import Fp8
+from fusenorm._kernels.tiles import TileCall
+from fusenorm._native.norm import RMS
+from fusenorm._registry import Op
+
+
+def activation(x: Tensor, kind: int, gated: bool, *, quant: Fp8 | None = None) -> Any:
+    """Any of the kernels' activations, gated or not."""
+    return ACTIVATION._dispatch(ActivationCall(x, kind=kind, gated=gated, quant=quant), None)
+
+
+def quantize_tiles(
+    x: Tensor, per_column: bool, transposed: bool, min_amax: float
+) -> tuple[Tensor, Tensor]:
+    """e4m3 of a matrix, with a scale for each 128x128 tile or for each column of one.
+
+    Returns the data, or its transpose with the rows padded to whole tiles; and the scales, with a
+    row for each row of tiles.
+    """
+    data, scale = QUANTIZE_TILES._dispatch(TileCall(x, int(per_column), transposed, min_amax), None)
+    return data, scale
+
+
+ACTIVATION = Op(activation, ACTIVATIONS)
+QUANTIZE_TILES = Op(quantize_tiles, Tiles())
+# RMSNorm with a bias, under names of their own: a back end of `rms_norm` would drop the bias.
+BIASED_RMS_NORM = Op(_norms.layer_norm, NORMS, "biased_rms_norm", kind=RMS, adds=False)
+ADD_BIASED_RMS_NORM = Op(_norms.add_layer_norm, NORMS, "add_biased_rms_norm", kind=RMS, adds=True)

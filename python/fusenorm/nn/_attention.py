@@ -1,0 +1,141 @@
+"""The attention half of `TransformerLayer`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.functional import scaled_dot_product_attention
+
+from fusenorm import _checks
+from fusenorm.nn._linear import LayerNormLinear, Linear
+
+Rotary = Tensor | tuple[Tensor, Tensor] | None
+Window = tuple[int, int] | None
+
+MASK_TYPES = (
+    "causal",
+    "no_mask",
+    "padding",
+    "padding_causal",
+    "arbitrary",
+    "causal_bottom_right",
+    "padding_causal_bottom_right",
+)
+
+
+def check_masking(mask_type: str, window: Window) -> None:
+    _checks.one_of("self_attn_mask_type", mask_type, str, MASK_TYPES)
+    if window is not None and not (
+        isinstance(window, (tuple, list))
+        and len(window) == 2
+        and all(isinstance(side, int) and side >= -1 for side in window)
+    ):
+        raise _checks.wrong_value("window_size", "(left, right), each a count or -1", window)
+
+
+def _visible(q: Tensor, hidden: Tensor | None, mask_type: str, window: Window) -> Tensor | None:
+    """Which keys each query sees; None if the mask type alone says, so that flash attention runs."""
+    batch, heads, tokens, _ = q.shape
+    causal = "causal" in mask_type
+    left, right = window or (-1, -1)
+    right = 0 if causal else right
+    if hidden is None:
+        if "padding" in mask_type or mask_type == "arbitrary":
+            raise _checks.wrong_value("attention_mask", f"one for mask type {mask_type!r}", None)
+        if left == -1 and (causal or right == -1):
+            return None
+    visible = torch.ones((tokens, tokens), dtype=torch.bool, device=q.device)
+    visible = visible if right == -1 else visible.tril(right)
+    visible = visible if left == -1 else visible.triu(-left)
+    if hidden is None:
+        return visible
+    _checks.tensor("attention_mask", hidden, dtypes=(torch.bool,), device=q.device)
+    full = batch, heads, tokens, tokens
+    if hidden.dim() != 4 or any(
+        size not in (1, most) for size, most in zip(hidden.shape, full, strict=False)
+    ):
+        expected = f"4 dimensions that broadcast to {list(full)}"
+        raise _checks.wrong_value("attention_mask", expected, list(hidden.shape))
+    return visible & ~hidden
+
+
+def _rotated(x: Tensor, angles: Tensor, sequence_dim: int) -> Tensor:
+    """Rotate the two halves of the first `angles.shape[-1]` columns of each head."""
+    tokens = x.shape[sequence_dim]
+    _checks.tensor("rotary_pos_emb", angles, device=x.device)
+    width = angles.shape[-1]
+    if angles.shape[1:-1] != (1, 1) or angles.shape[0] < tokens or width > x.shape[-1] or width % 2:
+        expected = f"shape [at least {tokens}, 1, 1, an even width of at most {x.shape[-1]}]"
+        raise _checks.wrong_value("rotary_pos_emb", expected, list(angles.shape))
+    angles = angles[:tokens].transpose(0, sequence_dim).float()
+    first, second = x[..., : width // 2], x[..., width // 2 : width]
+    turned = torch.cat([-second, first], -1) * angles.sin().to(x.dtype)
+    if width == x.shape[-1]:
+        return torch.addcmul(turned, x, angles.cos().to(x.dtype))
+    turned = torch.addcmul(turned, x[..., :width], angles.cos().to(x.dtype))
+    return torch.cat([turned, x[..., width:]], -1)
+
+
+class SelfAttention(Module):
+    """Its sizes and options come checked, from `TransformerLayer`."""
+
+    def __init__(
+        self,
+        layernorm_qkv: LayerNormLinear,
+        proj: Linear,
+        qk_norms: tuple[Module, Module] | None,
+        *,
+        heads: int,
+        groups: int,
+        interleaved: bool,
+        norm_before_rope: bool,
+        sequence_dim: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.layernorm_qkv = layernorm_qkv
+        self.q_norm, self.k_norm = qk_norms or (None, None)
+        self.proj = proj
+        self.heads, self.groups, self.interleaved = heads, groups, interleaved
+        self.norm_before_rope, self.sequence_dim = norm_before_rope, sequence_dim
+        self.dropout = dropout
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None, rotary: Rotary, mask_type: str, window: Window
+    ) -> Any:
+        q, k, v = self._split(self.layernorm_qkv(x))
+        if self.norm_before_rope:
+            q, k = self._normalised(q, k)
+        if rotary is not None:
+            for_q, for_k = rotary if isinstance(rotary, tuple) else (rotary, rotary)
+            q, k = _rotated(q, for_q, self.sequence_dim), _rotated(k, for_k, self.sequence_dim)
+        if not self.norm_before_rope:
+            q, k = self._normalised(q, k)
+
+        q, k, v = [tensor.movedim(self.sequence_dim, 2) for tensor in (q, k, v)]
+        visible = _visible(q, mask, mask_type, window)
+        context = scaled_dot_product_attention(
+            *(q, k, v),
+            attn_mask=visible,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=visible is None and "causal" in mask_type,
+            enable_gqa=self.groups != self.heads,
+        )
+        return self.proj(context.movedim(2, self.sequence_dim).flatten(2))
+
+    def _split(self, qkv: Tensor) -> list[Tensor]:
+        """Each as `[..., heads, head_dim]`."""
+        size = self.proj.in_features // self.heads
+        if not self.interleaved:
+            heads = qkv.view(*qkv.shape[:2], self.heads + 2 * self.groups, size)
+            return list(heads.split([self.heads, self.groups, self.groups], 2))
+        # Each group's query heads are followed by its key and its value.
+        sharing = self.heads // self.groups
+        groups = qkv.view(*qkv.shape[:2], self.groups, sharing + 2, size)
+        return [part.flatten(2, 3) for part in groups.split([sharing, 1, 1], 3)]
+
+    def _normalised(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if self.q_norm is None or self.k_norm is None:
+            return q, k
+        return self.q_norm(q), self.k_norm(k)

@@ -1,0 +1,107 @@
+"""Block-scaled FP8 training, as in DeepSeek-V3: `fp8_autocast` and a linear layer's three products.
+
+Activations and gradients have a scale for each 128 elements along the product's inner dimension,
+and weights one for each 128x128 tile. All are e4m3.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fusenorm import _checks, _torch
+from fusenorm._casts import dequantize, quantize
+from fusenorm._fp8 import Fp8, Quantized
+from fusenorm._kernels.tiles import TILE
+from fusenorm._layer_ops import quantize_tiles
+
+TOKEN_MULTIPLE = 16  # the GEMM refuses other row counts
+ACTIVATIONS = Fp8(TILE, layout="column")
+ACTIVATIONS_AND_PLAIN = Fp8(TILE, layout="column", keep_unquantized=True)
+_GRADIENTS = Fp8(TILE, layout="column", min_amax=1e-30)
+
+# One for the process, not the thread: checkpointing recomputes on autograd's own threads.
+state = SimpleNamespace(enabled=False)
+
+
+@contextlib.contextmanager
+def fp8_autocast(enabled: bool = True) -> Iterator[None]:
+    """Within the `with`, the linear layers of `fusenorm.nn` multiply in FP8.
+
+    A layer's backward pass follows its forward pass, wherever it runs.
+    """
+    _checks.flag("enabled", enabled)
+    outer, state.enabled = state.enabled, enabled
+    try:
+        yield
+    finally:
+        state.enabled = outer
+
+
+def output(x: Quantized, weight: Tensor) -> Tensor:
+    """`x @ weight.T`."""
+    data, scale = quantize_tiles(weight, False, False, ACTIVATIONS.min_amax)
+    return _by_tiles(x, data, scale, weight.dtype)
+
+
+def input_gradient(dy: Tensor, weight: Tensor) -> Tensor:
+    """`dy @ weight`."""
+    data, scale = quantize_tiles(weight, False, True, ACTIVATIONS.min_amax)
+    return _by_tiles(quantize(dy, _GRADIENTS), data, scale.t(), dy.dtype)
+
+
+def weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+    """`dy.T @ x`."""
+    a, a_scale = quantize_tiles(dy, True, True, _GRADIENTS.min_amax)
+    b, b_scale = quantize_tiles(x, True, True, ACTIVATIONS.min_amax)
+    return _product(Quantized(a, a_scale.t(), _GRADIENTS), b, b_scale.t(), dy.dtype)
+
+
+def pad_tokens(rows: Tensor) -> Tensor:
+    """Rows of zeros up to a count that the GEMM takes."""
+    missing = -rows.shape[0] % TOKEN_MULTIPLE
+    return pad(rows, (0, 0, 0, missing)) if missing else rows
+
+
+def _by_tiles(a: Quantized, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    # cuBLAS wants tile scales padded to four a row, and PyTorch's releases disagree on how to say
+    # so. Other widths go as 1x128 groups with the tile's scale repeated, which is the same product.
+    if _multiplies_fp8(b.device) and b_scale.shape[1] % 4 == 0:
+        return _product(a, b, b_scale.contiguous(), dtype)
+    return _product(a, b, b_scale.t().repeat_interleave(TILE, 1).t(), dtype)
+
+
+def _product(a: Quantized, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """`a @ b.T`."""
+    if _multiplies_fp8(b.device) and a.data.numel() and b.numel():
+        return torch._scaled_mm(a.data, b.t(), a.scale, b_scale.t(), out_dtype=dtype)
+    with torch.autocast(b.device.type, enabled=False):
+        return (dequantize(a) @ dequantize(Quantized(b, b_scale, ACTIVATIONS)).t()).to(dtype)
+
+
+def _multiplies_fp8(device: torch.device) -> bool:
+    return _has_fp8_gemm(device.type, device.index)
+
+
+@_torch.fixed_when_traced
+def _has_fp8_gemm(kind: str, index: int | None) -> bool:
+    return _look_for_fp8_gemm(kind, index)
+
+
+@functools.cache
+def _look_for_fp8_gemm(kind: str, index: int | None) -> bool:
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    if kind == "cuda" and cuda >= (12, 9) and torch.cuda.get_device_capability(index)[0] == 9:
+        return True
+    warnings.warn(
+        f"fp8_autocast: block-scaled FP8 products need Hopper and CUDA 12.9. On this {kind} device "
+        "fusenorm quantises the same values but multiplies them in float32, which is slower.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return False
