@@ -27,7 +27,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
 # The checks and the CPU back end.
 add_library(fusenorm_host OBJECT
   src/core/interface.cpp src/core/operands.cpp src/core/overlap.cpp src/core/prepare.cpp
-  src/cpu/backend.cpp src/cpu/instruction_set.cpp)
+  src/core/prepare_model.cpp src/cpu/backend.cpp src/cpu/instruction_set.cpp)
 target_compile_definitions(fusenorm_host PRIVATE FUSENORM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fusenorm_host PRIVATE OpenMP::OpenMP_CXX)
 set(host_objects $<TARGET_OBJECTS:fusenorm_host>)
@@ -50,8 +50,9 @@ endif()
 # The CUDA back end. The tests' emulator compiles these two lists again, as C++.
 set(cuda_host_sources src/cuda/backend.cpp src/cuda/plan.cpp)
 set(cuda_kernel_sources
-  src/cuda/norm_forward.cu src/cuda/activation_forward.cu src/cuda/norm_backward.cu
-  src/cuda/activation_backward.cu src/cuda/column_sums.cu src/cuda/dequantize.cu src/cuda/tile_cast.cu)
+  src/cuda/norm_forward.cu src/cuda/gated_norm.cu src/cuda/rope.cu src/cuda/activation_forward.cu
+  src/cuda/norm_backward.cu src/cuda/activation_backward.cu src/cuda/column_sums.cu
+  src/cuda/dequantize.cu src/cuda/tile_cast.cu)
 
 add_library(fusenorm STATIC ${host_objects})
 add_library(fusenorm::fusenorm ALIAS fusenorm)

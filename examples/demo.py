@@ -1,7 +1,8 @@
-"""Swap fusenorm's norms into a pretrained language model, and compare its loss and speed."""
+"""Patch a pretrained language model, and compare its loss and speed."""
 
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn import Module
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import fusenorm
 
@@ -40,20 +40,6 @@ def load(text: str) -> tuple[Any, list[int]]:
     return model, tokenizer.encode(text)
 
 
-def swap_norms(model: Module) -> dict[Module, Module]:
-    """Replace each norm with ours, on the same weight. Returns each old norm's replacement."""
-    swapped: dict[Module, Module] = {}
-    for name, old in list(model.named_modules()):
-        if isinstance(old, LlamaRMSNorm):
-            new = fusenorm.nn.RMSNorm(
-                old.weight.shape, old.variance_epsilon, round_before_weight=True
-            )
-            new.weight = old.weight
-            model.set_submodule(name, new)
-            swapped[old] = new
-    return swapped
-
-
 def training_step(model: Any, tokens: Tensor) -> tuple[float, Tensor]:
     """The loss, and the gradients of the norms' weights."""
     model.zero_grad()
@@ -63,19 +49,29 @@ def training_step(model: Any, tokens: Tensor) -> tuple[float, Tensor]:
     return loss.item(), torch.cat(gradients).float()
 
 
-def milliseconds(norms: list[Module], x: Tensor) -> float:
-    """For a forward and backward pass through all of these norms."""
+def milliseconds(step: Callable[[], object]) -> float:
     times = []
-    for _ in range(7):
+    for _ in range(5):
         start = time.perf_counter()
-        y = x
-        for norm in norms:
-            y = norm(y)
-        y.backward(x.detach())
-        if x.is_cuda:
+        step()
+        if torch.cuda.is_available():
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e3
+
+
+def timings(model: Any, tokens: Tensor) -> dict[str, float]:
+    """Of forward and backward passes: through the norms alone, and through all the layers."""
+    norms: list[Module] = [m for name, m in model.named_modules() if name.endswith("norm")]
+    batch = tokens.expand(32, -1) if tokens.is_cuda else tokens
+    x = model.get_input_embeddings()(batch).detach().requires_grad_()
+    chain, size = torch.nn.Sequential(*norms), f"{len(batch)} x {tokens.numel()} tokens"
+    return {
+        f"The {len(norms)} norms on {size}": milliseconds(lambda: chain(x).backward(x.detach())),
+        f"All layers on {size}": milliseconds(
+            lambda: model.model(inputs_embeds=x)[0].backward(x.detach())
+        ),
+    }
 
 
 def main() -> None:
@@ -87,26 +83,23 @@ def main() -> None:
     tokens = torch.tensor([ids[:512]], device=device)
 
     before, old_gradients = training_step(model, tokens)
-    swapped = swap_norms(model)
+    stock_times = timings(model, tokens)
+    print(fusenorm.patch(model))
     with fusenorm.trace() as calls:
         after, new_gradients = training_step(model, tokens)
     drift = float((new_gradients - old_gradients).norm() / old_gradients.norm())
     print(
         f"Ran {tokens.numel()} tokens of the README forward and backward, in {dtype} on {device}."
     )
-    print(f"Loss with the stock norms: {before:.5f}")
-    print(f"Loss with fusenorm:        {after:.5f}")
+    print(f"Loss of the stock model: {before:.5f}")
+    print(f"Loss after patch:        {after:.5f}")
     print(f"The norm weights' gradients differ by {drift:.1e} of their size.")
-    print(f"Back end: {', '.join({call.backend for call in calls})}, for {len(calls)} norm calls")
-
-    batch = 32 if gpu else 1
-    shape = batch, tokens.numel(), model.config.hidden_size
-    x = torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
-    stock, fused = milliseconds(list(swapped), x), milliseconds(list(swapped.values()), x)
-    print(
-        f"The {len(swapped)} norms on {batch} x {tokens.numel()} tokens, forward and backward: "
-        f"{stock:.1f} ms before, {fused:.1f} ms after, {stock / fused:.1f} times as fast."
-    )
+    print(f"Back end: {', '.join({call.backend for call in calls})}, for {len(calls)} calls")
+    for name, fused in timings(model, tokens).items():
+        stock = stock_times[name]
+        print(
+            f"{name}, forward and backward: {stock:.1f} ms before, {fused:.1f} ms after, {stock / fused:.1f} times as fast."
+        )
     if abs(after - before) > (5e-3 if gpu else 1e-5) * before:
         raise SystemExit("The losses disagree.")
 

@@ -4,5 +4,7 @@
 #include <fusenorm/activation.hpp>
 #include <fusenorm/context.hpp>
 #include <fusenorm/fp8.hpp>
+#include <fusenorm/gated_norm.hpp>
 #include <fusenorm/norm.hpp>
+#include <fusenorm/rope.hpp>
 #include <fusenorm/view.hpp>

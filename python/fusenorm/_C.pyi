@@ -52,6 +52,41 @@ def norm_backward(
     workspace: Tensor | None,
     /,
 ) -> None: ...
+
+# Both start with RopeInputs' fields. Then come those of RopeOutputs; or of RopeGradients, and a
+# workspace.
+def rope_forward(*fields: Tensor | float | None) -> None: ...
+def rope_backward(*fields: Tensor | float | None) -> None: ...
+def gated_norm_forward(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    gate_first: bool,
+    group: int,
+    round_before_weight: bool,
+    y: Tensor | None,
+    fp8: Fp8Tensor | None,
+    out_dtype: None,
+    statistics: Tensor | None,
+    /,
+) -> None: ...
+def gated_norm_backward(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    gate_first: bool,
+    group: int,
+    round_before_weight: bool,
+    dy: Tensor,
+    statistics: Tensor,
+    dx: Tensor | None,
+    dgate: Tensor | None,
+    dweight: Tensor | None,
+    workspace: Tensor | None,
+    /,
+) -> None: ...
 def activation_forward(
     kind: int,
     gated: bool,

@@ -62,6 +62,13 @@ def number(name: str, value: object, *, at_least: float = -_FLOAT32_MAX) -> None
         raise wrong_value(name, f"a finite float32 number{bound}", value)
 
 
+def size(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise wrong_type(name, "an int", value)
+    if value < 1:
+        raise wrong_value(name, "at least 1", value)
+
+
 def flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise wrong_type(name, "a bool", value)

@@ -8,7 +8,9 @@ from fusenorm import _norms
 from fusenorm._families.activation import ACTIVATIONS, ActivationCall
 from fusenorm._families.cast import Tiles
 from fusenorm._families.norm import NORMS
+from fusenorm._families.rope import ROPES
 from fusenorm._fp8 import Fp8
+from fusenorm._kernels.rope import RopeCall
 from fusenorm._kernels.tiles import TileCall
 from fusenorm._native.norm import RMS
 from fusenorm._registry import Op
@@ -31,6 +33,12 @@ def quantize_tiles(
     return data, scale
 
 
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """`qk_norm_rope` without the norm."""
+    return ROPE._dispatch(RopeCall(q, k, None, None, cos, sin, 0), None)  # type: ignore[no-any-return]
+
+
+ROPE = Op(rope, ROPES, q_weight=None, k_weight=None, normalise=0)
 ACTIVATION = Op(activation, ACTIVATIONS)
 QUANTIZE_TILES = Op(quantize_tiles, Tiles())
 # RMSNorm with a bias, under names of their own: a back end of `rms_norm` would drop the bias.

@@ -82,6 +82,15 @@ def plain_and_differentiated(tensors: Iterable[Tensor | None]) -> bool | None:
     return wanted and _is_grad_enabled()
 
 
+def empty_rows(rows: Tensor) -> Tensor:
+    """For the shortcuts: a dense tensor like `rows`."""
+    if rows.is_contiguous():
+        return torch.empty_like(rows)  # a keyword argument would add a third to its cost
+    if rows.stride(-1) != 1:
+        raise ValueError("the general route copies such a tensor, for the faster kernel")
+    return torch.empty_like(rows, memory_format=torch.contiguous_format)
+
+
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
@@ -98,3 +107,23 @@ def is_dtensor(tensor: Tensor) -> bool:
 def mark_written(tensors: Iterable[Tensor | None]) -> None:
     """Bump version counters, so that autograd notices a saved tensor being overwritten."""
     torch._C._increment_version([tensor for tensor in tensors if tensor is not None])
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    kind = tensor.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than run its `forward`."""
+    everyone = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everyone._global_forward_hooks
+        or everyone._global_forward_pre_hooks
+        or everyone._global_backward_hooks
+        or everyone._global_backward_pre_hooks
+    )

@@ -56,13 +56,13 @@ struct Activations {
     up = Math::absolute(up) > limit ? Float{} : dy * activated.value;
   }
 
- private:
   static FUSENORM_MATH Activated<Float> silu(Float x) {
     const Float gate = Math::reciprocal(1.0F + Math::exp2(x * -log2_e));
     const Float value = x * gate;
     return {value, Math::multiply_add(value, 1.0F - gate, gate)};
   }
 
+ private:
   static FUSENORM_MATH Activated<Float> relu(Float x, bool squared) {
     const Float value = Math::at_least(x, 0.0F);
     if (squared) return {value * value, 2.0F * value};

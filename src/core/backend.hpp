@@ -9,13 +9,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // These are called only with at least one element.
-  virtual void run(const NormForward& problem, const Context& context) const = 0;
-  virtual void run(const NormBackward& problem, const Context& context) const = 0;
-  virtual void run(const ActivationForward& problem, const Context& context) const = 0;
-  virtual void run(const ActivationBackward& problem, const Context& context) const = 0;
-  virtual void run(const Dequantize& problem, const Context& context) const = 0;
-  virtual void run(const TileCast& problem, const Context& context) const = 0;
+  // This is called only with at least one element.
+  virtual void run(AnyProblem problem, const Context& context) const = 0;
 
   // Adds up the partial rows; with none, it writes zeros.
   virtual void finish(const ColumnSums& sums, int64_t width, const Context& context) const = 0;

@@ -12,7 +12,7 @@ template <class Problem>
 void run(const Problem& problem, const Context& context) {
   const Backend& backend = backend_for(context.device);
   if (problem.extent.width == 0) return;
-  if (problem.extent.rows != 0) backend.run(problem, context);
+  if (problem.extent.rows != 0) backend.run(&problem, context);
   if constexpr (requires { problem.sums; }) {
     if (problem.sums.weight.total || problem.sums.bias.total) {
       backend.finish(problem.sums, problem.extent.width, context);
@@ -28,6 +28,25 @@ void norm_forward(const NormInputs& inputs, const NormOutputs& outputs, const Co
 
 void norm_backward(const NormInputs& inputs, const NormGradients& gradients,
                    const Context& context) {
+  run(prepare(inputs, gradients, context), context);
+}
+
+void rope_forward(const RopeInputs& inputs, const RopeOutputs& outputs, const Context& context) {
+  run(prepare(inputs, outputs), context);
+}
+
+void rope_backward(const RopeInputs& inputs, const RopeGradients& gradients,
+                   const Context& context) {
+  run(prepare(inputs, gradients, context), context);
+}
+
+void gated_norm_forward(const GatedNormInputs& inputs, const GatedNormOutputs& outputs,
+                        const Context& context) {
+  run(prepare(inputs, outputs), context);
+}
+
+void gated_norm_backward(const GatedNormInputs& inputs, const GatedNormGradients& gradients,
+                         const Context& context) {
   run(prepare(inputs, gradients, context), context);
 }
 

@@ -29,12 +29,6 @@ std::string text(const std::array<int64_t, max_rank>& values, int rank) {
   return result + "]";
 }
 
-void require_shape(const char* name, const ConstView& view, const ConstView& like) {
-  bool same = view.rank == like.rank;
-  for (int axis = 0; same && axis < view.rank; ++axis) same = view.shape[axis] == like.shape[axis];
-  if (!same) refuse(name, "shape " + text(like.shape, like.rank), text(view.shape, view.rank));
-}
-
 void require_floating(const char* name, DType dtype) {
   if (size_of(dtype) == 1) refuse(name, "float32, float16 or bfloat16", text(dtype));
 }
@@ -101,6 +95,17 @@ void require_finite(const char* name, float value) {
   if (!std::isfinite(value)) refuse(name, "a finite number", text(value));
 }
 
+void require_shape(const char* name, const ConstView& view, const ConstView& like) {
+  bool same = view.rank == like.rank;
+  for (int axis = 0; same && axis < view.rank; ++axis) same = view.shape[axis] == like.shape[axis];
+  if (!same) refuse(name, "shape " + text(like.shape, like.rank), text(view.shape, view.rank));
+}
+
+void require_eps(float eps) {
+  require_finite("eps", eps);
+  if (eps < 0) refuse("eps", "a number of at least 0", text(eps));
+}
+
 void require_valid(const Fp8Options& options) {
   const int group = options.group;
   if (group != 0 && group != 32 && group != 64 && group != 128) {
@@ -155,6 +160,22 @@ void Operands::rows(const char* name, const ConstView& view, Use use, Stream& st
   if (!view.present()) return;
   require_floating(name, view.dtype);
   add_rows(name, view, use, stream);
+}
+
+void Operands::short_rows(const char* name, const ConstView& view, int64_t width, Stream& stream) {
+  ConstView like = first_;
+  like.shape[like.rank - 1] = width;
+  require_floating(name, view.dtype);
+  require_shape(name, view, like);
+  stream = stream_of(view);
+  add(name, view, Use::read, &stream);
+  apart(name, view);
+}
+
+void Operands::apart(const char* name, const ConstView& view) {
+  if (!view.present()) return;
+  require_well_formed(name, view);
+  add(name, view, Use::read, nullptr);
 }
 
 void Operands::columns(const char* name, const ConstView& view, Use use, Stream& stream) {
@@ -226,9 +247,9 @@ float* Operands::statistics(const ConstView& view, Use use, int64_t per_row) {
 }
 
 void Operands::column_sums(const View& dweight, const View& dbias, const Context& context,
-                           ColumnSums& sums) {
-  columns("dweight", dweight, Use::write, sums.weight.total);
-  columns("dbias", dbias, Use::write, sums.bias.total);
+                           ColumnSums& sums, std::array<const char*, 2> names) {
+  columns(names[0], dweight, Use::write, sums.weight.total);
+  columns(names[1], dbias, Use::write, sums.bias.total);
   if (rows_ == 0 || width_ == 0) return;
   const int count = static_cast<int>(dweight.present()) + static_cast<int>(dbias.present());
   const std::size_t needed = workspace_bytes(context.device, rows_, width_, count);

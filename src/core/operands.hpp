@@ -15,6 +15,8 @@ void require_dtype(const char* name, const ConstView& view, DType dtype, DType a
 void require_present(const char* name, const ConstView& view);
 void require_absent(const char* name, bool present, const char* reason);
 void require_finite(const char* name, float value);
+void require_eps(float eps);
+void require_shape(const char* name, const ConstView& view, const ConstView& like);
 void require_valid(const Fp8Options& options);
 
 enum class Use : uint8_t { read, write };
@@ -27,6 +29,10 @@ class Operands {
   Operands(const char* name, const ConstView& first);
 
   void rows(const char* name, const ConstView& view, Use use, Stream& stream);
+  // An input with the call's rows, but only the first `width` columns.
+  void short_rows(const char* name, const ConstView& view, int64_t width, Stream& stream);
+  // Memory that no output may touch.
+  void apart(const char* name, const ConstView& view);
   void columns(const char* name, const ConstView& view, Use use, Stream& stream);
   void fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales& scales);
   void sink(const Output& output, DType default_rounding, Sink& sink);
@@ -35,8 +41,8 @@ class Operands {
   char* dense_tensor(const char* name, const ConstView& view, Use use, const ConstView& like,
                      int alignment);
   void fp8_rows(const char* name, const ConstView& view, Stream& stream);
-  void column_sums(const View& dweight, const View& dbias, const Context& context,
-                   ColumnSums& sums);
+  void column_sums(const View& dweight, const View& dbias, const Context& context, ColumnSums& sums,
+                   std::array<const char*, 2> names = {"dweight", "dbias"});
 
   // Refuses overlaps, merges the leading dimensions and sets the row streams' strides.
   Extent finish();
@@ -58,7 +64,7 @@ class Operands {
   ConstView first_;
   int64_t rows_ = 1;
   int64_t width_ = 0;
-  std::array<Operand, 14> operands_{};
+  std::array<Operand, 20> operands_{};
   int count_ = 0;
 };
 

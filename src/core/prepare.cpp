@@ -10,8 +10,7 @@ namespace {
 
 void add_inputs(const NormInputs& in, Operands& operands, NormProblem& problem) {
   if (in.kind > Norm::l2) refuse("kind", "a Norm", "another value");
-  require_finite("eps", in.eps);
-  if (in.eps < 0) refuse("eps", "a number of at least 0", "a negative one");
+  require_eps(in.eps);
   require_finite("x_scale", in.x_scale.value_or(1));
   require_finite("weight_offset", in.weight_offset);
   require_finite("out_scale", in.out_scale);

@@ -8,6 +8,12 @@ namespace fusenorm {
 NormForward prepare(const NormInputs& inputs, const NormOutputs& outputs);
 NormBackward prepare(const NormInputs& inputs, const NormGradients& gradients,
                      const Context& context);
+RopeForward prepare(const RopeInputs& inputs, const RopeOutputs& outputs);
+RopeBackward prepare(const RopeInputs& inputs, const RopeGradients& gradients,
+                     const Context& context);
+GatedNormForward prepare(const GatedNormInputs& inputs, const GatedNormOutputs& outputs);
+GatedNormBackward prepare(const GatedNormInputs& inputs, const GatedNormGradients& gradients,
+                          const Context& context);
 ActivationForward prepare(const ActivationInputs& inputs, const Output& y);
 ActivationBackward prepare(const ActivationInputs& inputs, const ActivationGradients& gradients,
                            const Context& context);

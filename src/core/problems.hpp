@@ -1,8 +1,8 @@
 // Checked calls, reduced to the plain structs that the kernels of both back ends take.
 #pragma once
 
-#include <fusenorm/activation.hpp>
-#include <fusenorm/norm.hpp>
+#include <fusenorm/fusenorm.hpp>
+#include <variant>
 
 #include "core/scales.hpp"
 
@@ -119,6 +119,49 @@ struct NormBackward : NormProblem {
   float dx_scale = 1;
 };
 
+// The heads of q, or of k, as rows. `out` is the result, or in a backward pass dx.
+struct RopeSide : NormProblem {
+  Stream cos, sin, dy, out;
+  ColumnSum dweight;
+  int64_t heads = 0;
+};
+
+struct RopeProblem {
+  Extent extent;  // of the side with more heads
+  RopeSide sides[2];
+  int64_t rotary_width = 0;
+  float eps = 0;
+  bool interleaved = false, normalised = true, round_before_weight = false;
+};
+
+struct RopeForward : RopeProblem {};
+
+struct RopeBackward : RopeProblem {
+  ColumnSums sums;  // the two sides' dweight
+};
+
+struct GatedNorm : NormProblem {
+  Stream gate;
+  Extent slice;  // the rows, with the width that is normalised together
+  int64_t slices = 1;
+  bool gate_first = false;
+
+  [[nodiscard]] FUSENORM_INLINE float* saved_slice(int64_t row, int64_t index) const {
+    return statistics + row * slices + index;
+  }
+};
+
+struct GatedNormForward : GatedNorm {
+  Sink sink;
+  float eps = 0;
+  bool round_before_weight = false;
+};
+
+struct GatedNormBackward : GatedNorm {
+  Stream dy, dx, dgate;
+  ColumnSums sums;
+};
+
 struct ActivationProblem {
   Extent extent;
   Stream gate, up, bias;
@@ -153,5 +196,10 @@ struct TileCast {
   int64_t tiles_across = 0;
   bool per_column = false;
 };
+
+using AnyProblem =
+    std::variant<const NormForward*, const NormBackward*, const RopeForward*, const RopeBackward*,
+                 const GatedNormForward*, const GatedNormBackward*, const ActivationForward*,
+                 const ActivationBackward*, const Dequantize*, const TileCast*>;
 
 }  // namespace fusenorm

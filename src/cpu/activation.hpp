@@ -14,7 +14,7 @@ inline void load_inputs(const ActivationProblem& problem, const Row& row, Buffer
   if (problem.bias) row.read(problem.bias, [=](int64_t column, Floats b) { gate.add(column, b); });
 }
 
-inline void activation_forward(const ActivationForward& problem, const Task& task) {
+inline void run(const ActivationForward& problem, const Task& task) {
   const Buffer values{task.buffer(0)}, up{task.buffer(1)};
   const float limit = problem.limit;
   const bool gated = static_cast<bool>(problem.up);
@@ -33,7 +33,7 @@ inline void activation_forward(const ActivationForward& problem, const Task& tas
   }
 }
 
-inline void activation_backward(const ActivationBackward& problem, const Task& task) {
+inline void run(const ActivationBackward& problem, const Task& task) {
   const Buffer gate{task.buffer(0)}, up{task.buffer(1)}, dy{task.buffer(2)};
   const Buffer dbias = start_partial(problem.sums.bias, problem.sums, task);
   const float limit = problem.limit;

@@ -47,18 +47,26 @@ struct alignas(64) CacheLine {
   float values[16];
 };
 
-// `tasks` is the number of runs, or 0 for one a thread.
+// The number of runs of rows, or 0 for one a thread.
 template <class Problem>
-void run_tasks(Kernel<Problem> kernel, const Problem& problem, const Context& context,
-               int64_t tasks = 0) {
-  const int64_t rows = problem.extent.rows;
-  const int64_t useful = divide_up(rows * problem.extent.width, elements_per_thread);
+int64_t tasks_for(const Problem& problem) {
+  if constexpr (requires { problem.sums; }) {
+    if (problem.sums.weight.total || problem.sums.bias.total) return problem.sums.partial_rows;
+  }
+  return 0;
+}
+
+void run_tasks(const AnyProblem& problem, const Extent& extent, int64_t tasks,
+               const Context& context) {
+  const auto kernel = active_kernels().run;
+  const int64_t rows = extent.rows;
+  const int64_t useful = divide_up(rows * extent.width, elements_per_thread);
   const int64_t allowed = context.threads > 0 ? context.threads : omp_get_max_threads();
   const int threads = static_cast<int>(std::min({allowed, useful, tasks == 0 ? rows : tasks}));
   if (tasks == 0) tasks = threads;
 
   // The extra line keeps a thread's buffers from all falling into the same cache sets.
-  const int64_t pitch = round_up(problem.extent.width, scratch_multiple) + 16;
+  const int64_t pitch = round_up(extent.width, scratch_multiple) + 16;
   const int64_t lines = scratch_rows * pitch / 16;
   const auto scratch = std::make_unique_for_overwrite<CacheLine[]>(threads * lines);
   const auto run = [&](int64_t index, int thread) {
@@ -80,23 +88,10 @@ void run_tasks(Kernel<Problem> kernel, const Problem& problem, const Context& co
 
 class CpuBackend final : public Backend {
  public:
-  void run(const NormForward& problem, const Context& context) const override {
-    run_tasks(active_kernels().norm_forward, problem, context);
-  }
-  void run(const NormBackward& problem, const Context& context) const override {
-    run_tasks(active_kernels().norm_backward, problem, context, tasks_for(problem.sums));
-  }
-  void run(const ActivationForward& problem, const Context& context) const override {
-    run_tasks(active_kernels().activation_forward, problem, context);
-  }
-  void run(const ActivationBackward& problem, const Context& context) const override {
-    run_tasks(active_kernels().activation_backward, problem, context, tasks_for(problem.sums));
-  }
-  void run(const Dequantize& problem, const Context& context) const override {
-    run_tasks(active_kernels().dequantize, problem, context);
-  }
-  void run(const TileCast& problem, const Context& context) const override {
-    run_tasks(active_kernels().tile_cast, problem, context);
+  void run(AnyProblem problem, const Context& context) const override {
+    std::visit(
+        [&](const auto* known) { run_tasks(problem, known->extent, tasks_for(*known), context); },
+        problem);
   }
   void finish(const ColumnSums& sums, int64_t width, const Context& /*context*/) const override {
     const StandardArithmetic arithmetic;
@@ -107,11 +102,6 @@ class CpuBackend final : public Backend {
   // Enough runs to occupy a large machine, but long enough that their partial rows cost little.
   [[nodiscard]] int64_t partial_rows(int64_t rows, int64_t /*width*/) const override {
     return std::min<int64_t>(divide_up<int64_t>(rows, 32), 128);
-  }
-
- private:
-  static int64_t tasks_for(const ColumnSums& sums) {
-    return sums.weight.total || sums.bias.total ? sums.partial_rows : 0;
   }
 };
 

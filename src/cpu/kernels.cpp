@@ -1,15 +1,16 @@
 // Compiled once for each instruction set, which FUSENORM_ISA names.
 #include "cpu/activation.hpp"
+#include "cpu/gated_norm.hpp"
 #include "cpu/norm.hpp"
+#include "cpu/rope.hpp"
 #include "cpu/tile_cast.hpp"
 
 #define FUSENORM_QUOTE(name) #name
 #define FUSENORM_NAME(name) FUSENORM_QUOTE(name)
 
 namespace fusenorm::cpu::FUSENORM_ISA {
-namespace {
 
-void dequantize(const Dequantize& problem, const Task& task) {
+static void run(const Dequantize& problem, const Task& task) {
   const Buffer values{task.buffer(0)};
   const Scales scales = problem.scales;
   for (int64_t index = task.first_row; index < task.end_row; ++index) {
@@ -23,6 +24,8 @@ void dequantize(const Dequantize& problem, const Task& task) {
   }
 }
 
+namespace {
+
 void column_sum(const ColumnSum& sum, const ColumnSums& sums, int64_t width) {
   const Extent extent{.rows = 1, .width = width};
   const Row row{extent, 0};
@@ -35,9 +38,12 @@ void column_sum(const ColumnSum& sum, const ColumnSums& sums, int64_t width) {
   row.write(sum.total, total);
 }
 
+void run_any(const AnyProblem& problem, const Task& task) {
+  std::visit([&](const auto* known) { run(*known, task); }, problem);
+}
+
 }  // namespace
 
-const Kernels kernels{FUSENORM_NAME(FUSENORM_ISA), norm_forward, norm_backward, activation_forward,
-                      activation_backward,         dequantize,   tile_cast,     column_sum};
+const Kernels kernels{FUSENORM_NAME(FUSENORM_ISA), run_any, column_sum};
 
 }  // namespace fusenorm::cpu::FUSENORM_ISA

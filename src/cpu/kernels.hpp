@@ -5,7 +5,7 @@
 
 namespace fusenorm::cpu {
 
-inline constexpr int scratch_rows = 4;
+inline constexpr int scratch_rows = 8;
 inline constexpr int64_t scratch_multiple = 128;  // whole vectors, whole FP8 groups
 
 // A run of rows for one thread.
@@ -18,17 +18,9 @@ struct Task {
   [[nodiscard]] FUSENORM_INLINE float* buffer(int which) const { return scratch + which * pitch; }
 };
 
-template <class Problem>
-using Kernel = void (*)(const Problem&, const Task&);
-
 struct Kernels {
   const char* instruction_set;
-  Kernel<NormForward> norm_forward;
-  Kernel<NormBackward> norm_backward;
-  Kernel<ActivationForward> activation_forward;
-  Kernel<ActivationBackward> activation_backward;
-  Kernel<Dequantize> dequantize;
-  Kernel<TileCast> tile_cast;
+  void (*run)(const AnyProblem& problem, const Task& task);
   void (*column_sum)(const ColumnSum& sum, const ColumnSums& sums, int64_t width);
 };
 

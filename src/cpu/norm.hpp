@@ -31,7 +31,28 @@ inline void load_weight(const NormProblem& problem, Buffer weight) {
   });
 }
 
-inline void norm_forward(const NormForward& problem, const Task& task) {
+// r = 1 / sqrt(sum(v * v) / divisor + eps)
+template <class Source>
+float inverse_root(int64_t width, Source v, float divisor, float eps, Buffer scratch) {
+  const auto square = [=](int64_t column) {
+    const Floats value = v(column);
+    return value * value;
+  };
+  return 1.0F / __builtin_sqrtf(pairwise_sum(width, square, scratch) / divisor + eps);
+}
+
+// dv = (g - n * mean(g * n) - mean(g)) * r, where mean(g) is for LayerNorm only. dv may be g.
+inline void through_norm(const NormProblem& problem, int64_t width, Buffer n, Buffer g, float r,
+                         Buffer dv, Buffer scratch) {
+  const auto product = [=](int64_t column) { return g(column) * n(column); };
+  const float along_n = pairwise_sum(width, product, scratch) / problem.divisor;
+  const float along_ones = problem.centred ? pairwise_sum(width, g, scratch) / problem.divisor : 0;
+  for (int64_t column = 0; column < width; column += lanes) {
+    dv.put(column, (g(column) - (n(column) * along_n + along_ones)) * r);
+  }
+}
+
+inline void run(const NormForward& problem, const Task& task) {
   const int64_t width = problem.extent.width;
   const Buffer values{task.buffer(0)}, scratch{task.buffer(1)};
   const Buffer weight{task.buffer(2)}, bias{task.buffer(3)};
@@ -47,26 +68,22 @@ inline void norm_forward(const NormForward& problem, const Task& task) {
     if (problem.new_residual) row.write(problem.new_residual, values);
 
     const float mean = problem.centred ? pairwise_sum(width, values, scratch) / problem.divisor : 0;
-    const auto square = [=](int64_t column) {
-      const Floats centred = values(column) - mean;
-      return centred * centred;
-    };
-    const float variance = pairwise_sum(width, square, scratch) / problem.divisor;
-    const float r = 1.0F / __builtin_sqrtf(variance + problem.eps);
+    const auto centred = [=](int64_t column) { return values(column) - mean; };
+    const float r = inverse_root(width, centred, problem.divisor, problem.eps, scratch);
     if (problem.statistics != nullptr) {
       problem.saved(index)[0] = r;
       if (problem.centred) problem.saved(index)[1] = mean;
     }
 
     const auto result = [=](int64_t column) {
-      const Floats y = round_to(early_rounding, (values(column) - mean) * r) * weight(column);
+      const Floats y = round_to(early_rounding, centred(column) * r) * weight(column);
       return (biased ? y + bias(column) : y) * out_scale;
     };
     write_row(problem.sink, row, result, values, scratch);
   }
 }
 
-inline void norm_backward(const NormBackward& problem, const Task& task) {
+inline void run(const NormBackward& problem, const Task& task) {
   const int64_t width = problem.extent.width;
   const Buffer n{task.buffer(0)}, g{task.buffer(1)};
   const Buffer weight{task.buffer(2)}, scratch{task.buffer(3)};
@@ -91,13 +108,7 @@ inline void norm_backward(const NormBackward& problem, const Task& task) {
     });
     if (!problem.dx && !problem.dresidual) continue;
 
-    const auto product = [=](int64_t column) { return g(column) * n(column); };
-    const float along_n = pairwise_sum(width, product, scratch) / problem.divisor;
-    const float along_ones =
-        problem.centred ? pairwise_sum(width, g, scratch) / problem.divisor : 0;
-    row.each([=](int64_t column) {
-      g.put(column, (g(column) - (n(column) * along_n + along_ones)) * r);
-    });
+    through_norm(problem, width, n, g, r, g, scratch);
     if (problem.dnew_residual) {
       row.read(problem.dnew_residual, [=](int64_t column, Floats d) { g.add(column, d); });
     }

@@ -14,6 +14,7 @@ struct Buffer {
   float* data;
 
   FUSENORM_INLINE Floats operator()(int64_t column) const { return load<Floats>(data + column); }
+  [[nodiscard]] FUSENORM_INLINE Buffer from(int64_t column) const { return {data + column}; }
   FUSENORM_INLINE void put(int64_t column, Floats values) const { store(data + column, values); }
   FUSENORM_INLINE void add(int64_t column, Floats terms) const {
     put(column, (*this)(column) + terms);

@@ -48,7 +48,7 @@ inline void cast_tile(const TileCast& problem, int64_t down, int64_t across, con
   }
 }
 
-inline void tile_cast(const TileCast& problem, const Task& task) {
+inline void run(const TileCast& problem, const Task& task) {
   for (int64_t index = task.first_row; index < task.end_row; ++index) {
     cast_tile(problem, index / problem.tiles_across, index % problem.tiles_across, task);
   }

@@ -36,7 +36,14 @@ class Accumulator {
 
   // Adds the block's teams in order and writes the partial row. Every thread must call it.
   FUSENORM_DEVICE void flush() const {
-    if (Variant::streamed || !sum_.total) return;
+    if (!sum_.total || team_.block >= team_.geometry.row_blocks) return;
+    if constexpr (Variant::streamed) {
+      if (team_.has(team_.first_row())) return;
+      for (int64_t column = thread_x(); column < team_.extent.width; column += team_.threads()) {
+        partial_row()[team_.origin + column] = 0;
+      }
+      return;
+    }
     float* staged = shared<Staging>().values;
     const int slots = team_.threads() * vector_width;
     const int thread = thread_y() * team_.threads() + thread_x();
@@ -53,7 +60,7 @@ class Accumulator {
         }
         const int64_t column = team_.column_of(slot / vector_width) + slot % vector_width +
                                j * team_.lanes() * vector_width;
-        if (column < team_.extent.width) partial_row()[column] = total;
+        if (column < team_.extent.width) partial_row()[team_.origin + column] = total;
       }
     }
   }
@@ -64,7 +71,7 @@ class Accumulator {
   };
 
   [[nodiscard]] FUSENORM_DEVICE float* partial_row() const {
-    return sum_.partials + block_yz() * pitch_;
+    return sum_.partials + team_.block * pitch_;
   }
 
   const ColumnSum& sum_;

@@ -44,13 +44,10 @@ void biased_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
   Accumulator<Variant> dbias(problem.sums.bias, problem.sums.pitch, team);
   team.for_each_row([&](int64_t row, int64_t next_row) {
     const Tile tile = team.tile(row);
-    const Tile next = team.tile(next_row);
     const TileAccess<Variant> access{problem.extent, tile};
-    const TileAccess<Variant> ahead{problem.extent, next};
     const auto pending_x = access.start_load(problem.gate);
     const auto pending_dy = access.start_load(problem.dy);
-    ahead.prefetch(problem.gate);
-    ahead.prefetch(problem.dy);
+    team.prefetch(next_row, problem.gate, problem.dy);
     Floats values = pending_x.unpack();
     if (problem.bias) access.with_weight(problem.bias, [&](const Floats& b) { values.add(b); });
     Activations<Math>::visit(problem.kind, [&](auto function) {

@@ -5,31 +5,15 @@
 namespace fusenorm {
 namespace {
 
-template <class Problem>
-void plan_and_launch(const Problem& problem, const Context& context) {
-  const cuda::DeviceScope device(context);
-  cuda::launch_planned(problem, cuda::plan_for(problem, device.gpu()), device);
-}
-
 class CudaBackend final : public Backend {
  public:
-  void run(const NormForward& problem, const Context& context) const override {
-    plan_and_launch(problem, context);
-  }
-  void run(const NormBackward& problem, const Context& context) const override {
-    plan_and_launch(problem, context);
-  }
-  void run(const ActivationForward& problem, const Context& context) const override {
-    plan_and_launch(problem, context);
-  }
-  void run(const ActivationBackward& problem, const Context& context) const override {
-    plan_and_launch(problem, context);
-  }
-  void run(const Dequantize& problem, const Context& context) const override {
-    plan_and_launch(problem, context);
-  }
-  void run(const TileCast& problem, const Context& context) const override {
-    plan_and_launch(problem, context);
+  void run(AnyProblem problem, const Context& context) const override {
+    const cuda::DeviceScope device(context);
+    std::visit(
+        [&](const auto* known) {
+          cuda::launch_planned(*known, cuda::plan_for(*known, device.gpu()), device);
+        },
+        problem);
   }
   void finish(const ColumnSums& sums, int64_t width, const Context& context) const override {
     cuda::launch_column_sums(sums, width, cuda::DeviceScope(context));

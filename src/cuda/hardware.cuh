@@ -60,6 +60,11 @@ FUSENORM_DEVICE float shuffle_from(float value, int source, int run) {
   return __shfl_sync(~0U, value, source, run);
 }
 
+// The last lane of a warp gets its own value.
+FUSENORM_DEVICE uint32_t shuffle_from_next(uint32_t value) {
+  return __shfl_down_sync(~0U, value, 1);
+}
+
 FUSENORM_DEVICE void sync_block() { __syncthreads(); }
 
 // Waits until every block of the cluster has started. It orders no memory.
@@ -127,6 +132,20 @@ FUSENORM_DEVICE void prefetch_to_l2(const void* address) {
 }
 
 // Numbers. A pair's first value is in the low bits.
+
+// Makes a chain of addresses step by step. Left alone, the compiler would keep every offset of
+// every stream in registers.
+template <class Pointer>
+FUSENORM_DEVICE Pointer opaque(Pointer address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// The 32 bits of the pair that start at bit `shift`, which is below 32.
+FUSENORM_DEVICE uint32_t funnel_shift(uint32_t low, uint32_t high, int shift) {
+  return __funnelshift_r(low, high, shift);
+}
 
 // One instruction, where the compiler would branch around the work that gives `yes`.
 FUSENORM_DEVICE float select(bool condition, float yes, float no) {

@@ -7,6 +7,10 @@ namespace fusenorm::cuda {
 
 void launch_planned(const NormForward& problem, const Plan& plan, const DeviceScope& device);
 void launch_planned(const NormBackward& problem, const Plan& plan, const DeviceScope& device);
+void launch_planned(const RopeForward& problem, const Plan& plan, const DeviceScope& device);
+void launch_planned(const RopeBackward& problem, const Plan& plan, const DeviceScope& device);
+void launch_planned(const GatedNormForward& problem, const Plan& plan, const DeviceScope& device);
+void launch_planned(const GatedNormBackward& problem, const Plan& plan, const DeviceScope& device);
 void launch_planned(const ActivationForward& problem, const Plan& plan, const DeviceScope& device);
 void launch_planned(const ActivationBackward& problem, const Plan& plan, const DeviceScope& device);
 void launch_planned(const Dequantize& problem, const Plan& plan, const DeviceScope& device);

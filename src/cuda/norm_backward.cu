@@ -8,32 +8,17 @@
 // DRAM's latency with loads, so each team prefetches its next row into L2.
 #include "cuda/accumulator.cuh"
 #include "cuda/kernels.hpp"
-#include "cuda/row.cuh"
+#include "cuda/norm.cuh"
 #include "cuda/terms.cuh"
 
 namespace fusenorm::cuda {
 namespace {
 
-template <int kVectors>
-struct Factors {
-  Values<kVectors> n, g;
-
-  [[nodiscard]] FUSENORM_DEVICE Values<kVectors> product() const {
-    Values<kVectors> result = g;
-    result.multiply(n);
-    return result;
-  }
-};
-
 template <class Variant>
 FUSENORM_DEVICE void prefetch_row(const NormBackward& problem, const Team<Variant>& team,
                                   int64_t row) {
-  const Tile tile = team.tile(row);
-  const TileAccess<Variant> access{problem.extent, tile};
-  access.prefetch(problem.terms.x);
-  access.prefetch(problem.dy);
-  access.prefetch(problem.dnew_residual);
-  if (!Variant::uniform) access.prefetch(problem.terms.residual);
+  team.prefetch(row, problem.terms.x, problem.dy, problem.dnew_residual);
+  if (!Variant::uniform) team.prefetch(row, problem.terms.residual);
   prefetch_to_l2(problem.saved(row));
 }
 
@@ -57,7 +42,7 @@ void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
       const TileAccess<Variant> access{extent, tile};
       State state;
       state.n = combine<Variant, false>(problem.terms, access, [&] {
-        const auto dy = access.start_load(problem.dy);
+        const auto dy = access.load_when_unpacked(problem.dy);
         if (!Variant::streamed && team.has(next_row)) prefetch_row(problem, team, next_row);
         state.g = dy.unpack();
       });
@@ -65,28 +50,13 @@ void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
       if (problem.out_scale != 1) state.g.scale(problem.out_scale);
       dweight.add(tile, state.product());
       dbias.add(tile, state.g);
-      if (problem.weight) {
-        access.with_weight(problem.weight, [&](const Floats& weight) {
-          state.g.update([&](float d, float w) { return d * (w + problem.weight_offset); }, weight);
-        });
-      }
+      load_and_apply_weight(problem, access, state.g);
       return state;
     });
 
-    const float share = 1.0F / problem.divisor;
-    const float along_n =
-        share * factors.template reduce<Sum>([](const State& state) { return state.product(); });
-    float along_ones = 0;
-    if (problem.centred) {
-      along_ones = share * factors.template reduce<Sum>([](const State& state) { return state.g; });
-    }
-
-    factors.finish([&](const Tile& tile, State& state) {
+    through_norm(factors, problem, problem.centred, r).finish([&](const Tile& tile, State& state) {
       const TileAccess<Variant> access{extent, tile};
       Floats& dv = state.g;
-      dv.update(
-          [&](float g, float n) { return (g - Math::multiply_add(n, along_n, along_ones)) * r; },
-          state.n);
       if (problem.dnew_residual) dv.add(access.load(problem.dnew_residual));
       if (problem.dresidual) access.store(problem.dresidual, dv);
       if (problem.dx_scale != 1) dv.scale(problem.dx_scale);

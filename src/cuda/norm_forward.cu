@@ -3,6 +3,7 @@
 //
 // One team a row. Each thread holds its vectors of the row in registers from load to store.
 #include "cuda/kernels.hpp"
+#include "cuda/norm.cuh"
 #include "cuda/sink.cuh"
 #include "cuda/terms.cuh"
 
@@ -44,29 +45,20 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
   const auto centred = combined.then([&](const Tile&, Floats& values) {
     if (centres) values.update([&](float value) { return value - mean; });
   });
-  const float squares = centred.template reduce<Sum>([](Floats values) {
-    values.update([](float value) { return value * value; });
-    return values;
-  });
-  const float r = 1.0F / sqrtf(squares / problem.divisor + problem.eps);
+  const float r = inverse_root(centred, problem, problem.eps);
   if (saves()) problem.saved(row)[0] = r;
 
   const auto result = centred.then([&](const Tile& tile, Floats& values) {
     const TileAccess<Variant> access{problem.extent, tile};
-    const auto multiply = [&](const Floats& weight) {
-      values.update([&](float n, float w) { return n * (w + problem.weight_offset); }, weight);
-    };
     values.scale(r);
     if (problem.round_before_weight) round_to<Variant>(problem.terms.x.dtype, values);
     if (kQuantized && !weight_first && problem.weight && problem.weight_offset == 0) {
       // With FP8 output, instructions run out before bandwidth does: this saves one an element.
       access.with_weight(problem.weight, [&](const Floats& weight) { values.multiply(weight); });
-    } else if (problem.weight) {
-      if constexpr (weight_first) {
-        multiply(early_weight);
-      } else {
-        access.with_weight(problem.weight, multiply);
-      }
+    } else if constexpr (weight_first) {
+      if (problem.weight) apply_weight(problem, early_weight, values);
+    } else {
+      load_and_apply_weight(problem, access, values);
     }
     if (problem.bias) access.with_weight(problem.bias, [&](const Floats& b) { values.add(b); });
     if (problem.out_scale != 1) values.scale(problem.out_scale);

@@ -82,9 +82,13 @@ void join_segments(Plan& plan, const Gpu& gpu, int most_warps) {
   plan.vectors = general_vectors;
 }
 
-// `most_vectors` is what the kernel's other inputs leave room for.
+// The vectors a thread that a kernel is built for, and that its other inputs leave room for.
+struct Vectors {
+  int least = general_vectors, most = general_vectors;
+};
+
 Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& sink, bool reduces,
-                  int most_vectors, const Gpu& gpu) {
+                  Vectors vectors, const Gpu& gpu) {
   const bool scaled = sink.fp8 && !sink.scales.fixed;
   const int64_t row_vectors = divide_up<int64_t>(extent.width, vector_width);
   reduces = reduces || (scaled && sink.scales.per_row);
@@ -94,9 +98,9 @@ Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& 
   Plan plan{.access = access == Access::uniform && sink.rounding != dtype ? Access::mixed : access};
   if (plan.access == Access::uniform) {
     if (small && (!reduces || row_vectors <= forward_threads)) {
-      plan.vectors = 1;
+      plan.vectors = vectors.least;
     } else if (size_of(dtype) == 2 && row_vectors > 2 * warp_lanes) {
-      plan.vectors = most_vectors;  // 64 bytes in flight a thread; float32 has that with two
+      plan.vectors = vectors.most;  // 64 bytes in flight a thread; float32 has that with two
     }
   }
   // A group's vectors must lie in neighbouring lanes.
@@ -114,14 +118,71 @@ Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& 
   return plan;
 }
 
+// Even a uniform kernel finds the rows of cos and sin in 64 bits, so only their alignment counts.
+Stream alignment_of(Stream table) {
+  table.row_stride = (table.row_stride | table.middle_carry | table.outer_carry) & 15;
+  table.middle_carry = table.outer_carry = 0;
+  return table;
+}
+
+Access access_for(const RopeProblem& problem) {
+  Access access = problem.rotary_width % vector_width == 0 ? Access::uniform : Access::ragged;
+  const bool partners_in_warp =
+      problem.rotary_width % (int64_t{2} * vector_width) == 0 &&
+      problem.extent.width <= warp_lanes * general_vectors * int64_t{vector_width};
+  if (!problem.interleaved && !partners_in_warp) access = at_most_mixed(access);
+  for (const RopeSide& side : problem.sides) {
+    const Stream cos = alignment_of(side.cos), sin = alignment_of(side.sin);
+    access = std::max(
+        access, access_for(side.extent, side.terms.x.dtype, {&side.terms.x, &side.dy, &side.out},
+                           {&side.weight, &cos, &sin}));
+  }
+  return access;
+}
+
+// A block for each few heads of q, and then of k.
+Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
+  const DType dtype = problem.sides[0].terms.x.dtype;
+  const Access access = access_for(problem);
+  // Planned as ragged, the general kernels get the smaller blocks that they are built for.
+  Plan plan = plan_forward(problem.extent, access == Access::uniform ? access : Access::ragged,
+                           dtype, {.rounding = dtype}, reduces, {}, gpu);
+  plan.access = plan.streamed ? at_most_mixed(access) : access;
+  plan.geometry.row_blocks = 0;
+  for (const RopeSide& side : problem.sides) {
+    plan.geometry.row_blocks += divide_up<int64_t>(side.extent.rows, plan.geometry.teams);
+  }
+  plan.geometry.row_blocks = std::max<int64_t>(plan.geometry.row_blocks, 1);
+  return plan;
+}
+
+Access access_for(const GatedNorm& problem, Streams rows, Streams others) {
+  if (problem.slice.width % vector_width != 0) return Access::ragged;
+  return access_for(problem.extent, problem.terms.x.dtype, rows, others);
+}
+
+Plan in_slices(Plan plan, const GatedNorm& problem) {
+  if (problem.slices >= short_limit)
+    throw std::invalid_argument("group: expected under 2^31 slices");
+  plan.geometry.slices = problem.slices;
+  return plan;
+}
+
+Plan plan_summing(const Extent& extent, Access access, const Gpu& gpu) {
+  Plan plan{.geometry = summing_geometry(extent.rows, extent.width), .access = access};
+  join_segments(plan, gpu, backward_threads / warp_lanes);
+  return plan;
+}
+
 }  // namespace
 
 LaunchShape Plan::shape() const {
   constexpr int64_t grid_limit = 65535;
-  const int64_t layers = divide_up(geometry.row_blocks, grid_limit);
+  const int64_t blocks = geometry.row_blocks * geometry.slices;
+  const int64_t layers = divide_up(blocks, grid_limit);
   if (layers > grid_limit) throw std::invalid_argument("x: expected under 2^32 blocks of rows");
   return {.grid_x = static_cast<unsigned>(geometry.segments),
-          .grid_y = static_cast<unsigned>(divide_up(geometry.row_blocks, layers)),
+          .grid_y = static_cast<unsigned>(divide_up(blocks, layers)),
           .grid_z = static_cast<unsigned>(layers),
           .block_x = static_cast<unsigned>(geometry.lanes * geometry.warps),
           .block_y = static_cast<unsigned>(geometry.teams),
@@ -146,7 +207,7 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const bool crowded =
       is_wide(problem.weight) || is_wide(problem.bias) || (problem.centred && problem.sink.fp8);
   return plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, problem.sink,
-                      true, crowded ? 2 : 4, gpu);
+                      true, {1, crowded ? 2 : 4}, gpu);
 }
 
 Plan plan_for(const NormBackward& problem, const Gpu& gpu) {
@@ -155,10 +216,33 @@ Plan plan_for(const NormBackward& problem, const Gpu& gpu) {
       problem.extent, x.dtype,
       {&x, &x2, &residual, &problem.dy, &problem.dnew_residual, &problem.dx, &problem.dresidual},
       {&problem.weight});
-  Plan plan{.geometry = summing_geometry(problem.extent.rows, problem.extent.width),
-            .access = residual ? at_most_mixed(access) : access};
-  join_segments(plan, gpu, backward_threads / warp_lanes);
-  return plan;
+  return plan_summing(problem.extent, residual ? at_most_mixed(access) : access, gpu);
+}
+
+Plan plan_for(const RopeForward& problem, const Gpu& gpu) {
+  return plan_heads(problem, problem.normalised, gpu);
+}
+
+Plan plan_for(const RopeBackward& problem, const Gpu& gpu) {
+  if (!problem.normalised) return plan_heads(problem, false, gpu);
+  return plan_summing(problem.extent, access_for(problem), gpu);
+}
+
+Plan plan_for(const GatedNormForward& problem, const Gpu& gpu) {
+  const Stream& x = problem.terms.x;
+  const Access access = access_for(problem, {&x, &problem.gate, &problem.sink.plain},
+                                   {&problem.weight, &problem.sink.fp8});
+  return in_slices(plan_forward(problem.slice, access, x.dtype, problem.sink, true, {}, gpu),
+                   problem);
+}
+
+Plan plan_for(const GatedNormBackward& problem, const Gpu& gpu) {
+  const Access access = access_for(
+      problem, {&problem.terms.x, &problem.gate, &problem.dy, &problem.dx, &problem.dgate},
+      {&problem.weight});
+  Plan plan = plan_summing(problem.slice, access, gpu);
+  plan.geometry.row_blocks = problem.sums.partial_rows;  // the workspace is sized for whole rows
+  return in_slices(plan, problem);
 }
 
 Plan plan_for(const ActivationForward& problem, const Gpu& gpu) {
@@ -167,7 +251,7 @@ Plan plan_for(const ActivationForward& problem, const Gpu& gpu) {
       access_for(problem.extent, dtype, {&problem.gate, &problem.up, &problem.sink.plain},
                  {&problem.bias, &problem.sink.fp8});
   return plan_forward(problem.extent, access, dtype, problem.sink, false,
-                      problem.up || is_wide(problem.bias) ? 2 : 4, gpu);
+                      {1, problem.up || is_wide(problem.bias) ? 2 : 4}, gpu);
 }
 
 Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
@@ -188,8 +272,7 @@ Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
 Plan plan_for(const Dequantize& problem, const Gpu& gpu) {
   const DType dtype = problem.out.dtype;
   const Access access = access_for(problem.extent, dtype, {&problem.out}, {&problem.fp8});
-  return plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, general_vectors,
-                      gpu);
+  return plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, {}, gpu);
 }
 
 Plan plan_for(const TileCast& problem, const Gpu& /*gpu*/) {

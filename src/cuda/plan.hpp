@@ -19,6 +19,10 @@ FUSENORM_INLINE constexpr int most_forward_threads(bool ragged, bool streamed) {
   return ragged || streamed ? forward_threads / 2 : forward_threads;
 }
 
+FUSENORM_INLINE constexpr int most_rope_threads(bool uniform) {
+  return most_forward_threads(!uniform, false);
+}
+
 // A team of lanes * warps * segments threads shares a row. A warp holds an aligned run of
 // `vectors * lanes` vectors, of which lane l has l, l + lanes, and so on.
 struct Geometry {
@@ -27,6 +31,7 @@ struct Geometry {
   int segments = 1;        // blocks
   int teams = 1;           // rows that a block works on at once
   int64_t row_blocks = 1;  // blocks along the rows; too few to cover them, and each one loops
+  unsigned slices = 1;     // parts of a row that are normalised apart, each by blocks of its own
   bool clustered = false;  // the segments can reduce together
   bool release_early = false;
 };
@@ -48,6 +53,10 @@ struct Plan {
 
 Plan plan_for(const NormForward& problem, const Gpu& gpu);
 Plan plan_for(const NormBackward& problem, const Gpu& gpu);
+Plan plan_for(const RopeForward& problem, const Gpu& gpu);
+Plan plan_for(const RopeBackward& problem, const Gpu& gpu);
+Plan plan_for(const GatedNormForward& problem, const Gpu& gpu);
+Plan plan_for(const GatedNormBackward& problem, const Gpu& gpu);
 Plan plan_for(const ActivationForward& problem, const Gpu& gpu);
 Plan plan_for(const ActivationBackward& problem, const Gpu& gpu);
 Plan plan_for(const Dequantize& problem, const Gpu& gpu);

@@ -14,7 +14,7 @@ FUSENORM_DEVICE Values<kVectors> magnitudes(Values<kVectors> values) {
 // Writes the scales of the tile's groups and applies them. Each lane does the divisions for one of
 // its vectors only, and gets the others' results from its neighbours.
 template <class Variant>
-FUSENORM_DEVICE void scale_groups(const Scales& scales, const Tile& tile,
+FUSENORM_DEVICE void scale_groups(const Scales& scales, const Team<Variant>& team, const Tile& tile,
                                   Values<Variant::vectors>& values) {
   using Index = typename Variant::Index;
   const int lanes = (1 << scales.group_shift) / vector_width;
@@ -22,7 +22,8 @@ FUSENORM_DEVICE void scale_groups(const Scales& scales, const Tile& tile,
       choose_scale(reduce_vectors<Largest, Variant>(tile, magnitudes(values), lanes), scales);
   const unsigned place = thread_x() & (lanes - 1);
   const Index group = (static_cast<Index>(tile.column) + place * tile.step) >> scales.group_shift;
-  if (place < Variant::vectors && group < static_cast<Index>(scales.groups) &&
+  if (place < Variant::vectors &&
+      group << scales.group_shift < team.origin + static_cast<Index>(team.extent.width) &&
       static_cast<Index>(tile.row) < static_cast<Index>(scales.padded_rows)) {
     scales.write(tile.row, group, mine.scale);
   }
@@ -67,7 +68,7 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
     } else if (scales.per_row) {
       values.scale(row_multiplier);
     } else {
-      scale_groups<Variant>(scales, tile, values);
+      scale_groups(scales, team, tile, values);
     }
     if (sink.fp8.dtype == DType::float8_e4m3) {
       store_as<Variant, E4M3>(team.extent, sink.fp8, tile, values);

@@ -1,7 +1,7 @@
 // The threads that share a row, and their reductions. plan.hpp says which thread holds what.
 #pragma once
 
-#include "cuda/tile.cuh"
+#include "cuda/access.cuh"
 
 namespace fusenorm::cuda {
 
@@ -73,9 +73,11 @@ class Team {
   using Index = typename Variant::Index;
 
  public:
-  // Every thread of a kernel starts here.
-  FUSENORM_DEVICE Team(const Geometry& geometry, const Extent& extent)
-      : geometry(geometry), extent(extent) {
+  // Every thread of a kernel starts here. `block` counts along the rows, and the extent's columns
+  // start at `origin`.
+  FUSENORM_DEVICE Team(const Geometry& geometry, const Extent& extent, unsigned block = block_yz(),
+                       Index origin = 0)
+      : geometry(geometry), extent(extent), block(block), origin(origin) {
     if (geometry.release_early) let_next_kernel_start();
     // A block's shared memory may be written only once that block is known to run.
     if (geometry.clustered) meet_cluster();
@@ -91,7 +93,7 @@ class Team {
   }
 
   [[nodiscard]] FUSENORM_DEVICE int64_t first_row() const {
-    return Index{block_yz()} * geometry.teams + thread_y();
+    return Index{block} * geometry.teams + thread_y();
   }
 
   // Calls function(row, the row after it) for this team's rows. The teams of a block take the same
@@ -99,7 +101,7 @@ class Team {
   template <class Function>
   FUSENORM_DEVICE void for_each_row(Function function) const {
     const Index stride = static_cast<Index>(geometry.row_blocks) * geometry.teams;
-    if (block_yz() >= geometry.row_blocks) return;
+    if (block >= geometry.row_blocks) return;
     for (auto row = static_cast<Index>(first_row()); has(row - thread_y()); row += stride) {
       function(row, row + stride);
     }
@@ -118,10 +120,18 @@ class Team {
 
   [[nodiscard]] FUSENORM_DEVICE Tile tile(int64_t row, Index offset = 0,
                                           bool last_pass = true) const {
-    const Index column = offset + column_of(thread_x());
+    // Always 0. It keeps a loop over rows from holding every element's offset in a register.
+    const int unknown = Variant::ragged ? static_cast<int>(row >> 62) : 0;
+    const Index column = offset + column_of(thread_x()) + unknown;
     const Index left = static_cast<Index>(extent.width) - column;
     const int remaining = static_cast<int>(Variant::uniform ? left : smaller<Index>(left, 1 << 20));
-    return {row, column, lanes() * vector_width, has(row) ? remaining : 0, last_pass};
+    return {row, origin + column, lanes() * vector_width + unknown, has(row) ? remaining : 0, last_pass};
+  }
+
+  template <class... Streams>
+  FUSENORM_DEVICE void prefetch(int64_t row, const Streams&... streams) const {
+    const Tile ahead = tile(row);
+    (TileAccess<Variant>{extent, ahead}.prefetch(streams), ...);
   }
 
   // The pairwise reduction of all the team's tiles, given to every thread.
@@ -138,6 +148,8 @@ class Team {
 
   const Geometry& geometry;
   const Extent& extent;
+  const unsigned block;
+  const Index origin;
 
  private:
   struct Slots {

@@ -1,7 +1,7 @@
 // The first stage of a norm, in both directions: load x, x2 and the residual, and combine them.
 #pragma once
 
-#include "cuda/tile.cuh"
+#include "cuda/access.cuh"
 
 namespace fusenorm::cuda {
 

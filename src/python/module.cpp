@@ -80,6 +80,66 @@ PyObject* call_norm_backward(Arguments& read) {
   return released(norm_backward, inputs, gradients, read.context_with_workspace());
 }
 
+RopeInputs rope_inputs(Arguments& read) {
+  return {.q = read.view(),
+          .k = read.view(),
+          .q_weight = read.view(),
+          .k_weight = read.view(),
+          .cos = read.view(),
+          .sin = read.view(),
+          .eps = read.number(),
+          .weight_offset = read.number(),
+          .round_before_weight = read.flag(),
+          .interleaved = read.flag(),
+          .normalise = read.flag()};
+}
+
+PyObject* call_rope_forward(Arguments& read) {
+  const RopeInputs inputs = rope_inputs(read);
+  const RopeOutputs outputs{
+      .q = read.view(), .k = read.view(), .q_statistics = read.view(), .k_statistics = read.view()};
+  return released(rope_forward, inputs, outputs, read.context());
+}
+
+PyObject* call_rope_backward(Arguments& read) {
+  const RopeInputs inputs = rope_inputs(read);
+  const RopeGradients gradients{.dq_out = read.view(),
+                                .dk_out = read.view(),
+                                .q_statistics = read.view(),
+                                .k_statistics = read.view(),
+                                .dq = read.view(),
+                                .dk = read.view(),
+                                .dq_weight = read.view(),
+                                .dk_weight = read.view()};
+  return released(rope_backward, inputs, gradients, read.context_with_workspace());
+}
+
+GatedNormInputs gated_norm_inputs(Arguments& read) {
+  return {.x = read.view(),
+          .gate = read.view(),
+          .weight = read.view(),
+          .eps = read.number(),
+          .gate_first = read.flag(),
+          .group = read.integer(),
+          .round_before_weight = read.flag()};
+}
+
+PyObject* call_gated_norm_forward(Arguments& read) {
+  const GatedNormInputs inputs = gated_norm_inputs(read);
+  const GatedNormOutputs outputs{.y = output(read, inputs.x), .statistics = read.view()};
+  return released(gated_norm_forward, inputs, outputs, read.context());
+}
+
+PyObject* call_gated_norm_backward(Arguments& read) {
+  const GatedNormInputs inputs = gated_norm_inputs(read);
+  const GatedNormGradients gradients{.dy = read.view(),
+                                     .statistics = read.view(),
+                                     .dx = read.view(),
+                                     .dgate = read.view(),
+                                     .dweight = read.view()};
+  return released(gated_norm_backward, inputs, gradients, read.context_with_workspace());
+}
+
 PyObject* call_activation_forward(Arguments& read) {
   const ActivationInputs inputs = activation_inputs(read);
   const Output y = output(read, inputs.x);
@@ -191,6 +251,10 @@ PyMethodDef method(const char* name) noexcept {
 PyObject* create_module() {
   static std::array methods{method<call_norm_forward>("norm_forward"),
                             method<call_norm_backward>("norm_backward"),
+                            method<call_rope_forward>("rope_forward"),
+                            method<call_rope_backward>("rope_backward"),
+                            method<call_gated_norm_forward>("gated_norm_forward"),
+                            method<call_gated_norm_backward>("gated_norm_backward"),
                             method<call_activation_forward>("activation_forward"),
                             method<call_activation_backward>("activation_backward"),
                             method<call_quantize>("quantize"),

@@ -34,20 +34,12 @@ TEST_P(ActivationTest, BothDirectionsAgreeEverywhere) {
 }
 
 TEST_P(ActivationTest, FusingTheCastChangesNoBit) {
-  for (const unsigned seed : GetParam().seeds(100)) {
-    const auto run = [&](bool fused) {
-      Arena arena(GetParam(), seed);
-      const ActivationInputs in = random_inputs(arena);
-      const Output out{arena.rows("y", arena.dtype), arena.fp8()};
-      activation_forward(in, fused ? out : Output{out.plain}, arena.context());
-      if (!fused) quantize(out.plain, out.fp8, arena.context());
-      return arena.contents();
-    };
-    const auto expected = run(false);
-    for (const auto& [name, got] : run(true)) {
-      ASSERT_TRUE(same_bits(got, expected.at(name))) << name << ", seed " << seed;
-    }
-  }
+  expect_fusion_changes_nothing(GetParam(), 100, [](Arena& arena, bool fused) {
+    const ActivationInputs in = random_inputs(arena);
+    const Output out{arena.rows("y", arena.dtype), arena.fp8()};
+    activation_forward(in, fused ? out : Output{out.plain}, arena.context());
+    return out;
+  });
 }
 
 }  // namespace

@@ -136,13 +136,18 @@ View Arena::columns(const std::string& name) {
 }
 
 View Arena::statistics(int per_row) {
-  View view{.data = allocate("statistics", DType::float32, row_count * per_row),
-            .rank = static_cast<int>(leading_.size()) + 1};
-  std::ranges::copy(leading_, view.shape.begin());
+  ConstView like{.rank = static_cast<int>(leading_.size()) + 1};
+  std::ranges::copy(leading_, like.shape.begin());
+  return dense_floats("statistics", like, per_row);
+}
+
+View Arena::dense_floats(const std::string& name, ConstView like, int64_t per_row) {
+  View view{.rank = like.rank, .shape = like.shape};
   view.shape[view.rank - 1] = per_row;
   for (int64_t axis = view.rank - 1, stride = 1; axis >= 0; stride *= view.shape[axis--]) {
     view.strides[axis] = stride;
   }
+  view.data = allocate(name, DType::float32, span_of(view));
   return view;
 }
 
@@ -213,6 +218,23 @@ void expect_same_as_baseline(const Target& target, Match match, unsigned seeds,
     for (const auto& [name, got] : run(target, 2)) {
       ASSERT_TRUE((match == Match::exact ? same_bits : close)(got, expected.at(name)))
           << name << ", seed " << seed;
+    }
+  }
+}
+
+void expect_fusion_changes_nothing(const Target& target, unsigned seeds,
+                                   const std::function<Output(Arena&, bool fused)>& scenario) {
+  for (const unsigned seed : target.seeds(seeds)) {
+    const auto run = [&](bool fused) {
+      Arena arena(target, seed);
+      const Output out = scenario(arena, fused);
+      const Context context = arena.context();
+      if (!fused) quantize(out.plain, out.fp8, context);
+      return arena.contents();
+    };
+    const auto expected = run(false);
+    for (const auto& [name, got] : run(true)) {
+      ASSERT_TRUE(same_bits(got, expected.at(name))) << name << ", seed " << seed;
     }
   }
 }

@@ -23,6 +23,11 @@ class Arena {
     return values.begin()[random_() % values.size()];
   }
 
+  void reshape(int64_t rows, int64_t columns) {
+    leading_ = {row_count = rows};
+    width = columns;
+  }
+
   // The call's dtype, or in a mixed call any.
   DType some_dtype();
 
@@ -30,6 +35,9 @@ class Arena {
   View rows(const std::string& name, DType dtype, int widths = 1);
   View columns(const std::string& name);
   View statistics(int per_row);
+  // With the leading shape of `like`.
+  View dense_floats(const std::string& name, ConstView like, int64_t per_row);
+  char* allocate(const std::string& name, DType type, int64_t elements);
   Fp8Tensor fp8();
   Context context(int sums = 0);
 
@@ -49,7 +57,6 @@ class Arena {
     DType dtype;
   };
 
-  char* allocate(const std::string& name, DType type, int64_t elements);
   View place(const std::string& name, View view);
 
   Target target_;
@@ -66,6 +73,10 @@ class Arena {
 enum class Match : std::uint8_t { exact, rounded };
 void expect_same_as_baseline(const Target& target, Match match, unsigned seeds,
                              const std::function<void(Arena&)>& scenario);
+
+// The scenario writes a plain result, and with `fused` its FP8 too. That must equal `quantize`'s.
+void expect_fusion_changes_nothing(const Target& target, unsigned seeds,
+                                   const std::function<Output(Arena&, bool fused)>& scenario);
 
 float round_to(DType dtype, float value);
 ::testing::AssertionResult same_bits(const std::vector<float>& got,

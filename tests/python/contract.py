@@ -57,6 +57,19 @@ def norm(name, x, eps, residual=None, weight=None, bias=None, x2=None, x_scale=N
     return as_tensor(y, options.get("out_dtype") or x.dtype), new_residual
 
 
+def qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps, interleaved=False, **options):
+    cos, sin = array(cos)[..., None, :], array(sin)[..., None, :]
+    columns = np.arange(cos.shape[-1])
+    partners = columns ^ 1 if interleaved else np.roll(columns, len(columns) // 2)
+    signs = np.where(columns < partners, F32(-1), F32(1))
+    results = []
+    for x, weight in ((q, q_weight), (k, k_weight)):
+        n = array(norm("rms_norm", x, eps, weight=weight, **options)[0])
+        n[..., columns] = n[..., columns] * cos + signs * n[..., partners] * sin
+        results.append(as_tensor(n, x.dtype))
+    return results
+
+
 def fp8_values(format):
     """The value of every finite code without a sign, in order."""
     exponent_bits, mantissa_bits, largest = FORMATS[format]

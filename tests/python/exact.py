@@ -66,3 +66,24 @@ def activation(name, x, up=None, bias=None, limit=None):
         x = torch.where(x <= limit, x, limit)
         up = torch.where(up.abs() <= limit, up, limit * up.detach().sign())
     return FUNCTIONS[name](x) * up
+
+
+def embed(n, cos, sin, interleaved):
+    columns = torch.arange(cos.shape[-1])
+    partners = columns ^ 1 if interleaved else columns.roll(len(columns) // 2)
+    crossed = n[..., partners] * (columns - partners).sign() * sin[..., None, :]
+    return torch.cat([n[..., columns] * cos[..., None, :] + crossed, n[..., len(columns) :]], -1)
+
+
+def qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=1e-6, interleaved=False, **options):
+    return tuple(
+        embed(norm("rms_norm", None, x, eps, weight=weight, **options)[0], cos, sin, interleaved)
+        for x, weight in ((q, q_weight), (k, k_weight))
+    )
+
+
+def gated_rms_norm(x, gate, weight=None, eps=1e-6, gate_first=False, group=None, **_):
+    factor = gate * torch.sigmoid(gate)
+    slices = (x * factor if gate_first else x).unflatten(-1, (-1, group or x.shape[-1]))
+    y = norm("rms_norm", None, slices, eps)[0].flatten(-2) * (1 if weight is None else weight)
+    return y if gate_first else y * factor

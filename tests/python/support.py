@@ -121,9 +121,16 @@ def sample_call(name, device, dtype=torch.float32, rows=(6,), width=64, gradient
         return torch.randn(shape, device=device, dtype=dtype)
 
     makers = {
-        **dict.fromkeys(["x", "residual", "up"], lambda: random(*rows, width)),
-        **dict.fromkeys(["weight", "bias"], lambda: random(width)),
-        "q": lambda: fusenorm.quantize(random(*rows, width), fusenorm.Fp8(32)),
+        **dict.fromkeys(
+            ["x", "residual", "up", "gate", "cos", "sin"], lambda: random(*rows, width)
+        ),
+        **dict.fromkeys(["weight", "bias", "q_weight", "k_weight"], lambda: random(width)),
+        "k": lambda: random(*rows, 2, width),
+        "q": lambda: (
+            fusenorm.quantize(random(*rows, width), fusenorm.Fp8(32))
+            if name == "dequantize"
+            else random(*rows, 4, width)
+        ),
     }
     parameters = inspect.signature(getattr(fusenorm, name)).parameters
     call = {
@@ -132,9 +139,13 @@ def sample_call(name, device, dtype=torch.float32, rows=(6,), width=64, gradient
         if p.kind != p.KEYWORD_ONLY and (p.name in makers or p.default is p.empty)
     }
     if gradients and is_differentiable(name):
-        for tensor in call.values():
+        for tensor in trainable(call):
             tensor.requires_grad_()
     return call
+
+
+def trainable(call):
+    return [tensor for key, tensor in call.items() if key not in ("cos", "sin")]
 
 
 def is_differentiable(name):
@@ -162,6 +173,37 @@ def seeds_for(outputs):
         (torch.randint(-32, 33, output.shape, generator=generator) / 16).to(output)
         for output in outputs
     ]
+
+
+@torch.no_grad()
+def randomised(module):
+    """Weights of a size that keeps activations near 1, and no parameter left at a neutral value."""
+    for parameter in module.parameters():
+        if parameter.dim() > 1:
+            parameter.normal_(std=parameter.shape[-1] ** -0.5)
+        else:
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    return module
+
+
+def module_results(module, x, *arguments, parameters=None):
+    """By name: the output, and the gradients of x and of every parameter."""
+    inputs = {"x": x.detach().requires_grad_(), **(parameters or dict(module.named_parameters()))}
+    y = module(inputs["x"], *arguments)
+    gradients = torch.autograd.grad(y, list(inputs.values()), seeds_for([y]))
+    return {"y": y.detach(), **dict(zip(inputs, gradients, strict=True))}
+
+
+def assert_near(got, expected, allowed):
+    """Each tensor's error, as a share of its norm. One that is only noise counts by the others'."""
+    assert got.keys() == expected.keys()
+    floor = 0.1 * np.median(
+        [tensor.detach().double().norm().item() for tensor in expected.values()]
+    )
+    for key, wanted in expected.items():
+        assert got[key].shape == wanted.shape
+        error = (got[key].detach().cpu().double() - wanted.detach().cpu().double()).norm()
+        assert error <= allowed * max(wanted.detach().double().norm().item(), floor), key
 
 
 def bits(tensor):

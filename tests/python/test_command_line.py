@@ -59,6 +59,32 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert "<svg" in (tmp_path / "r.svg").read_text()
 
 
+@pytest.mark.parametrize(
+    ("option", "line"), [("--layer", "LayerNormMLP in FP8"), ("--model", "fusenorm.patch")]
+)
+def test_bench_of_whole_steps(option, line, tmp_path, capsys):
+    file = tmp_path / "r.json"
+    assert (
+        main(
+            [
+                "bench",
+                option,
+                "--device",
+                "cpu",
+                "--dtype",
+                "float32",
+                "--peers",
+                "aten",
+                "--json",
+                str(file),
+            ]
+        )
+        == 0
+    )
+    assert json.loads(file.read_text())["steps"][line]["step, ms"] > 0
+    assert f"| {line} " in capsys.readouterr().out
+
+
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
     def ignores_the_weight(case):
         return lambda x, weight: fusenorm.rms_norm(x)

@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 import fusenorm
 from fusenorm import Fp8
-from support import OPS, assert_same_bits, outputs_and_gradients, sample_call
+from support import OPS, assert_same_bits, outputs_and_gradients, sample_call, trainable
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -33,6 +33,14 @@ def test_large_batches_have_the_cpu_s_bits(dtype, width):
     assert_same_bits(results(x, residual, weight, bias), results(*(t.cpu() for t in call.values())))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [64, 96, 100, 128, 256])
+def test_large_batches_of_heads_have_the_cpu_s_bits(dtype, width):
+    call = sample_call("qk_norm_rope", "cuda", dtype, (3, 1500), width)
+    on_the_cpu = fusenorm.qk_norm_rope(*(tensor.cpu() for tensor in call.values()))
+    assert_same_bits(fusenorm.qk_norm_rope(**call), on_the_cpu)
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_a_captured_graph_replays_on_new_values(name):
     function = getattr(fusenorm, name)
@@ -42,7 +50,7 @@ def test_a_captured_graph_replays_on_new_values(name):
         outputs = pytree.tree_leaves(function(**call))
         if not outputs[0].requires_grad:
             return outputs
-        return outputs, torch.autograd.grad(outputs, list(call.values()), outputs)
+        return outputs, torch.autograd.grad(outputs, trainable(call), outputs)
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

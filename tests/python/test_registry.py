@@ -73,7 +73,8 @@ def test_every_public_operation_defaults_to_the_kernels(device, name):
 
 
 def test_every_function_has_an_op():
-    assert set(OPS) == set(fusenorm.__all__) - {"Fp8", "Quantized", "nn", "ops", "trace"}
+    others = {"Fp8", "Quantized", "nn", "ops", "trace", "fp8_autocast", "patch", "unpatch"}
+    assert set(OPS) == set(fusenorm.__all__) - others
 
 
 def test_supports_takes_the_operation_s_arguments(x, device):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import exact
 import fusenorm
-from fusenorm import Fp8
+from fusenorm import Fp8, _layer_ops
 from support import (
     NORMS,
     OPS,
@@ -25,9 +25,13 @@ from support import (
     sample_call,
     seeds_for,
     takes,
+    trainable,
 )
 
 DIFFERENTIABLE = list(filter(is_differentiable, OPS))
+# Between them, these reach every operator.
+OPCHECKED = ["add_layer_norm", "silu_and_mul", "bias_gelu", "qk_norm_rope", "gated_rms_norm"]
+OPCHECKED += ["quantize", "dequantize", "quantize_tiles"]
 LAYOUTS = ["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 
 
@@ -65,6 +69,10 @@ def first(result):
 
 def operator_calls(name, device):
     """What reaches the registered operators when `name` is used in each of its ways."""
+    if name == "quantize_tiles":
+        with Recorder() as recorder:
+            _layer_ops.quantize_tiles(torch.randn(5, 136, device=device), True, True, 1e-4)
+        return recorder.calls
     function = getattr(fusenorm, name)
     call = sample_call(name, device, gradients=True)
     with Recorder() as recorder:
@@ -76,9 +84,7 @@ def operator_calls(name, device):
     return recorder.calls
 
 
-@pytest.mark.parametrize(
-    "name", ["add_layer_norm", "silu_and_mul", "bias_gelu", "quantize", "dequantize"]
-)
+@pytest.mark.parametrize("name", OPCHECKED)
 def test_opcheck(device, name, monkeypatch):
     # opcheck looks for changed inputs with allclose, which PyTorch does not have for FP8.
     allclose = torch.allclose
@@ -91,13 +97,16 @@ def test_opcheck(device, name, monkeypatch):
         trains = not fp8 and not operator._schema.is_mutable
         args = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
         for index, argument in enumerate(operator._schema.arguments):
-            if trains and isinstance(args[index], torch.Tensor) and argument.name != "statistics":
+            constant = argument.name.endswith(("statistics", "cos", "sin"))
+            if trains and isinstance(args[index], torch.Tensor) and not constant:
                 args[index].requires_grad_()
         torch.library.opcheck(operator, args)
 
 
 def test_opcheck_reaches_every_operator(device):
-    reached = {operator.name() for name in OPS for operator, _ in operator_calls(name, device)}
+    reached = {
+        operator.name() for name in OPCHECKED for operator, _ in operator_calls(name, device)
+    }
     assert reached == {
         n for n in torch._C._dispatch_get_all_op_names() if n.startswith("fusenorm::")
     }
@@ -164,7 +173,7 @@ def test_export_survives_saving(device, name, strict):
     call = sample_call(name, device)
     tokens = torch.export.Dim("tokens")
     shapes = {
-        key: [{0: tokens}] * 2 if key == "q" else {0: tokens} if value.dim() == 2 else None
+        key: [{0: tokens}] * 2 if name == "dequantize" else {0: tokens} if value.dim() > 1 else None
         for key, value in call.items()
     }
     program = torch.export.export(Model(), (call,), dynamic_shapes=(shapes,), strict=strict)
@@ -215,7 +224,7 @@ def test_checkpointing_under_autocast(device, name, reentrant):
         with torch.autocast(device, torch.bfloat16):
             y = run(*leaves)
         y.backward(*seeds_for([y]))
-        return [leaf.grad for leaf in leaves]
+        return [leaf.grad for leaf in leaves if leaf.grad is not None]
 
     got = gradients(lambda *leaves: checkpoint(block, *leaves, use_reentrant=reentrant))
     assert_same_bits(got, gradients(block))
@@ -255,7 +264,7 @@ def test_vmap_with_out(device):
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_per_sample_gradients(device, name):
     call = sample_call(name, device, rows=(3, 4))
-    dims = {key: 0 if tensor.dim() == 3 else None for key, tensor in call.items()}
+    dims = {key: 0 if tensor.dim() > 1 else None for key, tensor in call.items()}
 
     def loss(call):
         return first(getattr(fusenorm, name)(**call)).sin().sum()
@@ -266,14 +275,14 @@ def test_per_sample_gradients(device, name):
             k: (t if dims[k] is None else t[index]).detach().requires_grad_()
             for k, t in call.items()
         }
-        expected = torch.autograd.grad(loss(one), list(one.values()))
+        expected = torch.autograd.grad(loss(one), list(one.values()), materialize_grads=True)
         torch.testing.assert_close([gradient[index] for gradient in got.values()], list(expected))
 
 
 def in_float64(name, narrow, **call):
     if name in NORMS:
         return tuple(exact.norm(name, narrow, **call))
-    return exact.activation(name, **call)
+    return getattr(exact, name)(**call) if hasattr(exact, name) else exact.activation(name, **call)
 
 
 @pytest.mark.parametrize(
@@ -291,8 +300,8 @@ def test_second_derivatives_match_float64(target, name, options):
         loss = sum(
             (y * y * seed).sum() for y, seed in zip(outputs, seeds_for(outputs), strict=True)
         )
-        gradients = torch.autograd.grad(loss, list(call.values()), create_graph=True)
-        return torch.autograd.grad(gradients, list(call.values()), seeds_for(gradients))
+        gradients = torch.autograd.grad(loss, trainable(call), create_graph=True)
+        return torch.autograd.grad(gradients, trainable(call), seeds_for(gradients))
 
     got = curvature(lambda **c: getattr(fusenorm, name)(**c, backend=target.backend), call)
     expected = curvature(lambda **c: in_float64(name, call, **c), exact.widened(call))

@@ -12,13 +12,16 @@ from torch.distributed.tensor.parallel import SequenceParallel, parallelize_modu
 from torch.utils import _pytree as pytree
 
 import fusenorm
+import small_models
 from support import (
     OPS,
     assert_same_bits,
     is_differentiable,
     outputs_and_gradients,
+    randomised,
     sample_call,
     seeds_for,
+    trainable,
 )
 
 
@@ -28,7 +31,7 @@ def whole(tree):
 
 def sharded_results(mesh, function, call, dim):
     def place(tensor):
-        placement = Shard(dim) if tensor.dim() > 1 else Replicate()
+        placement = Replicate() if tensor.dim() == 1 else Shard(-1 if dim == 2 else dim)
         local = tensor.detach().view(torch.uint8) if tensor.element_size() == 1 else tensor.detach()
         placed = distribute_tensor(local, mesh, [placement], src_data_rank=None)
         if tensor.element_size() == 1:
@@ -67,10 +70,22 @@ def rows_stay_local_and_columns_are_gathered(mesh):
                     )
             else:
                 assert collectives > 0, name
-                assert all(y.placements != (Shard(2),) for y in outputs)
-            assert len(gradients) == (len(call) if is_differentiable(name) else 0)
+                assert all(y.placements != (Shard(y.dim() - 1),) for y in outputs)
+            assert len(gradients) == (len(trainable(call)) if is_differentiable(name) else 0)
             for got, wanted in zip(map(gathered, (*outputs, *gradients)), expected, strict=True):
                 (assert_same_bits if got.dim() > 1 else torch.testing.assert_close)(got, wanted)
+
+
+def heads_stay_local(mesh):
+    call = sample_call("qk_norm_rope", "cpu", gradients=True)
+    placed = {
+        key: distribute_tensor(t, mesh, [Shard(1) if key in "qk" else Replicate()])
+        for key, t in call.items()
+    }
+    with CommDebugMode() as traffic:
+        got = fusenorm.qk_norm_rope(**placed)
+    assert traffic.get_total_counts() == 0
+    assert_same_bits(whole(got), fusenorm.qk_norm_rope(**call))
 
 
 def options_on_dtensors(mesh):
@@ -106,12 +121,6 @@ def compiled_on_dtensors(mesh):
     torch.testing.assert_close(*results)
 
 
-def randomised(module):
-    for parameter in module.parameters():
-        torch.nn.init.normal_(parameter, std=0.5)
-    return module
-
-
 def sequence_parallel(mesh):
     for kind in (fusenorm.nn.RMSNorm, fusenorm.nn.LayerNorm, lambda _: fusenorm.nn.L2Norm()):
         single = randomised(kind(32))
@@ -128,23 +137,58 @@ def sequence_parallel(mesh):
             torch.testing.assert_close(whole(got.grad), expected.grad)
 
 
-def fsdp2(mesh):
-    layers = fusenorm.nn.RMSNorm(32), torch.nn.Linear(32, 32), fusenorm.nn.LayerNorm(32)
-    single = randomised(torch.nn.Sequential(*layers))
-    sharded = copy.deepcopy(single)
-    for module in (*sharded, sharded):
+def train_both(mesh, single, sharded, parts, make_batch, run):
+    """Three steps, on whole batches and on halves. Returns the operations that the sharded one ran."""
+    for module in (*parts, sharded):
         fully_shard(module, mesh=mesh)
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (single, sharded)]
     for _ in range(3):
-        batch = torch.randn(8, 32)
-        single(batch).sin().mean().backward()
+        batch = make_batch()
+        run(single, batch).sin().mean().backward()
         with fusenorm.trace() as calls:
-            sharded(batch.chunk(2)[dist.get_rank()]).sin().mean().backward()
-        assert [call.backend for call in calls] == ["cpu", "cpu"]
+            run(sharded, batch.chunk(2)[dist.get_rank()]).sin().mean().backward()
+        assert {call.backend for call in calls} == {"cpu"}
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
     torch.testing.assert_close(whole(dict(sharded.state_dict())), dict(single.state_dict()))
+    return {call.op for call in calls}
+
+
+def fsdp2(mesh):
+    nn = fusenorm.nn
+    still = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "attn_input_format": "bshd"}
+    layers = nn.RMSNorm(32), nn.Linear(32, 32), nn.LayerNormLinear(32, 32), nn.LayerNormMLP(32, 48)
+    single = randomised(
+        torch.nn.Sequential(*layers, nn.TransformerLayer(32, 48, 2, **still), nn.LayerNorm(32))
+    )
+    sharded = copy.deepcopy(single)
+    train_both(
+        mesh,
+        single,
+        sharded,
+        list(sharded),
+        lambda: torch.randn(4, 5, 32),
+        lambda model, x: model(x),
+    )
+
+
+def patched_under_fsdp2(mesh):
+    for patched_first in (True, False):
+        single = small_models.build("qwen3", "cpu")
+        sharded = copy.deepcopy(single)
+
+        def run(model, ids, sharded=sharded):
+            if model is sharded:
+                assert not fusenorm.patch(model).skipped
+            return model(ids).logits
+
+        if patched_first:
+            fusenorm.patch(sharded)
+        ran = train_both(
+            mesh, single, sharded, sharded.model.layers, lambda: torch.randint(97, (4, 5)), run
+        )
+        assert ran == small_models.ARCHITECTURES["qwen3"][1]
 
 
 if __name__ == "__main__":
@@ -157,6 +201,8 @@ if __name__ == "__main__":
         options_on_dtensors,
         sequence_parallel,
         fsdp2,
+        heads_stay_local,
+        patched_under_fsdp2,
     ):
         torch.manual_seed(0)
         check(mesh)

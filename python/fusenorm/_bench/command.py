@@ -7,12 +7,13 @@ import json
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from fusenorm import _info
-from fusenorm._bench import cases, contenders, report, timing
+from fusenorm._bench import cases, contenders, layer, model, report, timing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes = parser.add_mutually_exclusive_group()
     shapes.add_argument("--shape", nargs="+", default=[], help="ROWSxWIDTH, such as 16384x4096")
     shapes.add_argument("--sweep", action="store_true", help="128 MB at widths from 64 to 16384")
+    shapes.add_argument("--layer", action="store_true", help="a Llama-3-8B layer, also in FP8")
+    shapes.add_argument("--model", action="store_true", help="Qwen3-1.7B's layers, with patch")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--device", choices=["cuda", "cpu"], help="default: the GPU if there is one")
     add("--peers", nargs="*", choices=list(contenders.PEERS), help="default: all installed")
@@ -33,17 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--device: cuda was asked for, but PyTorch sees no GPU")
     device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     dtype = getattr(torch, arguments.dtype)
-    selected = cases.select(device, arguments.op, arguments.shape, dtype, arguments.sweep)
     peers = _peers(arguments.peers, device)
     _check_files(arguments.json, arguments.plot)
-
-    torch.manual_seed(0)
-    rows = []
-    with tqdm(selected, unit="case", leave=False, disable=None) as progress:
-        for case in progress:
-            progress.set_description(f"{case.name} {case.shape}")
-            rows.append(_time_case(case, list(peers), device))
-
     machine = _info.facts()
     processor = (
         f"{machine['CPU']} ({machine['CPU instruction set']}, {machine['CPU threads']} threads)"
@@ -51,20 +45,49 @@ def run(arguments: argparse.Namespace) -> None:
     title = (
         f"{torch.cuda.get_device_name() if device.type == 'cuda' else processor}, {arguments.dtype}"
     )
+    torch.manual_seed(0)
+    time = _time_steps if arguments.layer or arguments.model else _time_cases
+    results = time(arguments, device, dtype, list(peers), title)
+    if arguments.json:
+        command = shlex.join(["fusenorm", *sys.argv[1:]])
+        record = {"command": command, "title": title, "machine": machine, "peers": peers, **results}
+        arguments.json.write_text(json.dumps(record, indent=1) + "\n")
+
+
+def _time_steps(
+    arguments: argparse.Namespace,
+    device: torch.device,
+    dtype: torch.dtype,
+    peers: list[str],
+    title: str,
+) -> dict[str, Any]:
+    if arguments.op or arguments.plot:
+        raise ValueError("--op and --plot do not go with --layer or --model")
+    subject, results = (layer.run if arguments.layer else model.run)(device, dtype, peers)
+    print(f"{title}. {subject}\n\n{report.step_table(results)}")
+    return {"subject": subject, "steps": results}
+
+
+def _time_cases(
+    arguments: argparse.Namespace,
+    device: torch.device,
+    dtype: torch.dtype,
+    peers: list[str],
+    title: str,
+) -> dict[str, Any]:
+    selected = cases.select(device, arguments.op, arguments.shape, dtype, arguments.sweep)
+    rows = []
+    with tqdm(selected, unit="case", leave=False, disable=None) as progress:
+        for case in progress:
+            progress.set_description(f"{case.name} {case.shape}")
+            rows.append(_time_case(case, peers, device))
     print(f"{title}, microseconds a call\n\n{report.table(rows)}")
     for row in rows:
         for peer, reason in row.failures.items():
             print(f"{peer} failed on {row.case} {row.rows}x{row.width}: {reason}", file=sys.stderr)
-    if arguments.json:
-        record = {
-            "command": shlex.join(["fusenorm", *sys.argv[1:]]),
-            "machine": machine,
-            "peers": peers,
-            "rows": [dataclasses.asdict(row) for row in rows],
-        }
-        arguments.json.write_text(json.dumps(record, indent=1) + "\n")
     if arguments.plot:
         report.plot(rows, title, arguments.plot, arguments.sweep)
+    return {"rows": [dataclasses.asdict(row) for row in rows]}
 
 
 def _peers(wanted: list[str] | None, device: torch.device) -> dict[str, str]:

@@ -35,6 +35,17 @@ def table(rows: list[Row]) -> str:
         ratios = _ratio(row.ours, row.copy), _ratio(row.ours, min(row.peers.values(), default=None))
         shape = f"{row.rows}x{row.width}"
         lines.append([row.case, shape, _time(row.ours), _time(row.copy), *times, *ratios])
+    return _markdown(lines)
+
+
+def step_table(results: dict[str, dict[str, float | None]]) -> str:
+    columns = list(next(iter(results.values())))
+    return _markdown(
+        [["", *columns], *([name, *map(_time, row.values())] for name, row in results.items())]
+    )
+
+
+def _markdown(lines: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
     return "\n".join(

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fusenorm import _C
-from fusenorm._kernels.backward import BackwardKernel, dtype_if, workspace
+from fusenorm._kernels.backward import BackwardKernel, dtype_if, pulled_back, workspace
 from fusenorm._kernels.cast import CAST_COUNT, CAST_PARAMETERS, Cast
 from fusenorm._kernels.kernel import Kernel
 from fusenorm._kernels.results import Result, Role, Tensors, optional
@@ -99,13 +98,9 @@ class ActivationBackwardKernel(BackwardKernel[GradientArguments]):
 
     def formula(self, arguments: GradientArguments) -> Tensors:
         dy, inputs, _ = arguments
-        present = {i: t.float() for i, t in enumerate(inputs[:3]) if t is not None}
-
-        def forward(tensors: dict[int, Tensor]) -> Tensor:
-            return native.activate(tensors[0], tensors.get(1), tensors.get(2), *inputs[3:])
-
-        (found,) = torch.func.vjp(forward, present)[1](dy.float())
-        return found[0], found.get(1), found.get(2)
+        return pulled_back(
+            lambda x, up, bias: native.activate(x, up, bias, *inputs[3:]), inputs[:3], dy
+        )
 
 
 ACTIVATION = ActivationKernel()

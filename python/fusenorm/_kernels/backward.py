@@ -1,7 +1,7 @@
 """What the backward kernels share: their workspace, and their own derivatives."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,18 @@ def workspace(dy: Tensor, *sums: Tensor | None) -> Tensor | None:
 
 def dtype_if(wanted: bool, tensor: Tensor | None) -> torch.dtype | None:
     return tensor.dtype if wanted and tensor is not None else None
+
+
+def pulled_back(
+    forward: Callable[..., Tensor], inputs: Sequence[Tensor | None], dy: Tensor
+) -> Tensors:
+    """The float32 gradients of `forward(*inputs)`, which can themselves be differentiated."""
+    present = {index: tensor.float() for index, tensor in enumerate(inputs) if tensor is not None}
+    places = range(len(inputs))
+    (found,) = torch.func.vjp(lambda given: forward(*map(given.get, places)), present)[1](
+        dy.float()
+    )
+    return tuple(map(found.get, places))
 
 
 class BackwardKernel(Kernel[Arguments]):

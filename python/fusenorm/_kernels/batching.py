@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fusenorm._kernels.results import Role
+from fusenorm._kernels.results import PER_ROW, Role
 
 if TYPE_CHECKING:
     from fusenorm._kernels.kernel import Kernel
@@ -16,7 +16,7 @@ def rule(kernel: "Kernel[Any]", info: Any, dims: Sequence[int | None], *values: 
     batched = {index for index, dim in enumerate(dims) if dim is not None}
     values = tuple(v if d is None else v.movedim(d, 0) for v, d in zip(values, dims, strict=True))
     roles = enumerate(kernel.roles(kernel.unpack(values)))
-    rows = {index for index, role in roles if role is Role.ROWS and values[index] is not None}
+    rows = {index for index, role in roles if role in PER_ROW and values[index] is not None}
     stacked = [v.expand(size, *v.shape) if i in rows - batched else v for i, v in enumerate(values)]
     results = kernel.results(kernel.unpack(stacked))
 

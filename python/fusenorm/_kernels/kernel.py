@@ -16,6 +16,7 @@ from torch import Tensor
 from fusenorm import _C, _torch
 from fusenorm._kernels import batching, sharding
 from fusenorm._kernels.results import (
+    PER_ROW,
     Result,
     Role,
     Tensors,
@@ -38,6 +39,10 @@ class Kernel(abc.ABC, Generic[Arguments]):
     outputs: ClassVar[tuple[str, ...]]
     # The leading outputs that the caller may bring, through the operator `<name>_into`.
     writable: ClassVar[int] = 0
+    # The trailing outputs that only the backward pass reads.
+    for_backward: ClassVar[int] = 0
+    # The trailing dimensions of a tensor of rows that must stay apart when the others are merged.
+    token_rank: ClassVar[int] = 1
 
     def __init__(self) -> None:
         self.operator = self._define()
@@ -73,8 +78,7 @@ class Kernel(abc.ABC, Generic[Arguments]):
             return self._call_operator(values)
         if _torch.needs_gradient(value for value in values if isinstance(value, Tensor)):
             return self._direct_function.apply(*values)  # type: ignore[no-any-return]
-        # Without a backward pass, the outputs after the writable ones have no reader.
-        return self.compute(values, self.writable or len(self.outputs))
+        return self.compute(values, len(self.outputs) - self.for_backward)
 
     def into(self, values: Sequence[Any], given: Tensors) -> Tensors:
         """The writable outputs, in the given tensors where there are any. For inference only."""
@@ -115,7 +119,9 @@ class Kernel(abc.ABC, Generic[Arguments]):
     def _run(self, values: Sequence[Any], outputs: Tensors) -> None:
         values = list(values)
         roles = enumerate(self.roles(self.unpack(values)))
-        rows = [index for index, role in roles if role is Role.ROWS and values[index] is not None]
+        rows = {
+            index: role for index, role in roles if role in PER_ROW and values[index] is not None
+        }
         for index in rows:
             # The kernels take any column stride, but a copy and the fast kernel are quicker.
             if values[index].stride(-1) != 1:
@@ -123,8 +129,9 @@ class Kernel(abc.ABC, Generic[Arguments]):
         try:
             self.launch(self.unpack(values), outputs)
         except _C.TooManyStrides:
-            for index in rows:
-                values[index] = values[index].flatten(0, -2)
+            for index, role in rows.items():
+                kept = self.token_rank if role is Role.ROWS else 1
+                values[index] = values[index].flatten(0, -1 - kept)
             self._run_flattened(values, outputs)
 
     def _run_flattened(self, values: Sequence[Any], outputs: Tensors) -> None:

@@ -62,6 +62,7 @@ class NormKernel(Kernel[NormArguments]):
     )
     outputs = ("y", "data", "scale", "new_residual", "statistics")
     writable = 4
+    for_backward = 1
 
     def unpack(self, values: Sequence[Any]) -> NormArguments:
         return NormArguments._make((*values[:-CAST_COUNT], Cast._make(values[-CAST_COUNT:])))

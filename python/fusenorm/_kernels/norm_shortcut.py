@@ -18,7 +18,7 @@ from fusenorm._kernels.norm import (
 )
 from fusenorm._kernels.results import Tensors
 from fusenorm._native.norm import LAYER
-from fusenorm._torch import mark_written, plain_and_differentiated
+from fusenorm._torch import empty_rows, mark_written, plain_and_differentiated
 
 
 def shortcut(call: tuple[Any, ...]) -> Any:
@@ -35,8 +35,8 @@ def shortcut(call: tuple[Any, ...]) -> Any:
         options = kind, eps, x_scale, weight_offset, out_scale, round_before_weight, round_sum
         return None if writes else _apply(x, x2, residual, weight, bias, options)
 
-    y = _empty_like(x) if out is None else out
-    new_residual = _empty_like(residual) if adds and residual_out is None else residual_out
+    y = empty_rows(x) if out is None else out
+    new_residual = empty_rows(residual) if adds and residual_out is None else residual_out
     _C.norm_forward(
         kind, x, x2, residual, weight, bias,
         eps, x_scale, weight_offset, out_scale, round_before_weight, round_sum,
@@ -47,22 +47,14 @@ def shortcut(call: tuple[Any, ...]) -> Any:
     return (y, new_residual) if adds else y
 
 
-def _empty_like(rows: Tensor) -> Tensor:
-    if rows.is_contiguous():
-        return torch.empty_like(rows)  # a keyword argument would add a third to its cost
-    if rows.stride(-1) != 1:
-        raise ValueError("the general route copies such a tensor, for the faster kernel")
-    return torch.empty_like(rows, memory_format=torch.contiguous_format)
-
-
 class FusedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         x, x2, residual, weight, bias, (kind, eps, x_scale, offset, scale, early, round_sum) = (
             arguments
         )
-        y = _empty_like(x)
-        new_residual = None if residual is None else _empty_like(residual)
+        y = empty_rows(x)
+        new_residual = None if residual is None else empty_rows(residual)
         statistics = x.new_empty((*x.shape[:-1], 2 if kind == LAYER else 1), dtype=torch.float32)
         _C.norm_forward(
             kind, x, x2, residual, weight, bias, eps, x_scale, offset, scale, early, round_sum,

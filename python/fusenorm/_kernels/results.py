@@ -13,10 +13,14 @@ Tensors = tuple[Tensor | None, ...]
 
 class Role(enum.Enum):
     ROWS = enum.auto()  # has x's leading dimensions, and each row depends on that row alone
+    TOKENS = enum.auto()  # one row for all the heads of a token, like RoPE's cos
     SHARED = enum.auto()  # the same for every row, like a weight
     SUM = enum.auto()  # a sum over the rows, like a weight's gradient
     FLAT_ROWS = enum.auto()  # one row for each of x's, in a column-major matrix
     TILED = enum.auto()  # rows interleaved in a flat buffer
+
+
+PER_ROW = (Role.ROWS, Role.TOKENS)
 
 
 class Result(NamedTuple):

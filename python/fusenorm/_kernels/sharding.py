@@ -59,7 +59,9 @@ def _strategies(kernel: "Kernel[Any]", *values: Any) -> list[tuple[list[Any], li
     rank = len(values[0].shape)
     roles = {*inputs, *outputs}
     local = Role.TILED not in roles and (Role.FLAT_ROWS not in roles or rank == 2)
-    return [strategy({})] + [
-        strategy({Role.ROWS: Shard(dim), Role.FLAT_ROWS: Shard(dim), Role.SUM: Partial()})
-        for dim in range(rank - 1 if local else 0)
-    ]
+    strategies = [strategy({})]
+    for dim in range(rank - 1 if local else 0):
+        tokens = Shard(dim) if dim < rank - 2 else Replicate()
+        rows = dict.fromkeys((Role.ROWS, Role.FLAT_ROWS), Shard(dim))
+        strategies.append(strategy({**rows, Role.TOKENS: tokens, Role.SUM: Partial()}))
+    return strategies

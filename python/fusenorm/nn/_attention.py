@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch.nn.functional import scaled_dot_product_attention
 
 from fusenorm import _checks
+from fusenorm._layer_ops import rope
 from fusenorm.nn._linear import LayerNormLinear, Linear
 
 Rotary = Tensor | tuple[Tensor, Tensor] | None
@@ -60,21 +61,17 @@ def _visible(q: Tensor, hidden: Tensor | None, mask_type: str, window: Window) -
     return visible & ~hidden
 
 
-def _rotated(x: Tensor, angles: Tensor, sequence_dim: int) -> Tensor:
-    """Rotate the two halves of the first `angles.shape[-1]` columns of each head."""
+def _tables(angles: Tensor, x: Tensor, sequence_dim: int) -> tuple[Tensor, Tensor]:
+    """The cosines and sines for the tokens of x."""
     tokens = x.shape[sequence_dim]
     _checks.tensor("rotary_pos_emb", angles, device=x.device)
     width = angles.shape[-1]
     if angles.shape[1:-1] != (1, 1) or angles.shape[0] < tokens or width > x.shape[-1] or width % 2:
         expected = f"shape [at least {tokens}, 1, 1, an even width of at most {x.shape[-1]}]"
         raise _checks.wrong_value("rotary_pos_emb", expected, list(angles.shape))
-    angles = angles[:tokens].transpose(0, sequence_dim).float()
-    first, second = x[..., : width // 2], x[..., width // 2 : width]
-    turned = torch.cat([-second, first], -1) * angles.sin().to(x.dtype)
-    if width == x.shape[-1]:
-        return torch.addcmul(turned, x, angles.cos().to(x.dtype))
-    turned = torch.addcmul(turned, x[..., :width], angles.cos().to(x.dtype))
-    return torch.cat([turned, x[..., width:]], -1)
+    _checks.no_gradient("rotary_pos_emb", {"it": angles}, "detach it")
+    angles = angles[:tokens, 0].transpose(0, sequence_dim).float()
+    return angles.cos(), angles.sin()
 
 
 class SelfAttention(Module):
@@ -105,13 +102,7 @@ class SelfAttention(Module):
         self, x: Tensor, mask: Tensor | None, rotary: Rotary, mask_type: str, window: Window
     ) -> Any:
         q, k, v = self._split(self.layernorm_qkv(x))
-        if self.norm_before_rope:
-            q, k = self._normalised(q, k)
-        if rotary is not None:
-            for_q, for_k = rotary if isinstance(rotary, tuple) else (rotary, rotary)
-            q, k = _rotated(q, for_q, self.sequence_dim), _rotated(k, for_k, self.sequence_dim)
-        if not self.norm_before_rope:
-            q, k = self._normalised(q, k)
+        q, k = self._normalised(q, k) if rotary is None else self._rotated(q, k, rotary)
 
         q, k, v = [tensor.movedim(self.sequence_dim, 2) for tensor in (q, k, v)]
         visible = _visible(q, mask, mask_type, window)
@@ -134,6 +125,19 @@ class SelfAttention(Module):
         sharing = self.heads // self.groups
         groups = qkv.view(*qkv.shape[:2], self.groups, sharing + 2, size)
         return [part.flatten(2, 3) for part in groups.split([sharing, 1, 1], 3)]
+
+    def _rotated(
+        self, q: Tensor, k: Tensor, rotary: Tensor | tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        if self.norm_before_rope:
+            q, k = self._normalised(q, k)
+        for_q, for_k = rotary if isinstance(rotary, tuple) else (rotary, rotary)
+        if for_q is for_k:
+            q, k = rope(q, k, *_tables(for_q, q, self.sequence_dim))
+        else:
+            q, _ = rope(q, q[:, :, :0], *_tables(for_q, q, self.sequence_dim))
+            k, _ = rope(k, k[:, :, :0], *_tables(for_k, k, self.sequence_dim))
+        return (q, k) if self.norm_before_rope else self._normalised(q, k)
 
     def _normalised(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.q_norm is None or self.k_norm is None:

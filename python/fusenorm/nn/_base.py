@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fusenorm import _checks
+from fusenorm import _checks, _torch
 from fusenorm.nn import _fp8_gemm
 from fusenorm.nn._norms import Device
 from fusenorm.nn._projection import NormStage, Staged, wanted_cast
@@ -30,13 +30,6 @@ class LoadsTransformerEngine(Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-def check_size(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise _checks.wrong_type(name, "an int", value)
-    if value < 1:
-        raise _checks.wrong_value(name, "at least 1", value)
-
-
 def chosen_dtype(dtype: torch.dtype | None, params_dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype is not None and params_dtype not in (None, dtype):
         raise _checks.wrong_value("params_dtype", f"None or {dtype}, like dtype", params_dtype)
@@ -48,7 +41,7 @@ def in_compute_dtype(x: Tensor, width: int, weight: Tensor) -> Tensor:
     _checks.tensor("input", x, device=weight.device)
     if x.shape[-1] != width:
         raise _checks.wrong_value("input", f"a shape that ends in {width}", list(x.shape))
-    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
+    if _torch.is_autocast(x):
         return x.to(torch.get_autocast_dtype(x.device.type))
     if x.dtype != weight.dtype:
         raise TypeError(f"input: expected the weights' {weight.dtype} or autocast, got {x.dtype}")

@@ -51,7 +51,7 @@ class _Projecting(Layer):
         init_method: Initializer | None,
         split: Split,
     ) -> None:
-        _base.check_size("out_features", out_features)
+        _checks.size("out_features", out_features)
         _checks.flag("return_bias", return_bias)
         self.in_features, self.out_features = in_features, out_features
         self.use_bias, self.return_bias = bias, return_bias
@@ -108,7 +108,7 @@ class Linear(_Projecting):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(device, _base.chosen_dtype(dtype, params_dtype))
-        _base.check_size("in_features", in_features)
+        _checks.size("in_features", in_features)
         sizes = in_features, out_features
         self._add_projection(*sizes, bias, return_bias, init_method, parameters_split)
 
@@ -151,7 +151,7 @@ class LayerNormLinear(_Projecting):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(device, _base.chosen_dtype(dtype, params_dtype))
-        _base.check_size("in_features", in_features)
+        _checks.size("in_features", in_features)
         self.return_layernorm_output = return_layernorm_output
         self._add_norm(in_features, eps, normalization, zero_centered_gamma)
         sizes = in_features, out_features
@@ -202,8 +202,8 @@ class LayerNormMLP(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(device, _base.chosen_dtype(dtype, params_dtype))
-        _base.check_size("hidden_size", hidden_size)
-        _base.check_size("ffn_hidden_size", ffn_hidden_size)
+        _checks.size("hidden_size", hidden_size)
+        _checks.size("ffn_hidden_size", ffn_hidden_size)
         _checks.one_of("activation", activation, str, tuple(_ACTIVATIONS))
         _checks.flag("return_bias", return_bias)
         self.hidden_size, self.ffn_hidden_size = hidden_size, ffn_hidden_size

@@ -159,14 +159,14 @@ class TransformerLayer(LoadsTransformerEngine):
 
 
 def _head_sizes(hidden: int, heads: int, groups: int | None, size: int | None) -> tuple[int, int]:
-    _base.check_size("hidden_size", hidden)
-    _base.check_size("num_attention_heads", heads)
+    _checks.size("hidden_size", hidden)
+    _checks.size("num_attention_heads", heads)
     if size is None and hidden % heads:
         expected = f"a divisor of {hidden}, or else kv_channels"
         raise _checks.wrong_value("num_attention_heads", expected, heads)
     groups, size = heads if groups is None else groups, hidden // heads if size is None else size
-    _base.check_size("num_gqa_groups", groups)
-    _base.check_size("kv_channels", size)
+    _checks.size("num_gqa_groups", groups)
+    _checks.size("kv_channels", size)
     if heads % groups:
         raise _checks.wrong_value("num_gqa_groups", f"a divisor of {heads}", groups)
     return groups, size

@@ -15,7 +15,7 @@ import fusenorm
 from fusenorm import _checks, nn
 from fusenorm.compat.transformer_engine import jit
 from fusenorm.compat.transformer_engine._arguments import norm_arguments, supported, translated
-from fusenorm.nn._base import LoadsTransformerEngine, check_size
+from fusenorm.nn._base import LoadsTransformerEngine
 
 __all__ = [
     "LayerNorm",
@@ -109,7 +109,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
     ) -> None:
         super().__init__()
         supported(options, ())
-        check_size("dim", dim)
+        _checks.size("dim", dim)
         _checks.number("rotary_percent", rotary_percent, at_least=0)
         _checks.number("rotary_base", rotary_base, at_least=1)
         self.seq_len_interpolation_factor = seq_len_interpolation_factor

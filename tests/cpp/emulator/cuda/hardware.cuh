@@ -36,6 +36,10 @@ inline float shuffle_xor(float value, int mask) {
 inline float shuffle_from(float value, int source, int run) {
   return emulator::exchange(value, emulator::lane() / run * run + source);
 }
+inline uint32_t shuffle_from_next(uint32_t value) {
+  const unsigned source = smaller<unsigned>(emulator::lane() + 1, 31);
+  return reinterpret_bits<uint32_t>(emulator::exchange(reinterpret_bits<float>(value), source));
+}
 
 using emulator::sync_block;
 using emulator::sync_cluster;
@@ -71,6 +75,15 @@ inline void store_8_bytes(char* address, const uint32_t* words) {
 }
 // Reads, so that a sanitizer sees a prefetch that leaves its buffer.
 inline void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
+
+template <class Pointer>
+Pointer opaque(Pointer address) {
+  return address;
+}
+
+inline uint32_t funnel_shift(uint32_t low, uint32_t high, int shift) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> shift);
+}
 
 inline float select(bool condition, float yes, float no) { return condition ? yes : no; }
 

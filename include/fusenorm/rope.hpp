@@ -1,0 +1,42 @@
+// RMSNorm of each head of q and k, then rotary position embedding, in one kernel.
+#pragma once
+
+#include <fusenorm/context.hpp>
+#include <fusenorm/view.hpp>
+
+namespace fusenorm {
+
+// With n the norm's output in q's dtype, the result is n * cos + rotate(n) * sin.
+struct RopeInputs {
+  ConstView q, k;                // [..., heads, head_dim]; only their head counts may differ
+  ConstView q_weight, k_weight;  // optional; [head_dim]
+  ConstView cos, sin;            // [..., rotary_dim] with q's `...`; strides of 0 broadcast
+  float eps = 1e-6F;
+  float weight_offset = 0.0F;
+  bool round_before_weight = false;
+  bool interleaved = false;  // pairs are columns 2i and 2i + 1, not the two halves
+  bool normalise = true;     // if not, n is the input itself, and there are no weights
+};
+
+// None may overlap an input.
+struct RopeOutputs {
+  View q, k;
+  View q_statistics,
+      k_statistics;  // optional, for the backward pass: dense float32 [..., heads, 1]
+};
+
+// Absent outputs are not computed. The weights' gradients need a workspace for the rows of q or of
+// k, whichever has more.
+struct RopeGradients {
+  ConstView dq_out, dk_out;  // either may be absent, and then the gradients of that side too
+  ConstView q_statistics, k_statistics;
+  View dq, dk;
+  View dq_weight, dk_weight;
+};
+
+void rope_forward(const RopeInputs& inputs, const RopeOutputs& outputs,
+                  const Context& context = {});
+void rope_backward(const RopeInputs& inputs, const RopeGradients& gradients,
+                   const Context& context = {});
+
+}  // namespace fusenorm

@@ -1,0 +1,77 @@
+"""What the benchmarks of whole layers and models share: training steps, timed in turns."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from tqdm import tqdm
+
+Results = dict[str, dict[str, float | None]]  # by contender, then by column
+GIB = 2**30
+
+
+class Training:
+    """A module's forward and backward pass on one input."""
+
+    def __init__(
+        self, module: Module, forward: Callable[[Tensor], Tensor], x: Tensor, dy: Tensor
+    ) -> None:
+        self.module, self.forward, self.x, self.dy = module, forward, x, dy
+
+    def __call__(self) -> tuple[Tensor, Tensor]:
+        y = self.forward(self.x)
+        dx, *_ = torch.autograd.grad(y, [self.x, *self.module.parameters()], self.dy)
+        return y.detach(), dx
+
+    def kept_gib(self) -> float | None:
+        """What the forward pass leaves allocated for backward, besides its result."""
+        if not self.x.is_cuda:
+            return None
+        before = torch.cuda.memory_allocated()
+        y = self.forward(self.x)
+        return (torch.cuda.memory_allocated() - before - y.nbytes) / GIB
+
+    def peak_gib(self) -> float | None:
+        """The most that a step allocates, and its parameters."""
+        if not self.x.is_cuda:
+            return None
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        self()
+        weights = sum(parameter.nbytes for parameter in self.module.parameters())
+        return (torch.cuda.max_memory_allocated() - before + weights) / GIB
+
+
+def check(steps: Mapping[str, Training], allowed: float) -> None:
+    """Raise ValueError unless each step's result and input gradient are near the first one's."""
+    expected = None
+    for name, step in tqdm(steps.items(), "checking", leave=False, disable=None):
+        results = [tensor.float() for tensor in step()]
+        expected = expected or results
+        error = max(
+            float((got - wanted).norm() / wanted.norm())
+            for got, wanted in zip(results, expected, strict=True)
+        )
+        if not error <= allowed:
+            raise ValueError(f"{name} has a relative error of {error:.2g}")
+
+
+def milliseconds(
+    steps: Mapping[str, Callable[[], Any]], device: torch.device, calls: int
+) -> dict[str, float]:
+    """Median wall times. Contenders take turns, since a GPU's clock follows its temperature."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in tqdm(range(5), "timing", leave=False, disable=None):
+        for name, step in steps.items():
+            step()
+            torch.get_device_module(device).synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                step()
+            torch.get_device_module(device).synchronize()
+            times[name].append((time.perf_counter() - start) * 1e3 / calls)
+    return {name: statistics.median(values) for name, values in times.items()}

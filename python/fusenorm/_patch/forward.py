@@ -1,0 +1,91 @@
+"""How a module gets another `forward`.
+
+It is an attribute of that one instance, so the class, the parameters and the hooks are untouched,
+and `deepcopy` binds the copy's to the copy.
+"""
+
+import abc
+import inspect
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fusenorm import _torch
+
+Match = TypeVar("Match")
+
+
+class Patch(abc.ABC, Generic[Match]):
+    """A fused `forward`. `match` is what the probe found, and prints as a line of the report."""
+
+    def __init__(self, module: Module, match: Match) -> None:
+        self.module: Any = module
+        self.match = match
+        self.names = parameter_names(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) <= len(self.names):
+            named = dict(zip(self.names, args, strict=False))
+            result = self.fused({**named, **kwargs})
+            if result is not None:
+                return result
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    @abc.abstractmethod
+    def fused(self, arguments: dict[str, Any]) -> Any:
+        """The result; or None, with nothing run, for a call that the match does not cover."""
+
+
+def parameters(module: Module) -> list[inspect.Parameter]:
+    """Those of `forward` that have a place and a name, without `self`."""
+    try:
+        found = list(inspect.signature(type(module).forward).parameters.values())
+    except (AttributeError, TypeError, ValueError):  # TorchScript's have no signature
+        return []
+    return [p for p in found[1:] if p.kind == p.POSITIONAL_OR_KEYWORD]
+
+
+def parameter_names(module: Module) -> tuple[str, ...]:
+    return tuple(parameter.name for parameter in parameters(module))
+
+
+def _slot(module: Module) -> str:
+    """Accelerate's device hooks wrap `forward`, and keep the real one under another name."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def installed(module: Module) -> Patch[Any] | None:
+    found = vars(module).get(_slot(module))
+    return found if isinstance(found, Patch) else None
+
+
+def is_replaced(module: Module) -> bool:
+    found = vars(module).get(_slot(module))
+    return found is not None and getattr(found, "__func__", None) is not type(module).forward
+
+
+def install(patch: Patch[Match]) -> Patch[Match]:
+    vars(patch.module)[_slot(patch.module)] = patch
+    return patch
+
+
+def remove(module: Module) -> None:
+    if installed(module) is None:
+        return
+    if _slot(module) == "forward":
+        del vars(module)["forward"]
+    else:
+        vars(module)["_old_forward"] = type(module).forward.__get__(module)
+
+
+def bypassable(module: Any, kind: type[Any]) -> Any:
+    """The module's patch, if it is of this kind and nobody would notice a call being skipped."""
+    found = module.forward
+    return found if isinstance(found, kind) and not _torch.has_hooks(module) else None
+
+
+def projected_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a linear layer answers x."""
+    return torch.get_autocast_dtype(x.device.type) if _torch.is_autocast(x) else x.dtype

@@ -1,0 +1,32 @@
+"""What `patch` returns."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """By module name.
+
+    Attributes:
+        patched: What each patched module now runs.
+        skipped: Why each other candidate was left as it was.
+    """
+
+    patched: dict[str, str]
+    skipped: dict[str, str]
+
+    def __repr__(self) -> str:
+        lines = [f"Patched {len(self.patched)} modules.", *_grouped(self.patched)]
+        if self.skipped:
+            lines += [f"Left {len(self.skipped)} as they were.", *_grouped(self.skipped)]
+        return "\n".join(lines)
+
+
+def _grouped(texts: dict[str, str]) -> list[str]:
+    """One line for the modules that differ only in their layer's number."""
+    counts = Counter((re.sub(r"\b\d+\b", "*", name), text) for name, text in texts.items())
+    return [
+        f"{count:5} x {name or '(the model)'}: {text}" for (name, text), count in counts.items()
+    ]

@@ -1,0 +1,222 @@
+// How a tile moves between memory and registers.
+#pragma once
+
+#include "cuda/tile.cuh"
+
+namespace fusenorm::cuda {
+
+template <class Variant>
+FUSENORM_DEVICE char* row_start(const Extent& extent, const Stream& stream, int64_t row) {
+  if constexpr (Variant::uniform) {
+    const auto index = static_cast<uint32_t>(row);
+    const auto middle_steps = static_cast<int>(extent.inner.divide_short(index));
+    return stream.data + uint64_t{index} * static_cast<uint32_t>(stream.row_stride) +
+           int64_t{middle_steps} * static_cast<int>(stream.middle_carry);
+  } else {
+    return extent.row_start(stream, row);
+  }
+}
+
+// An element at a time, from address(vector, element). Those that the tile does not hold are zero.
+template <class Type, int kVectors, class Address>
+FUSENORM_DEVICE Packed<Type, kVectors> gather(const Tile& tile, Address address) {
+  using Result = Packed<Type, kVectors>;
+  Result packed{};
+  FUSENORM_UNROLL
+  for (int j = 0; j < kVectors; ++j) {
+    FUSENORM_UNROLL
+    for (int i = 0; i < vector_width; ++i) {
+      uint32_t code = 0;
+      const char* source = address(j, i);
+      if (tile.holds(j, i)) code = *reinterpret_cast<const typename Result::Code*>(source);
+      packed.words[j][i / Result::per_word] |= code << (i % Result::per_word * Result::size * 8);
+    }
+  }
+  return packed;
+}
+
+// Elements that the tile does not hold read as zero.
+template <class Variant, class Type, Reuse kReuse = Reuse::once>
+FUSENORM_DEVICE Packed<Type, Variant::vectors> fetch(const char* row, const Stream& stream,
+                                                     const Tile& tile) {
+  using Result = Packed<Type, Variant::vectors>;
+  const int64_t stride = Variant::ragged ? stream.column_stride : Result::size;
+  const char* first = row + tile.column * stride;
+  if constexpr (Variant::ragged) {
+    const char* next = nullptr;
+    return gather<Type, Variant::vectors>(tile, [&](int j, int i) {
+      return next = opaque(i == 0 ? first + j * tile.step * stride : next + stride);
+    });
+  }
+  Result packed{};
+  FUSENORM_UNROLL
+  for (int j = 0; j < Variant::vectors; ++j) {
+    const char* vector = first + j * tile.step * stride;
+    if constexpr (Result::size == 1) {
+      if (tile.holds(j)) {
+        const uint64_t bytes = *reinterpret_cast<const uint64_t*>(vector);
+        packed.words[j][0] = static_cast<uint32_t>(bytes);
+        packed.words[j][1] = static_cast<uint32_t>(bytes >> 32);
+      }
+    } else if constexpr (Result::size == 2) {
+      load_16_bytes<kReuse>(vector, tile.holds(j), packed.words[j]);
+    } else {
+      // The two halves share their 32-byte sectors, so the second should find them in L1.
+      load_16_bytes<Reuse::often>(vector, tile.holds(j), packed.words[j]);
+      load_16_bytes<Reuse::often>(vector + 16, tile.holds(j), packed.words[j] + 4);
+    }
+  }
+  return packed;
+}
+
+template <int kBytes>
+FUSENORM_DEVICE void store_words(char* address, const uint32_t* words) {
+  if constexpr (kBytes == 8) store_8_bytes(address, words);
+  if constexpr (kBytes >= 16) store_16_bytes(address, words);
+  if constexpr (kBytes == 32) store_16_bytes(address + 16, words + 4);
+}
+
+// The words that start `head` bytes into a vector and run on into the next lane's.
+template <int kWords>
+FUSENORM_DEVICE void run_on(const uint32_t (&own)[kWords], int head, uint32_t (&joined)[kWords]) {
+  constexpr int extra = smaller(kWords, 4);
+  uint32_t both[kWords + extra];
+  FUSENORM_UNROLL
+  for (int k = 0; k < kWords + extra; ++k)
+    both[k] = k < kWords ? own[k] : shuffle_from_next(own[k % kWords]);
+  FUSENORM_UNROLL
+  for (int words = extra / 2; words > 0; words /= 2) {
+    FUSENORM_UNROLL
+    for (int k = 0; k + words < kWords + extra; ++k)
+      both[k] = (head & 4 * words) != 0 ? both[k + words] : both[k];
+  }
+  FUSENORM_UNROLL
+  for (int k = 0; k < kWords; ++k) joined[k] = funnel_shift(both[k], both[k + 1], head % 4 * 8);
+}
+
+// Every store crosses to L2 by itself, so eight narrow ones cost eight wide ones. In a dense row, a
+// lane therefore writes the aligned words that start in its vector, and only the ends of a run of
+// lanes go an element at a time. Where a team has several lanes, its whole warp must call this.
+template <class Source>
+FUSENORM_DEVICE void store_ragged(char* vector, int64_t stride, const Tile& tile,
+                                  const Source& packed, int j) {
+  constexpr int bytes = vector_width * Source::size;
+  const int lanes = tile.step / vector_width;
+  int head = 0;  // the elements before the first aligned address
+  bool head_is_written = false, rest_is_written = false;
+  if (stride == Source::size && lanes > 1) {
+    const int lane = thread_x() & (lanes - 1);
+    head = -reinterpret_cast<std::uintptr_t>(vector) % smaller(bytes, 16) / Source::size;
+    head_is_written = lane > 0 && tile.holds(j, head - 1);
+    rest_is_written = (head == 0 || lane + 1 < lanes) && tile.holds(j, head + vector_width - 1);
+    uint32_t joined[Source::words_per_vector];
+    run_on(packed.words[j], head * Source::size, joined);
+    if (rest_is_written) store_words<bytes>(vector + head * Source::size, joined);
+  }
+  FUSENORM_UNROLL
+  for (int i = 0; i < vector_width; ++i) {
+    if (tile.holds(j, i) && !(i < head ? head_is_written : rest_is_written)) {
+      using Code = typename Source::Code;
+      *reinterpret_cast<Code*>(vector) = static_cast<Code>(packed.code(j, i));
+    }
+    vector = opaque(vector + stride);
+  }
+}
+
+template <class Variant, class Type>
+FUSENORM_DEVICE void store_as(const Extent& extent, const Stream& stream, const Tile& tile,
+                              const Values<Variant::vectors>& values) {
+  using Source = Packed<Type, Variant::vectors>;
+  const Source packed = Source::from(values);
+  const int64_t stride = Variant::ragged ? stream.column_stride : Source::size;
+  char* first = row_start<Variant>(extent, stream, tile.row) + tile.column * stride;
+  FUSENORM_UNROLL
+  for (int j = 0; j < Variant::vectors; ++j) {
+    char* vector = first + j * tile.step * stride;
+    if constexpr (Variant::ragged) {
+      store_ragged(vector, stride, tile, packed, j);
+    } else if (tile.holds(j)) {
+      store_words<vector_width * Source::size>(vector, packed.words[j]);
+    }
+  }
+}
+
+// Loads and stores of one tile, in whatever dtype each stream has.
+template <class Variant>
+struct TileAccess {
+  using Floats = Values<Variant::vectors>;
+
+  const Extent& extent;
+  const Tile& tile;
+
+  [[nodiscard]] FUSENORM_DEVICE Floats load(const Stream& stream) const {
+    Floats values;
+    const char* row = row_start<Variant>(extent, stream, tile.row);
+    Variant::with_type(stream.dtype, [&](auto type) {
+      values = fetch<Variant, decltype(type)>(row, stream, tile).unpack();
+    });
+    return values;
+  }
+
+  // Call unpack() on the result once every load is issued. Without a known dtype there is no
+  // packed form to hold, and this waits for the data.
+  [[nodiscard]] FUSENORM_DEVICE auto start_load(const Stream& stream) const {
+    if constexpr (Variant::uniform) {
+      const char* row = row_start<Variant>(extent, stream, tile.row);
+      return fetch<Variant, typename Variant::Type>(row, stream, tile);
+    } else {
+      return load(stream);
+    }
+  }
+
+  // Like start_load; but where that would wait and take the registers, unpack() does the load.
+  [[nodiscard]] FUSENORM_DEVICE auto load_when_unpacked(const Stream& stream) const {
+    struct Deferred {
+      const TileAccess& access;
+      const Stream& stream;
+      [[nodiscard]] FUSENORM_DEVICE Floats unpack() const { return access.load(stream); }
+    };
+    if constexpr (Variant::uniform) {
+      return start_load(stream);
+    } else {
+      return Deferred{*this, stream};
+    }
+  }
+
+  // Hands a weight's values to `use` inside the branch on its dtype, so that they need not all be
+  // in registers at once.
+  template <class Function>
+  FUSENORM_DEVICE void with_weight(const Stream& stream, Function use) const {
+    with_shared_row(stream.data, stream, use);
+  }
+
+  // The same for any row that many teams read.
+  template <class Function>
+  FUSENORM_DEVICE void with_shared_row(const char* row, const Stream& stream, Function use) const {
+    Variant::with_weight_type(stream.dtype, [&](auto type) {
+      use(fetch<Variant, decltype(type), Reuse::often>(row, stream, tile).unpack());
+    });
+  }
+
+  FUSENORM_DEVICE void store(const Stream& stream, const Floats& values) const {
+    Variant::with_type(stream.dtype, [&](auto type) {
+      store_as<Variant, decltype(type)>(extent, stream, tile, values);
+    });
+  }
+
+  // Starts an optional stream on its way to L2, at no cost in registers.
+  FUSENORM_DEVICE void prefetch(const Stream& stream) const {
+    if (!stream) return;
+    Variant::with_type(stream.dtype, [&]<class Type>(Type) {
+      const int64_t stride =
+          Variant::ragged ? stream.column_stride : sizeof(typename Type::Storage);
+      const char* first = row_start<Variant>(extent, stream, tile.row) + tile.column * stride;
+      FUSENORM_UNROLL
+      for (int j = 0; j < Variant::vectors; ++j) {
+        if (tile.holds(j)) prefetch_to_l2(first + j * tile.step * stride);
+      }
+    });
+  }
+};
+
+}  // namespace fusenorm::cuda

@@ -1,0 +1,125 @@
+// qk_norm_rope and gated_rms_norm. The Python tests hold the CPU's results against the references.
+#include "arena.hpp"
+
+namespace fusenorm::testing {
+namespace {
+
+// The arena's last leading dimension becomes q's heads, and k has only the first few of them.
+ConstView fewer_heads(ConstView view, int64_t heads) {
+  view.shape[view.rank - 2] = heads;
+  return view;
+}
+
+struct RopeCall {
+  RopeInputs in;
+  RopeOutputs out;
+  int64_t k_heads;
+
+  View like_k(Arena& arena, const std::string& name) const {
+    View view = arena.rows(name, arena.dtype);
+    view.shape[view.rank - 2] = k_heads;
+    return view;
+  }
+};
+
+ConstView table(Arena& arena, const std::string& name, int64_t width) {
+  ConstView view = arena.rows(name, arena.chance(0.3) ? DType::float32 : arena.some_dtype());
+  --view.rank;
+  view.shape[view.rank - 1] = width;
+  view.strides[view.rank - 1] = view.strides[view.rank];
+  if (view.rank > 1 && arena.chance(0.3)) view.strides[0] = 0;
+  return view;
+}
+
+RopeCall random_rope(Arena& arena) {
+  if (arena.chance(0.4)) arena.width = arena.one_of({64, 128, 256});
+  RopeCall call{.in = {.q = arena.rows("q", arena.dtype)}};
+  RopeInputs& in = call.in;
+  call.k_heads = (in.q.shape[in.q.rank - 2] + 2) / 3;
+  in.k = fewer_heads(arena.rows("k", arena.dtype), call.k_heads);
+  const int64_t multiple = arena.one_of({2, 8, 16});
+  const int64_t rotary = arena.width / arena.one_of({1, 1, 2, 3}) / multiple * multiple;
+  in.cos = table(arena, "cos", rotary);
+  in.sin = table(arena, "sin", rotary);
+  in.normalise = arena.chance(0.75);
+  if (in.normalise && arena.chance(0.8)) in.q_weight = arena.columns("q_weight");
+  if (in.normalise && arena.chance(0.8)) in.k_weight = arena.columns("k_weight");
+  in.weight_offset = arena.one_of({0.0F, 1.0F});
+  in.round_before_weight = arena.chance(0.5);
+  in.interleaved = arena.chance(0.3);
+  call.out = {.q = arena.rows("q_out", arena.dtype), .k = call.like_k(arena, "k_out")};
+  if (in.normalise) {
+    call.out.q_statistics = arena.dense_floats("q_statistics", in.q, 1);
+    call.out.k_statistics = arena.dense_floats("k_statistics", in.k, 1);
+  }
+  rope_forward(in, call.out, arena.context());
+  return call;
+}
+
+GatedNormInputs random_gated(Arena& arena, int64_t multiple) {
+  const auto slices = arena.one_of<int64_t>({1, 1, 2, 5});
+  if (slices > 1) arena.width = ((arena.width / slices - 1) / multiple + 1) * multiple;
+  const int64_t group = slices > 1 ? arena.width : 0;
+  arena.width *= slices;
+  GatedNormInputs in{.x = arena.rows("x", arena.dtype),
+                     .gate = arena.rows("gate", arena.some_dtype()),
+                     .group = group};
+  if (arena.chance(0.8)) in.weight = arena.columns("weight");
+  if (arena.width / slices < 8) in.eps = 0.1F;  // or dx is all cancellation
+  in.gate_first = arena.chance(0.5);
+  in.round_before_weight = arena.chance(0.5);
+  return in;
+}
+
+class ModelTest : public OnTarget {};
+FUSENORM_ON_EVERY_TARGET(ModelTest);
+
+TEST_P(ModelTest, RopeIsTheSameEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::exact, 160, [](Arena& arena) { random_rope(arena); });
+}
+
+TEST_P(ModelTest, RopeBackwardAgreesEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::rounded, 120, [](Arena& arena) {
+    const RopeCall call = random_rope(arena);
+    RopeGradients gradients{.dq_out = arena.rows("dq_out", arena.dtype),
+                            .q_statistics = call.out.q_statistics,
+                            .k_statistics = call.out.k_statistics};
+    if (arena.chance(0.8)) gradients.dq = arena.rows("dq", arena.dtype);
+    if (call.in.q_weight.present()) gradients.dq_weight = arena.columns("dq_weight");
+    if (arena.chance(0.8)) {
+      gradients.dk_out = call.like_k(arena, "dk_out");
+      gradients.dk = call.like_k(arena, "dk");
+      if (call.in.k_weight.present()) gradients.dk_weight = arena.columns("dk_weight");
+    }
+    rope_backward(call.in, gradients, arena.context(2));
+  });
+}
+
+TEST_P(ModelTest, GatedNormAgreesEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::rounded, 120, [](Arena& arena) {
+    GatedNormInputs in = random_gated(arena, arena.one_of({1, 8, 8}));
+    // A rounding after the exponential would make a last-place difference into a whole step.
+    in.round_before_weight = in.round_before_weight && !in.gate_first;
+    const View statistics =
+        arena.dense_floats("statistics", in.x, in.group == 0 ? 1 : arena.width / in.group);
+    gated_norm_forward(in, {{arena.rows("y", arena.dtype)}, statistics}, arena.context());
+    GatedNormGradients gradients{.dy = arena.rows("dy", arena.dtype), .statistics = statistics};
+    if (arena.chance(0.9)) gradients.dx = arena.rows("dx", arena.dtype);
+    if (arena.chance(0.9)) gradients.dgate = arena.rows("dgate", in.gate.dtype);
+    if (arena.chance(0.8)) gradients.dweight = arena.columns("dweight");
+    gated_norm_backward(in, gradients, arena.context(1));
+  });
+}
+
+TEST_P(ModelTest, FusingTheCastIntoTheGatedNormChangesNoBit) {
+  expect_fusion_changes_nothing(GetParam(), 80, [](Arena& arena, bool fused) {
+    const GatedNormInputs in = random_gated(arena, 128);
+    Output out{arena.rows("y", arena.dtype), arena.fp8()};
+    while (in.group != 0 && out.fp8.options.group == 0) out.fp8 = arena.fp8();
+    gated_norm_forward(in, {fused ? out : Output{out.plain}}, arena.context());
+    return out;
+  });
+}
+
+}  // namespace
+}  // namespace fusenorm::testing

@@ -1,0 +1,256 @@
+"""`patch` on whole Hugging Face models."""
+
+import copy
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import accelerate.hooks
+import peft
+import pytest
+import torch
+import transformers
+
+import fusenorm
+from small_models import ARCHITECTURES, build, results, tokens
+from support import assert_near, assert_same_bits
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def operations(model, ids):
+    with fusenorm.trace() as calls:
+        model(ids)
+    assert {call.backend for call in calls} <= {ids.device.type}
+    return {call.op for call in calls}
+
+
+@pytest.fixture
+def pair(device):
+    """A stock Qwen3, and a patched copy."""
+    stock = build("qwen3", device)
+    patched = copy.deepcopy(stock)
+    assert not fusenorm.patch(patched).skipped
+    return stock, patched
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_logits_and_gradients_are_kept(device, architecture):
+    stock, ids = build(architecture, device), tokens(device, 33)
+    patched = copy.deepcopy(stock)
+    fusenorm.patch(patched)
+    assert operations(patched, ids) >= ARCHITECTURES[architecture][1]
+    assert_near(results(patched, ids), results(stock, ids), 1e-4)
+
+    stock, patched = stock.bfloat16(), patched.bfloat16()
+    exact = results(copy.deepcopy(stock).double(), ids)
+
+    def errors(model):
+        squares = {
+            key: (value.double() - exact[key]).square().sum()
+            for key, value in results(model, ids).items()
+        }
+        return squares.pop("logits").sqrt(), sum(squares.values()).sqrt()
+
+    assert operations(patched, ids) >= ARCHITECTURES[architecture][1]
+    for ours, theirs in zip(errors(patched), errors(stock), strict=True):
+        assert ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "part", "reason"),
+    [
+        ("granite", {}, "", "differs from Llama's and Gemma's layers in mlp"),
+        (
+            "olmo",
+            {"clip_qkv": 8.0},
+            ".self_attn",
+            "differs from Llama's attention in the attention call",
+        ),
+        ("cohere", {}, ".self_attn", "differs from Llama's attention"),
+        ("ministral3", {}, ".self_attn", "Llama's attention"),
+        ("olmo2", {}, ".self_attn", "q_norm is not a patched norm of one head"),
+        ("llama", {"hidden_act": "relu"}, ".mlp", "with SiLU or GELU"),
+    ],
+)
+def test_look_alikes_are_left_and_the_report_says_why(architecture, settings, part, reason):
+    model = build(architecture, "meta", **settings)
+    report = fusenorm.patch(model)
+    assert reason in report.skipped[f"model.layers.1{part}"]
+    assert "forward" not in vars(model.get_submodule(f"model.layers.1{part}"))
+    assert f"2 x model.layers.*{part}: " in str(report).partition("as they were")[2]
+
+
+def test_patching_twice_unpatching_and_other_models(device):
+    model, other, ids = build("qwen3", device), build("qwen3", device), tokens(device)
+    before, parameters = results(model, ids), dict(model.named_parameters())
+    fields, state = [set(vars(module)) for module in model.modules()], torch.get_rng_state()
+    assert fusenorm.patch(model) == fusenorm.patch(model)
+    assert torch.equal(state, torch.get_rng_state())
+    assert all(p is parameters[name] for name, p in model.named_parameters())
+    assert list(model.state_dict()) == list(other.state_dict())
+    assert not operations(other, ids)
+    fusenorm.unpatch(model)
+    assert [set(vars(module)) for module in model.modules()] == fields
+    assert not operations(model, ids)
+    assert_same_bits(results(model, ids)["logits"], before["logits"])
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
+def test_a_copy_is_patched_and_has_its_own_weights(pair, device, duplicate):
+    stock, patched = pair
+    twin, ids = duplicate(patched), tokens(device)
+    for parameter in patched.parameters():
+        parameter.data.zero_()
+    assert operations(twin, ids) == ARCHITECTURES["qwen3"][1]
+    assert_near(results(twin, ids), results(stock, ids), 1e-4)
+
+
+def test_hooks_see_what_they_saw(pair, device):
+    def seen(model):
+        found = {}
+        for name, module in model.model.layers[0].named_modules():
+            if name != "self_attn":
+                module.register_forward_hook(
+                    lambda _, args, y, name=name: found.update(
+                        {f"{name} in": args[0], f"{name} out": y}
+                    )
+                )
+        output = model(tokens(device), output_hidden_states=True)
+        return found | dict(enumerate(output.hidden_states))
+
+    stock, patched = pair
+    assert_near(seen(patched), seen(stock), 1e-5)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_with_its_cache_and_padding(pair, device, cache):
+    ids = tokens(device)
+    mask = (torch.arange(9) >= torch.tensor([[0], [3]])).to(device)
+    options = {
+        "max_new_tokens": 8,
+        "do_sample": False,
+        "cache_implementation": cache,
+        "disable_compile": True,
+    }
+    stock, patched = (model.generate(ids, attention_mask=mask.long(), **options) for model in pair)
+    assert torch.equal(stock, patched)
+
+
+def test_save_pretrained(pair, tmp_path):
+    stock, patched = pair
+    patched.save_pretrained(tmp_path)
+    assert_same_bits(
+        dict(type(stock).from_pretrained(tmp_path).state_dict()), dict(stock.state_dict())
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(pair, device, reentrant):
+    stock, patched = pair
+    patched.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_near(results(patched, tokens(device)), results(stock, tokens(device)), 1e-4)
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_lora(pair, device, patched_first):
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(
+            model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        )
+
+    stock, patched = pair
+    if not patched_first:
+        fusenorm.unpatch(patched)
+    stock, patched, ids = adapted(stock), adapted(patched), tokens(device)
+    if not patched_first:
+        assert not fusenorm.patch(patched).skipped
+    assert operations(patched, ids) == ARCHITECTURES["qwen3"][1]
+    assert_near(results(patched, ids), results(stock, ids), 1e-4)
+    assert_near(
+        {"merged": patched.merge_and_unload()(ids).logits}, {"merged": stock(ids).logits}, 1e-4
+    )
+
+
+def test_a_model_patched_on_the_meta_device(pair, device):
+    stock, model = pair[0], build("qwen3", "meta")
+    with torch.device("meta"):
+        assert not fusenorm.patch(model).skipped
+    model.to_empty(device=device).load_state_dict(stock.state_dict())
+    model.model.rotary_emb = stock.model.rotary_emb
+    assert operations(model, tokens(device)) == ARCHITECTURES["qwen3"][1]
+    assert_near(results(model, tokens(device)), results(stock, tokens(device)), 1e-4)
+
+
+def test_accelerate_s_device_hooks(pair, device):
+    stock, model = pair[0], copy.deepcopy(pair[0])
+    accelerate.hooks.attach_align_device_hook(model, execution_device=device, offload=True)
+    assert not fusenorm.patch(model).skipped
+    assert operations(model, tokens(device)) == {"rms_norm", "rope", "silu_and_mul"}
+    assert_near({"y": model(tokens(device)).logits}, {"y": stock(tokens(device)).logits}, 1e-5)
+    fusenorm.unpatch(model)
+    assert not operations(model, tokens(device))
+
+
+def test_autocast_keeps_the_stock_dtypes(pair, device):
+    with torch.autocast(device, torch.bfloat16):
+        stock, patched = (model(tokens(device), output_hidden_states=True) for model in pair)
+    got, expected = (
+        dict(enumerate([*y.hidden_states, y.logits, y.past_key_values.layers[0].keys]))
+        for y in (patched, stock)
+    )
+    assert [t.dtype for t in got.values()] == [t.dtype for t in expected.values()]
+    assert_near(got, expected, 3e-2)
+
+
+def test_compiled_whole_with_one_graph_for_all_layers(pair, device):
+    torch.compiler.reset()
+    stock, patched = pair
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._inductor.compile(graph, inputs)
+
+    for layer in patched.model.layers:
+        layer.compile(fullgraph=True, backend=backend)
+    assert_near(results(patched, tokens(device)), results(stock, tokens(device)), 1e-4)
+    (code,) = graphs
+    assert [
+        code.count(f"torch.ops.fusenorm.{name}.") for name in ("norm", "rope", "activation")
+    ] == [2, 1, 1]
+
+
+def test_a_pretrained_model_keeps_its_perplexity_and_its_greedy_output(device):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            PRETRAINED, dtype=torch.float32
+        ).to(device)
+    except OSError as error:
+        pytest.skip(f"{PRETRAINED} cannot be downloaded: {error}")
+    ids = tokenizer(topics["exceptions"], return_tensors="pt").input_ids[:, :256].to(device)
+
+    @torch.no_grad()
+    def behaviour():
+        return model(ids, labels=ids).loss.exp().item(), model.generate(
+            ids[:, :16], max_new_tokens=24, do_sample=False
+        )
+
+    perplexity, continuation = behaviour()
+    assert len(fusenorm.patch(model).patched) == 5 * 30 + 1
+    assert perplexity < 100
+    got = behaviour()
+    assert got[0] == pytest.approx(perplexity, rel=1e-5)
+    assert torch.equal(got[1], continuation)
+
+
+def test_the_survey_of_norm_classes_passes():
+    script = Path(__file__).parents[2] / "scripts/survey_norms.py"
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
