@@ -32,7 +32,8 @@ def tensor(
     if value.dtype not in dtypes:
         expected = " or ".join([str(dtype) for dtype in dict.fromkeys(dtypes)])
         raise TypeError(f"{name}: expected dtype {expected}, got {value.dtype}")
-    if value.layout != torch.strided or value.is_nested:
+    # Dynamo may not read a layout while it traces a backward pass, and refuses sparse ones itself.
+    if value.is_nested or not (_torch.is_dynamo_compiling() or value.layout == torch.strided):
         raise wrong_value(name, "a dense tensor", "a sparse or nested one")
     if shape is None and value.dim() == 0:
         raise wrong_value(name, "at least one dimension", "a scalar")

@@ -8,7 +8,14 @@ from torch.utils import _pytree as pytree
 
 import fusenorm
 from fusenorm import Fp8, Quantized
-from support import OPS, assert_same_bits, is_differentiable, outputs_and_gradients, sample_call
+from support import (
+    OPS,
+    assert_same_bits,
+    is_differentiable,
+    outputs_and_gradients,
+    sample_call,
+    trainable,
+)
 
 
 def bad_calls(device):
@@ -124,7 +131,7 @@ def test_empty_tensors(target, name, rows, width):
     call = sample_call(name, target.device, rows=rows, width=width, gradients=True)
     backend = getattr(fusenorm.ops, name).backends[target.backend or target.device]
     results = outputs_and_gradients(backend.run, call)
-    assert results[0].shape == (*rows, width)
+    assert results[0].shape == (*rows, *([4] if name == "qk_norm_rope" else []), width)
     if is_differentiable(name):
-        for gradient, tensor in zip(results[-len(call) :], call.values(), strict=True):
+        for gradient, tensor in zip(reversed(results), reversed(trainable(call)), strict=False):
             assert torch.equal(gradient, torch.zeros_like(tensor))

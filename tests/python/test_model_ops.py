@@ -98,12 +98,17 @@ def test_results_and_gradients_match_float64(target, name, data):
     ]
     for key in data.draw(st.sets(st.sampled_from(inputs), min_size=1)):
         call[key].requires_grad_()
-    got = outputs_and_gradients(getattr(fusenorm, name), {**call, "backend": target.backend})
-    expected = outputs_and_gradients(getattr(exact, name), exact.widened(call))
-    outputs, step = 2 if name == "qk_norm_rope" else 1, torch.finfo(got[0].dtype).eps
+
+    def joined(module):
+        function = getattr(module, name)
+        return (lambda **c: torch.cat(function(**c), -2)) if name == "qk_norm_rope" else function
+
+    got = outputs_and_gradients(joined(fusenorm), {**call, "backend": target.backend})
+    expected = outputs_and_gradients(joined(exact), exact.widened(call))
+    step = torch.finfo(got[0].dtype).eps
     for index, (value, wanted) in enumerate(zip(got, expected, strict=True)):
         # The norm inside is rounded, once or twice. Only native's gate gradient sees that too.
-        rounded = index < outputs or (target.backend == "native" and name == "gated_rms_norm")
+        rounded = index == 0 or (target.backend == "native" and name == "gated_rms_norm")
         assert_rounded(
             value, wanted.detach(), (1e-5 + 2 * step * rounded) * max(1, wanted.abs().max().item())
         )

@@ -6,6 +6,7 @@ and `deepcopy` binds the copy's to the copy.
 
 import abc
 import inspect
+import types
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -25,7 +26,13 @@ class Patch(abc.ABC, Generic[Match]):
         self.match = match
         self.names = parameter_names(module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __init_subclass__(cls) -> None:
+        # torch.compile keeps only a few variants of one code object, so each kind gets its own.
+        own = types.FunctionType(Patch.forward.__code__.replace(), globals())
+        own.__module__, own.__qualname__ = cls.__module__, f"{cls.__qualname__}.forward"
+        cls.forward = own  # type: ignore[method-assign]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) <= len(self.names):
             named = dict(zip(self.names, args, strict=False))
             result = self.fused({**named, **kwargs})
@@ -57,7 +64,11 @@ def _slot(module: Module) -> str:
 
 
 def installed(module: Module) -> Patch[Any] | None:
-    found = vars(module).get(_slot(module))
+    return _patch_in(vars(module).get(_slot(module)))
+
+
+def _patch_in(forward: object) -> Patch[Any] | None:
+    found = forward.__self__ if isinstance(forward, types.MethodType) else None
     return found if isinstance(found, Patch) else None
 
 
@@ -67,7 +78,8 @@ def is_replaced(module: Module) -> bool:
 
 
 def install(patch: Patch[Match]) -> Patch[Match]:
-    vars(patch.module)[_slot(patch.module)] = patch
+    # A bound method: with any other callable, torch.compile would compile each layer anew.
+    vars(patch.module)[_slot(patch.module)] = patch.forward
     return patch
 
 
@@ -82,7 +94,7 @@ def remove(module: Module) -> None:
 
 def bypassable(module: Any, kind: type[Any]) -> Any:
     """The module's patch, if it is of this kind and nobody would notice a call being skipped."""
-    found = module.forward
+    found = _patch_in(module.forward)
     return found if isinstance(found, kind) and not _torch.has_hooks(module) else None
 
 

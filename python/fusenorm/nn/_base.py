@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fusenorm import _checks, _torch
-from fusenorm.nn import _fp8_gemm
 from fusenorm.nn._norms import Device
 from fusenorm.nn._projection import NormStage, Staged, wanted_cast
 
@@ -49,14 +48,11 @@ def in_compute_dtype(x: Tensor, width: int, weight: Tensor) -> Tensor:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    return _fp8_gemm.pad_tokens(rows) if _fp8_gemm.state.enabled else rows
+    return x.reshape(-1, x.shape[-1])
 
 
 def shaped_like(rows: Tensor, x: Tensor) -> Tensor:
     """The inverse of `as_rows`, for any width."""
-    if _fp8_gemm.state.enabled:
-        rows = rows[: x.numel() // x.shape[-1]]
     return rows.reshape(*x.shape[:-1], rows.shape[-1])
 
 

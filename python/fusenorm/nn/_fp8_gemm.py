@@ -20,7 +20,7 @@ from fusenorm._fp8 import Fp8, Quantized
 from fusenorm._kernels.tiles import TILE
 from fusenorm._layer_ops import quantize_tiles
 
-TOKEN_MULTIPLE = 16  # the GEMM refuses other row counts
+_ROW_MULTIPLE = 16
 ACTIVATIONS = Fp8(TILE, layout="column")
 ACTIVATIONS_AND_PLAIN = Fp8(TILE, layout="column", keep_unquantized=True)
 _GRADIENTS = Fp8(TILE, layout="column", min_amax=1e-30)
@@ -62,10 +62,13 @@ def weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
     return _product(Quantized(a, a_scale.t(), _GRADIENTS), b, b_scale.t(), dy.dtype)
 
 
-def pad_tokens(rows: Tensor) -> Tensor:
-    """Rows of zeros up to a count that the GEMM takes."""
-    missing = -rows.shape[0] % TOKEN_MULTIPLE
-    return pad(rows, (0, 0, 0, missing)) if missing else rows
+def _padded(a: Quantized) -> tuple[Tensor, Tensor]:
+    """Its data and scales, with rows of zeros up to a count that the GEMM takes."""
+    missing = -a.data.shape[0] % _ROW_MULTIPLE
+    if not missing:
+        return a.data, a.scale
+    data = pad(a.data.view(torch.uint8), (0, 0, 0, missing)).view(a.data.dtype)
+    return data, pad(a.scale.t(), (0, missing), value=1.0).contiguous().t()
 
 
 def _by_tiles(a: Quantized, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,7 +82,10 @@ def _by_tiles(a: Quantized, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> T
 def _product(a: Quantized, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
     """`a @ b.T`."""
     if _multiplies_fp8(b.device) and a.data.numel() and b.numel():
-        return torch._scaled_mm(a.data, b.t(), a.scale, b_scale.t(), out_dtype=dtype)
+        data, scale = _padded(a)
+        product = torch._scaled_mm(data, b.t(), scale, b_scale.t(), out_dtype=dtype)
+        # A view could not be changed in place, as a layer's result may be.
+        return product if data is a.data else product[: a.data.shape[0]].clone()
     with torch.autocast(b.device.type, enabled=False):
         return (dequantize(a) @ dequantize(Quantized(b, b_scale, ACTIVATIONS)).t()).to(dtype)
 
