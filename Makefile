@@ -6,9 +6,12 @@ BUILD := build/dev
 JOBS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) : 8 )))
 CXX_FILES = $(shell find include src tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 INSTALL = $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD)
+ACCEPTANCE ?= ../shared/acceptance/run.py
+SECONDS ?= 60
+SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint format test-sanitized test-package test-vllm build clean
+.PHONY: demo test lint format test-acceptance test-gpu test-sanitized test-package test-vllm fuzz wheel build clean
 
 demo: .venv/ready
 	@echo "Building fusenorm. The first time takes a few minutes."
@@ -38,20 +41,42 @@ format: .venv/ready
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# Other projects' suites, where they are present.
+test-acceptance: build
+	$(if $(wildcard $(ACCEPTANCE)),$(BIN)/python $(ACCEPTANCE),@echo "No $(ACCEPTANCE): skipped.")
+
+test-gpu: test test-acceptance
+	scripts/sanitize-gpu $(BUILD)/tests/cpp/fusenorm_tests
+
 # The C++ tests under ASan and UBSan: every instruction set, and the CUDA kernels on the emulator.
 test-sanitized: .venv/ready
 	@scripts/require-package libgtest-dev gtest/gtest.h
 	$(BIN)/cmake -S . -B build/sanitized -G Ninja --log-level=warning -DFUSENORM_CUDA=OFF \
-	  -DFUSENORM_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	  -DFUSENORM_TESTS=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='$(SANITIZE)'
 	$(BIN)/cmake --build build/sanitized --parallel $(JOBS)
-	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir build/sanitized --parallel 2 --output-on-failure
+	FUSENORM_TEST_PERCENT=25 OMP_WAIT_POLICY=passive \
+	  $(BIN)/ctest --test-dir build/sanitized --parallel 2 --output-on-failure
+
+fuzz: .venv/ready
+	@scripts/require-package libgtest-dev gtest/gtest.h
+	@CXX=clang++-19 scripts/require-package 'clang-19 libomp-19-dev' omp.h
+	@CXX=clang++-19 scripts/require-package libclang-rt-19-dev fuzzer/FuzzedDataProvider.h
+	$(BIN)/cmake -S . -B build/fuzz -G Ninja --log-level=warning -DFUSENORM_CUDA=OFF \
+	  -DFUSENORM_TESTS=ON -DFUSENORM_FUZZ=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER=clang++-19 \
+	  -DCMAKE_CXX_FLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link'
+	$(BIN)/cmake --build build/fuzz --parallel $(JOBS) --target fusenorm_fuzz
+	mkdir -p build/fuzz/corpus
+	build/fuzz/tests/cpp/fusenorm_fuzz -max_total_time=$(SECONDS) -max_len=256 -len_control=0 \
+	  -artifact_prefix=build/fuzz/ build/fuzz/corpus
+
+# Code for four generations of GPU, and PTX for later ones.
+wheel: .venv/ready
+	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir dist . -Cbuild-dir=build/release \
+	  -Ccmake.define.FUSENORM_CUDA=ON '-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=80-real;90-real;100;120-real'
 
 # Installs the C++ library, then builds and runs the example against it.
-test-package: .venv/ready
-	$(BIN)/cmake -S . -B build/library -G Ninja --log-level=warning
-	$(BIN)/cmake --build build/library --parallel $(JOBS)
-	$(BIN)/cmake --install build/library --prefix build/installed
+test-package: build
+	$(BIN)/cmake --install $(BUILD) --component library --prefix $(CURDIR)/build/installed
 	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/installed
 	$(BIN)/cmake --build build/example
 	build/example/normalise

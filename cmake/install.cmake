@@ -3,6 +3,7 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/fusenorm)
 configure_file(cmake/fusenormConfig.cmake.in fusenormConfig.cmake @ONLY)
 write_basic_package_version_file(fusenormConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

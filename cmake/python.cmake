@@ -15,7 +15,8 @@ endif()
 
 function(add_binding name library)
   add_library(${name} MODULE ${PROJECT_SOURCE_DIR}/src/python/module.cpp
-                             ${PROJECT_SOURCE_DIR}/src/python/arguments.cpp)
+                             ${PROJECT_SOURCE_DIR}/src/python/arguments.cpp
+                             ${PROJECT_SOURCE_DIR}/src/python/shortcut.cpp)
   set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".abi3.so")
   target_compile_definitions(${name} PRIVATE Py_LIMITED_API=0x030A0000)
   target_include_directories(${name} SYSTEM PRIVATE ${dlpack_include})

@@ -1,5 +1,5 @@
 # The binding, src/python/module.cpp. Integers stand for the enumerations in include/fusenorm.
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -28,6 +28,13 @@ def norm_forward(
     statistics: Tensor | None,
     /,
 ) -> None: ...
+
+# Takes a NormCall. Returns its result, NotImplemented if it needs autograd, or None for the
+# ordinary way.
+def norm_shortcut(*fields: object) -> Any: ...
+
+# None if a call must go through an operator, else whether it needs autograd.
+def plain_and_differentiated(*tensors: Tensor | None) -> bool | None: ...
 def norm_backward(
     kind: int,
     x: Tensor,

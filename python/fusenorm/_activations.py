@@ -4,7 +4,7 @@ from typing import Any, overload
 
 from torch import Tensor
 
-from fusenorm._families.activation import ACTIVATIONS, ActivationCall
+from fusenorm._families.activation import ACTIVATIONS
 from fusenorm._fp8 import Fp8, Quantized
 from fusenorm._native.activation import GELU, GELU_TANH, SILU
 from fusenorm._registry import Op
@@ -49,7 +49,7 @@ def silu_and_mul(
         out: Write the result here and return it. For inference.
         backend: A back end's name. It is an error if that one cannot take the call.
     """
-    call = ActivationCall(x, up, None, SILU, True, limit, quant, out)
+    call = (x, up, None, SILU, True, limit, quant, out)
     return SILU_AND_MUL._dispatch(call, backend)
 
 
@@ -83,7 +83,7 @@ def gelu_and_mul(
     backend: str | None = None,
 ) -> Any:
     """Return `gelu(gate) * up`, in the erf form. The arguments are those of `silu_and_mul`."""
-    call = ActivationCall(x, up, None, GELU, True, limit, quant, out)
+    call = (x, up, None, GELU, True, limit, quant, out)
     return GELU_AND_MUL._dispatch(call, backend)
 
 
@@ -117,7 +117,7 @@ def gelu_tanh_and_mul(
     backend: str | None = None,
 ) -> Any:
     """Return `gelu(gate) * up`, in the tanh form. The arguments are those of `silu_and_mul`."""
-    call = ActivationCall(x, up, None, GELU_TANH, True, limit, quant, out)
+    call = (x, up, None, GELU_TANH, True, limit, quant, out)
     return GELU_TANH_AND_MUL._dispatch(call, backend)
 
 
@@ -148,7 +148,7 @@ def bias_gelu(
     backend: str | None = None,
 ) -> Any:
     """Return `gelu(x + bias)`, in the tanh form. The options are those of `silu_and_mul`."""
-    call = ActivationCall(x, None, bias, GELU_TANH, False, None, quant, out)
+    call = (x, None, bias, GELU_TANH, False, None, quant, out)
     return BIAS_GELU._dispatch(call, backend)
 
 

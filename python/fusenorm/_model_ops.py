@@ -5,10 +5,9 @@ from typing import Any, TypedDict, overload
 from torch import Tensor
 from typing_extensions import Unpack
 
-from fusenorm._families.gated_norm import GatedNorm, GatedNormCall
+from fusenorm._families.gated_norm import GatedNorm
 from fusenorm._families.rope import ROPES
 from fusenorm._fp8 import Fp8, Quantized
-from fusenorm._kernels.rope import RopeCall
 from fusenorm._registry import Op
 
 
@@ -41,8 +40,18 @@ def qk_norm_rope(
         round_before_weight: Round to q's dtype before the weight.
         backend: A back end's name. It is an error if that one cannot take the call.
     """
-    call = RopeCall(
-        q, k, q_weight, k_weight, cos, sin, 1, eps, weight_offset, round_before_weight, interleaved
+    call = (
+        q,
+        k,
+        q_weight,
+        k_weight,
+        cos,
+        sin,
+        1,
+        eps,
+        weight_offset,
+        round_before_weight,
+        interleaved,
     )
     return QK_NORM_ROPE._dispatch(call, backend)  # type: ignore[no-any-return]
 
@@ -95,7 +104,7 @@ def gated_rms_norm(
         gate_first: Return `rms_norm(x * silu(gate))`, as in Mamba2.
         group: Normalise slices of this width, which must divide x's. The weight spans them all.
     """
-    call = GatedNormCall(x, gate, weight, eps, gate_first, group, round_before_weight, quant)
+    call = (x, gate, weight, eps, gate_first, group, round_before_weight, quant)
     return GATED_RMS_NORM._dispatch(call, backend)
 
 

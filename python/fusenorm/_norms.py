@@ -83,9 +83,10 @@ def rms_norm(
         out: Write the result here and return it; may be x. For inference.
         backend: A back end's name. It is an error if that one cannot take the call.
     """
-    call = NormCall(
+    call = (
         x, RMS, False, eps, None, weight, None, variance_size,
         x2, x_scale, weight_offset, round_before_weight, out_scale, out_dtype, quant, out,
+        None, True,
     )  # fmt: skip
     return RMS_NORM._dispatch(call, backend)
 
@@ -132,9 +133,10 @@ def layer_norm(
 
     `bias` is like `weight`. The options are those of `rms_norm`.
     """
-    call = NormCall(
+    call = (
         x, LAYER, False, eps, None, weight, bias, None,
         x2, x_scale, weight_offset, round_before_weight, out_scale, out_dtype, quant, out,
+        None, True,
     )  # fmt: skip
     return LAYER_NORM._dispatch(call, backend)
 
@@ -188,7 +190,7 @@ def add_rms_norm(
         residual_out: Write the new residual here; may be `residual`. For inference.
         round_sum: Normalise the rounded sum, as an unfused add would, or else the float32 one.
     """
-    call = NormCall(
+    call = (
         x, RMS, True, eps, residual, weight, None, None,
         x2, x_scale, weight_offset, round_before_weight, out_scale, out_dtype, quant, out,
         residual_out, round_sum,
@@ -240,7 +242,7 @@ def add_layer_norm(
     backend: str | None = None,
 ) -> tuple[Any, Tensor]:
     """Return `layer_norm(x + residual)` and the new residual. See `add_rms_norm` for options."""
-    call = NormCall(
+    call = (
         x, LAYER, True, eps, residual, weight, bias, None,
         x2, x_scale, weight_offset, round_before_weight, out_scale, out_dtype, quant, out,
         residual_out, round_sum,

@@ -45,6 +45,7 @@ class Op:
             "native": _backends.Native(self, "native"),
         }
         self._family = family
+        self._shortcut = family.shortcut
         self._fixed = fixed
         parameters = [
             p for p in inspect.signature(function).parameters.values() if p.name != "backend"
@@ -114,7 +115,8 @@ class Op:
 
         return register
 
-    def _dispatch(self, call: Any, backend: str | None) -> Any:
+    def _dispatch(self, fields: tuple[Any, ...], backend: str | None) -> Any:
+        """`fields` are those of the call record, which takes too long to make for a shortcut."""
         eager = not is_dynamo_compiling()
         if (
             eager
@@ -122,11 +124,12 @@ class Op:
             and not (thread.priorities or thread.traces or backend_variable())
         ):
             try:
-                result = self._family.shortcut(call)
+                result = self._shortcut(fields)
             except (TypeError, ValueError, RuntimeError, IndexError, AttributeError, BufferError):
                 result = None  # nothing was written, and the way below finds the cause
             if result is not None:
                 return result
+        call = self._family.record(*fields)
         self._family.check(call)
         chosen = self._choose(call, backend)
         if eager and thread.traces:

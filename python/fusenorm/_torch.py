@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,12 +12,18 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _transforms_are_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
-_jit_is_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
-_is_grad_enabled = torch.is_grad_enabled
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# src/python/shortcut.cpp reads these, and `forward_ad`, `empty_rows` and `mark_written`, by name.
+OBSERVERS = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_torch_function_mode_enabled,
+    _transforms_are_active,
+    torch._C._is_tracing,
+)
+Parameter = torch.nn.Parameter
+is_grad_enabled = torch.is_grad_enabled
+empty_like = torch.empty_like
 
 
 def fixed_when_traced(function: _Function) -> _Function:
@@ -31,13 +37,7 @@ def fixed_when_traced(function: _Function) -> _Function:
 
 def is_observed() -> bool:
     """Whether a tracer, mode or transform needs to see each operator that runs."""
-    return bool(
-        is_dynamo_compiling()
-        or _dispatch_modes()
-        or _function_modes()
-        or _transforms_are_active()
-        or _jit_is_tracing()
-    )
+    return is_dynamo_compiling() or any(observer() for observer in OBSERVERS)
 
 
 def is_transformed() -> bool:
@@ -53,42 +53,19 @@ def in_forward_mode() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds its values. DLPack exports some others without a word."""
     return (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in (Tensor, Parameter)
         and _has_storage(tensor)
         and not (tensor.is_neg() or tensor.is_meta or tensor._is_zerotensor())
     )
 
 
-def plain_and_differentiated(tensors: Iterable[Tensor | None]) -> bool | None:
-    """In eager code: None if a call must go through an operator, else whether it needs autograd.
-
-    This is the hot path, so it repeats `is_observed`, and leaves it to the binding to refuse the
-    tensors that only `is_plain` would notice.
-    """
-    if (
-        _dispatch_modes()
-        or _function_modes()
-        or _transforms_are_active()
-        or _jit_is_tracing()
-        or forward_ad._current_level >= 0
-    ):
-        return None
-    wanted = False
-    for tensor in tensors:
-        if tensor is not None:
-            if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
-                return None
-            wanted = wanted or tensor.requires_grad
-    return wanted and _is_grad_enabled()
-
-
 def empty_rows(rows: Tensor) -> Tensor:
     """For the shortcuts: a dense tensor like `rows`."""
     if rows.is_contiguous():
-        return torch.empty_like(rows)  # a keyword argument would add a third to its cost
+        return empty_like(rows)  # a keyword argument would add a third to its cost
     if rows.stride(-1) != 1:
         raise ValueError("the general route copies such a tensor, for the faster kernel")
-    return torch.empty_like(rows, memory_format=torch.contiguous_format)
+    return empty_like(rows, memory_format=torch.contiguous_format)
 
 
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
@@ -127,3 +104,8 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or everyone._global_backward_hooks
         or everyone._global_backward_pre_hooks
     )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python steps that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]

@@ -1,6 +1,7 @@
 #include "core/operands.hpp"
 
 #include <cmath>
+#include <memory>
 #include <span>
 #include <sstream>
 
@@ -139,7 +140,7 @@ Operands::Operands(const char* name, const ConstView& first) : first_(first) {
 }
 
 void Operands::add(const char* name, const ConstView& view, Use use, Stream* row_stream) {
-  operands_.at(count_++) = {name, view, use, row_stream};
+  std::construct_at(&operands_.at(count_++), Operand{name, view, use, row_stream});
 }
 
 void Operands::add_rows(const char* name, const ConstView& view, Use use, Stream& stream) {

@@ -64,7 +64,10 @@ class Operands {
   ConstView first_;
   int64_t rows_ = 1;
   int64_t width_ = 0;
-  std::array<Operand, 20> operands_{};
+  // Left unset until added: clearing them all would take as long as checking a small call.
+  union {
+    std::array<Operand, 20> operands_;
+  };
   int count_ = 0;
 };
 

@@ -7,7 +7,10 @@ namespace fusenorm::cuda {
 
 template <class Variant>
 FUSENORM_DEVICE char* row_start(const Extent& extent, const Stream& stream, int64_t row) {
-  if constexpr (Variant::uniform) {
+  if constexpr (Variant::usual) {
+    return stream.data +
+           uint64_t{static_cast<uint32_t>(row)} * static_cast<uint32_t>(stream.row_stride);
+  } else if constexpr (Variant::uniform) {
     const auto index = static_cast<uint32_t>(row);
     const auto middle_steps = static_cast<int>(extent.inner.divide_short(index));
     return stream.data + uint64_t{index} * static_cast<uint32_t>(stream.row_stride) +
@@ -36,13 +39,17 @@ FUSENORM_DEVICE Packed<Type, kVectors> gather(const Tile& tile, Address address)
 }
 
 // Elements that the tile does not hold read as zero.
-template <class Variant, class Type, Reuse kReuse = Reuse::once>
+template <class Variant, class Type, Reuse kReuse = Reuse::often>
 FUSENORM_DEVICE Packed<Type, Variant::vectors> fetch(const char* row, const Stream& stream,
                                                      const Tile& tile) {
   using Result = Packed<Type, Variant::vectors>;
   const int64_t stride = Variant::ragged ? stream.column_stride : Result::size;
   const char* first = row + tile.column * stride;
   if constexpr (Variant::ragged) {
+    if (Variant::usual && stride == Result::size) {  // offsets are then constants
+      return gather<Type, Variant::vectors>(
+          tile, [&](int j, int i) { return first + (j * tile.step + i) * Result::size; });
+    }
     const char* next = nullptr;
     return gather<Type, Variant::vectors>(tile, [&](int j, int i) {
       return next = opaque(i == 0 ? first + j * tile.step * stride : next + stride);
@@ -149,11 +156,12 @@ struct TileAccess {
   const Extent& extent;
   const Tile& tile;
 
+  template <Reuse kReuse = Reuse::often>
   [[nodiscard]] FUSENORM_DEVICE Floats load(const Stream& stream) const {
     Floats values;
     const char* row = row_start<Variant>(extent, stream, tile.row);
     Variant::with_type(stream.dtype, [&](auto type) {
-      values = fetch<Variant, decltype(type)>(row, stream, tile).unpack();
+      values = fetch<Variant, decltype(type), kReuse>(row, stream, tile).unpack();
     });
     return values;
   }
@@ -183,18 +191,34 @@ struct TileAccess {
     }
   }
 
-  // Hands a weight's values to `use` inside the branch on its dtype, so that they need not all be
-  // in registers at once.
-  template <class Function>
-  FUSENORM_DEVICE void with_weight(const Stream& stream, Function use) const {
-    with_shared_row(stream.data, stream, use);
+  // start_load for the usual call's weight.
+  [[nodiscard]] FUSENORM_DEVICE auto start_weight(const Stream& stream) const {
+    return fetch<Variant, typename Variant::Type>(stream.data, stream, tile);
   }
 
-  // The same for any row that many teams read.
+  // Replaces each value with function(value, its weight).
   template <class Function>
-  FUSENORM_DEVICE void with_shared_row(const char* row, const Stream& stream, Function use) const {
-    Variant::with_weight_type(stream.dtype, [&](auto type) {
-      use(fetch<Variant, decltype(type), Reuse::often>(row, stream, tile).unpack());
+  FUSENORM_DEVICE void weigh(Floats& values, const Stream& stream, Function function) const {
+    weigh(values, stream.data, stream, function);
+  }
+
+  // The same for any row that many teams read. Four vectors of float32 do not fit the registers
+  // beside the values, and come two at a time.
+  template <class Function>
+  FUSENORM_DEVICE void weigh(Floats& values, const char* row, const Stream& stream,
+                             Function function) const {
+    Variant::with_weight_type(stream.dtype, [&]<class Type>(Type) {
+      constexpr int count = smaller(Variant::vectors, std::is_same_v<Type, Float32> ? 2 : 4);
+      FUSENORM_UNROLL
+      for (int first = 0; first < Variant::vectors; first += count) {
+        using Part = cuda::Variant<void, count, Variant::ragged>;
+        const auto weights = fetch<Part, Type>(row, stream, tile.from(first)).unpack();
+        values.fill([&](int j, int i) {
+          if (j < first || j >= first + count) return values.at[j][i];
+          const float result = function(values.at[j][i], weights.at[j % count][i]);
+          return count < Variant::vectors ? pinned(result) : result;
+        });
+      }
     });
   }
 

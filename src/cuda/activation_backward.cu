@@ -13,7 +13,7 @@ template <class Variant>
 FUSENORM_KERNEL(backward_threads)
 void gated_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
                            FUSENORM_PARAMETER Geometry geometry) {
-  const Team<Variant> team(geometry, problem.extent);
+  const Team<Variant> team(geometry, problem.extent, Place{});
   const Tile tile = team.tile(team.first_row());
   const TileAccess<Variant> access{problem.extent, tile};
   const auto pending_gate = access.start_load(problem.gate);
@@ -40,7 +40,7 @@ FUSENORM_KERNEL(backward_threads)
 void biased_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
                             FUSENORM_PARAMETER Geometry geometry) {
   using Floats = Values<Variant::vectors>;
-  const Team<Variant> team(geometry, problem.extent);
+  const Team<Variant> team(geometry, problem.extent, Walk{}, problem.gate, problem.dy);
   Accumulator<Variant> dbias(problem.sums.bias, problem.sums.pitch, team);
   team.for_each_row([&](int64_t row, int64_t next_row) {
     const Tile tile = team.tile(row);
@@ -49,7 +49,7 @@ void biased_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
     const auto pending_dy = access.start_load(problem.dy);
     team.prefetch(next_row, problem.gate, problem.dy);
     Floats values = pending_x.unpack();
-    if (problem.bias) access.with_weight(problem.bias, [&](const Floats& b) { values.add(b); });
+    if (problem.bias) access.weigh(values, problem.bias, Plus{});
     Activations<Math>::visit(problem.kind, [&](auto function) {
       values.update([&](float x, float dy) { return dy * function(x).slope; }, pending_dy.unpack());
     });

@@ -14,7 +14,8 @@ void activation_forward_kernel(FUSENORM_PARAMETER ActivationForward problem,
                                FUSENORM_PARAMETER Geometry geometry) {
   using Floats = Values<Variant::vectors>;
   using Functions = Activations<Math>;
-  Team<Variant> team(geometry, problem.extent);
+  Team<Variant> team(geometry, problem.extent, Place{}, problem.gate,
+                     kGated ? problem.up : Stream{});
 
   const auto result = load_row(team, team.first_row(), [&](const Tile& tile) {
     const TileAccess<Variant> access{problem.extent, tile};
@@ -38,26 +39,42 @@ void activation_forward_kernel(FUSENORM_PARAMETER ActivationForward problem,
       return values;
     } else {
       Floats values = access.load(problem.gate);
-      if (problem.bias) access.with_weight(problem.bias, [&](const Floats& b) { values.add(b); });
-      if (problem.activated) activate(values);
+      if (problem.bias) access.weigh(values, problem.bias, Plus{});
+      activate(values);
       return values;
     }
   });
   write_row<kQuantized>(problem.sink, team, result);
 }
 
+template <class Variant>
+FUSENORM_KERNEL(Variant::most_threads)
+void quantize_kernel(FUSENORM_PARAMETER ActivationForward problem,
+                     FUSENORM_PARAMETER Geometry geometry) {
+  Team<Variant> team(geometry, problem.extent, Place{}, problem.gate);
+  const auto x = load_row(team, team.first_row(), [&](const Tile& tile) {
+    return TileAccess<Variant>{problem.extent, tile}.load(problem.gate);
+  });
+  quantize_row(problem.sink, team, x);
+}
+
 }  // namespace
 
 void launch_planned(const ActivationForward& problem, const Plan& plan, const DeviceScope& device) {
-  constexpr Family family{.uniform = true, .tuned = true, .streamed = true};
-  with_variant<family>(plan, problem.gate.dtype, [&]<class Variant>(Variant) {
+  const DType dtype = problem.gate.dtype;
+  if (!problem.activated) {
+    constexpr Family family{.uniform = true, .four_vectors = true, .streamed = true};
+    return with_variant<family>(plan, dtype, [&]<class Variant>(Variant) {
+      launch(quantize_kernel<Variant>, plan.shape(), device, problem, plan.geometry);
+    });
+  }
+  with_variant<Family{.uniform = true, .streamed = true}>(plan, dtype, [&]<class Variant>(Variant) {
     with_flag(static_cast<bool>(problem.up), [&]<class Gated>(Gated) {
       with_flag(static_cast<bool>(problem.sink.fp8), [&]<class Quantized>(Quantized) {
         // Only a scale for the whole row makes an activation stream.
         constexpr bool quantized = Quantized::value || Variant::streamed;
-        constexpr bool gated = Gated::value && Variant::vectors < 4;  // never planned with four
-        launch(activation_forward_kernel<Variant, gated, quantized>, plan.shape(), device, problem,
-               plan.geometry);
+        launch(activation_forward_kernel<Variant, Gated::value, quantized>, plan.shape(), device,
+               problem, plan.geometry);
       });
     });
   });

@@ -1,7 +1,7 @@
 // total[column] = the sum of that column of the partial rows, rounded once.
 //
-// A block takes 32 columns. Thread (x, y) adds rows y, y + 32, ... of column x, and the first warp
-// adds those 32 sums pairwise.
+// A block takes 32 columns. Thread (x, y) adds rows y, y + 32, ... of four of them, and the first
+// warp adds each column's 32 sums pairwise.
 #include "cuda/kernels.hpp"
 #include "cuda/team.cuh"
 
@@ -9,39 +9,47 @@ namespace fusenorm::cuda {
 namespace {
 
 constexpr int side = 32;
+constexpr int each = 4;  // columns; partial rows are padded to a multiple of this
 
 struct Square {
   float at[side][side + 1];  // the extra column puts a row's neighbours in different banks
 };
 
-FUSENORM_KERNEL(side* side)
+FUSENORM_KERNEL(side* side / each)
 void column_sums_kernel(FUSENORM_PARAMETER ColumnSums sums, FUSENORM_PARAMETER int64_t width) {
-  wait_for_previous_kernel();
+  let_next_kernel_start();
   const ColumnSum& sum = block_yz() == 0 && sums.weight.total ? sums.weight : sums.bias;
-  const int64_t column = int64_t{block_x()} * side + thread_x();
-  float total = 0;
-  if (column < width) {
-    // Batches of loads in flight together: one covers the usual number of partial rows.
-    constexpr int batch = 9;
-    for (int64_t first = thread_y(); first < sums.partial_rows; first += batch * side) {
-      float terms[batch];
-      FUSENORM_UNROLL
-      for (int i = 0; i < batch; ++i) {
-        const int64_t row = first + i * side;
-        terms[i] = row < sums.partial_rows ? sum.partials[row * sums.pitch + column] : 0.0F;
-      }
-      FUSENORM_UNROLL
-      for (const float term : terms) total += term;
+  const int64_t left = int64_t{block_x()} * side;
+  const float* first = sum.partials + left + thread_x() * each;
+  const int64_t rows = left + thread_x() * each < width ? sums.partial_rows : 0;
+  wait_for_previous_kernel();
+
+  // Batches of loads in flight together: one covers the usual number of partial rows.
+  constexpr int batch = 5;
+  float totals[each] = {};
+  for (int64_t top = thread_y(); top < rows; top += batch * side) {
+    uint32_t terms[batch][each] = {};
+    FUSENORM_UNROLL
+    for (int i = 0; i < batch; ++i) {
+      const int64_t row = top + i * side;
+      const auto* address = reinterpret_cast<const char*>(first + row * sums.pitch);
+      load_16_bytes<Reuse::once>(address, row < rows, terms[i]);
+    }
+    FUSENORM_UNROLL
+    for (int i = 0; i < batch * each; ++i) {
+      totals[i % each] += reinterpret_bits<float>(terms[i / each][i % each]);
     }
   }
   Square& square = shared<Square>();
-  square.at[thread_x()][thread_y()] = total;
+  FUSENORM_UNROLL
+  for (int i = 0; i < each; ++i) square.at[thread_x() * each + i][thread_y()] = totals[i];
   sync_block();
-  if (thread_y() != 0 || column >= width) return;
+  const int thread = thread_y() * (side / each) + thread_x();
+  if (thread >= side || left + thread >= width) return;
 
   using Single = Variant<void, 1, true>;
-  const Values<1> result{{{pairwise<Sum, side>(square.at[thread_x()])}}};
-  const Tile tile{.row = 0, .column = column, .step = 0, .remaining = 1, .last_pass = true};
+  const Values<1> result{{{pairwise<Sum, side>(square.at[thread])}}};
+  const Tile tile{.row = 0, .column = left + thread, .step = 0, .remaining = 1, .last_pass = true};
   TileAccess<Single>{Extent{}, tile}.store(sum.total, result);
 }
 
@@ -50,7 +58,7 @@ void column_sums_kernel(FUSENORM_PARAMETER ColumnSums sums, FUSENORM_PARAMETER i
 void launch_column_sums(const ColumnSums& sums, int64_t width, const DeviceScope& device) {
   const LaunchShape shape{.grid_x = static_cast<unsigned>(divide_up<int64_t>(width, side)),
                           .grid_y = sums.weight.total && sums.bias.total ? 2U : 1U,
-                          .block_x = side,
+                          .block_x = side / each,
                           .block_y = side};
   launch(column_sums_kernel, shape, device, sums, width);
 }

@@ -9,7 +9,7 @@ template <class Variant, class Format>
 FUSENORM_KERNEL(Variant::most_threads)
 void dequantize_kernel(FUSENORM_PARAMETER Dequantize problem,
                        FUSENORM_PARAMETER Geometry geometry) {
-  const Team<Variant> team(geometry, problem.extent);
+  const Team<Variant> team(geometry, problem.extent, Place{});
   const Tile tile = team.tile(team.first_row());
   const char* row = problem.extent.row_start(problem.fp8, tile.row);
   const auto packed = fetch<Variant, Format>(row, problem.fp8, tile);

@@ -23,10 +23,8 @@ FUSENORM_DEVICE unsigned slice_of_block(const Geometry& geometry) {
   return block_yz() % geometry.slices;
 }
 
-template <class Variant>
-FUSENORM_DEVICE Team<Variant> team_of_slice(const GatedNorm& problem, const Geometry& geometry) {
-  return Team<Variant>(geometry, problem.slice, block_yz() / geometry.slices,
-                       slice_of_block(geometry) * problem.slice.width);
+FUSENORM_DEVICE Place place_of_slice(const GatedNorm& problem, const Geometry& geometry) {
+  return {block_yz() / geometry.slices, slice_of_block(geometry) * problem.slice.width};
 }
 
 template <class Variant, bool kQuantized>
@@ -34,7 +32,7 @@ FUSENORM_KERNEL(Variant::most_threads)
 void gated_norm_forward_kernel(FUSENORM_PARAMETER GatedNormForward problem,
                                FUSENORM_PARAMETER Geometry geometry) {
   using Floats = Values<Variant::vectors>;
-  Team<Variant> team = team_of_slice<Variant>(problem, geometry);
+  Team<Variant> team(geometry, problem.slice, place_of_slice(problem, geometry));
   const int64_t row = team.first_row();
   const auto v = load_row(team, row, [&](const Tile& tile) {
     const TileAccess<Variant> access{problem.extent, tile};
@@ -54,7 +52,7 @@ void gated_norm_forward_kernel(FUSENORM_PARAMETER GatedNormForward problem,
     const TileAccess<Variant> access{problem.extent, tile};
     values.scale(r);
     if (problem.round_before_weight) round_to<Variant>(problem.terms.x.dtype, values);
-    load_and_apply_weight(problem, access, values);
+    apply_weight(problem, access, values);
     if (problem.gate_first) return;
     round_to<Variant>(problem.terms.x.dtype, values);
     values.update([](float n, float gate) { return gated(n, gate); }, access.load(problem.gate));
@@ -75,7 +73,7 @@ FUSENORM_DEVICE void store_gradients(const GatedNormBackward& problem, const Til
     state.g.update([](float dv, float value) { return gated(dv, value); }, gate);
   } else {
     dgate.multiply(state.n);
-    load_and_apply_weight(problem, access, dgate);
+    apply_weight(problem, access, dgate);
   }
   dgate.update([](float d, float value) { return sloped(d, value); }, gate);
   if (problem.dgate) access.store(problem.dgate, dgate);
@@ -87,7 +85,7 @@ FUSENORM_KERNEL(backward_threads)
 void gated_norm_backward_kernel(FUSENORM_PARAMETER GatedNormBackward problem,
                                 FUSENORM_PARAMETER Geometry geometry) {
   using State = Factors<Variant::vectors>;
-  Team<Variant> team = team_of_slice<Variant>(problem, geometry);
+  Team<Variant> team(geometry, problem.slice, Walk{place_of_slice(problem, geometry)});
   Accumulator<Variant> dweight(problem.sums.weight, problem.sums.pitch, team);
   team.for_each_row([&](int64_t row, int64_t next_row) {
     const float r = team.has(row) ? *problem.saved_slice(row, slice_of_block(geometry)) : 0.0F;
@@ -108,8 +106,8 @@ void gated_norm_backward_kernel(FUSENORM_PARAMETER GatedNormBackward problem,
       state.g = dy.unpack();
       if (!problem.gate_first) state.g.multiply(factor);
       state.n.scale(r);
-      dweight.add(tile, state.product());
-      load_and_apply_weight(problem, access, state.g);
+      dweight.add(tile, state.g, state.n);
+      apply_weight(problem, access, state.g);
       return state;
     });
     through_norm(factors, problem, false, r).finish([&](const Tile& tile, State& state) {

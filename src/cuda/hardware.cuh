@@ -67,19 +67,6 @@ FUSENORM_DEVICE uint32_t shuffle_from_next(uint32_t value) {
 
 FUSENORM_DEVICE void sync_block() { __syncthreads(); }
 
-// Waits until every block of the cluster has started. It orders no memory.
-FUSENORM_DEVICE void meet_cluster() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;");
-#endif
-}
-
-FUSENORM_DEVICE void sync_cluster() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-#endif
-}
-
 // The block's one shared object of this type, uninitialised.
 template <class Storage>
 FUSENORM_DEVICE Storage& shared() {
@@ -87,18 +74,70 @@ FUSENORM_DEVICE Storage& shared() {
   return storage;
 }
 
-// The same place in the shared memory of another block of the cluster.
-FUSENORM_DEVICE float* in_block(float* local, int rank) {
+// How the blocks of a cluster hand each other one value a round. A cluster barrier would do, but
+// it waits for all of a block's stores to reach L2 and then empties L1.
+struct Mailbox {
+  uint64_t barriers[2];
+  float values[2][8];
+};
+
+FUSENORM_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Every thread of the cluster calls this once, before the first round.
+FUSENORM_DEVICE void open_mailbox(Mailbox& box) {
 #if __CUDA_ARCH__ >= 900
-  return static_cast<float*>(__cluster_map_shared_rank(local, rank));
-#else
-  return local;
+  if (thread_x() < 2) {
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+            shared_address(box.barriers + thread_x()))
+        : "memory");
+  }
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 #endif
+}
+
+// Gives this block's value to all, and returns every block's. Rounds count from 0, and the block
+// must pass a barrier between two of them.
+FUSENORM_DEVICE const float* swap_totals(Mailbox& box, unsigned round, unsigned blocks,
+                                         float value) {
+  float* values = box.values[round & 1];
+#if __CUDA_ARCH__ >= 900
+  const uint32_t barrier = shared_address(box.barriers + (round & 1));
+  if (round == 0) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+  if (thread_x() == 0) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
+                 "r"(4 * blocks)
+                 : "memory");
+  }
+  if (thread_x() < blocks) {
+    asm volatile(
+        "{ .reg .b32 slot, barrier;"
+        "  mapa.shared::cluster.u32 slot, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %3, [barrier]; "
+        "}" ::"r"(shared_address(values + block_x())),
+        "r"(barrier), "r"(thread_x()), "f"(value)
+        : "memory");
+  }
+  uint32_t arrived = 0;
+  while (arrived == 0) {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, "
+        "p; }"
+        : "=r"(arrived)
+        : "r"(barrier), "r"(round >> 1 & 1)
+        : "memory");
+  }
+#endif
+  return values;
 }
 
 // Memory
 
-// Row data is read once, and would only push the weights out of L1.
+// `once` bypasses L1. That helps a backward pass with a third input stream, but costs the forward
+// kernels 2%.
 enum class Reuse { once, often };
 
 // Reads 16 aligned bytes if `wanted`, else leaves `words` alone. A predicate, where a branch would
@@ -140,6 +179,13 @@ FUSENORM_DEVICE Pointer opaque(Pointer address) {
   asm("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
+}
+
+// Keeps the work that gives this value in its branch, where the compiler would merge it with
+// another's and hold both branches' inputs in registers.
+FUSENORM_DEVICE float pinned(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
 }
 
 // The 32 bits of the pair that start at bit `shift`, which is below 32.

@@ -15,45 +15,56 @@ FUSENORM_DEVICE float inverse_root(const Row& row, const NormProblem& problem, f
   return 1.0F / sqrtf(squares / problem.divisor + eps);
 }
 
-template <int kVectors>
-FUSENORM_DEVICE void apply_weight(const NormProblem& problem, const Values<kVectors>& weight,
-                                  Values<kVectors>& values) {
-  values.update([&](float n, float w) { return n * (w + problem.weight_offset); }, weight);
-}
+struct TimesWeight {
+  float offset;
+  FUSENORM_DEVICE float operator()(float n, float weight) const { return n * (weight + offset); }
+};
 
 template <class Access, int kVectors>
-FUSENORM_DEVICE void load_and_apply_weight(const NormProblem& problem, const Access& access,
-                                           Values<kVectors>& values) {
-  if (!problem.weight) return;
-  access.with_weight(problem.weight, [&](const Values<kVectors>& weight) {
-    apply_weight(problem, weight, values);
-  });
+FUSENORM_DEVICE void apply_weight(const NormProblem& problem, const Access& access,
+                                  Values<kVectors>& values) {
+  if (problem.weight) access.weigh(values, problem.weight, TimesWeight{problem.weight_offset});
 }
 
 // In a backward pass: the normalised row, and the gradient that arrives at it.
 template <int kVectors>
 struct Factors {
   Values<kVectors> n, g;
-
-  [[nodiscard]] FUSENORM_DEVICE Values<kVectors> product() const {
-    Values<kVectors> result = g;
-    result.multiply(n);
-    return result;
-  }
 };
+
+// Each vector's share of a dot product. A tile's g is zero past the row's end, so nothing is
+// masked.
+template <int kVectors, class Factor>
+FUSENORM_DEVICE Partials<kVectors> dot(const Values<kVectors>& g, Factor factor) {
+  Partials<kVectors> sums{};
+  FUSENORM_UNROLL
+  for (int j = 0; j < kVectors; ++j) {
+    FUSENORM_UNROLL
+    for (int i = 0; i < vector_width; ++i)
+      sums.at[j] = Math::multiply_add(g.at[j][i], factor(j, i), sums.at[j]);
+  }
+  return sums;
+}
 
 // Replaces g with (g - n * mean(g * n) - mean(g)) * r in a row of Factors. mean(g) is for
 // LayerNorm only.
 template <class Row>
 FUSENORM_DEVICE auto through_norm(const Row& row, const NormProblem& problem, bool centred,
                                   float r) {
-  const float share = 1.0F / problem.divisor;
-  const float along_n = share * row.template reduce<Sum>([](const auto& f) { return f.product(); });
+  const float share = -r * Math::reciprocal(problem.divisor);
+  const float along_n = share * row.template reduce<Sum>([](const auto& f) {
+    return dot(f.g, [&](int j, int i) { return f.n.at[j][i]; });
+  });
   float along_ones = 0;
-  if (centred) along_ones = share * row.template reduce<Sum>([](const auto& f) { return f.g; });
+  if (centred) {
+    along_ones = share * row.template reduce<Sum>(
+                             [](const auto& f) { return dot(f.g, [](int, int) { return 1.0F; }); });
+  }
   return row.then([=](const Tile&, auto& factors) {
     factors.g.update(
-        [&](float g, float n) { return (g - Math::multiply_add(n, along_n, along_ones)) * r; },
+        [&](float g, float n) {
+          return Math::multiply_add(n, along_n, Math::multiply_add(g, r, along_ones));
+        },
         factors.n);
   });
 }

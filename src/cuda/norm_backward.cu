@@ -15,63 +15,73 @@ namespace fusenorm::cuda {
 namespace {
 
 template <class Variant>
-FUSENORM_DEVICE void prefetch_row(const NormBackward& problem, const Team<Variant>& team,
-                                  int64_t row) {
-  team.prefetch(row, problem.terms.x, problem.dy, problem.dnew_residual);
-  if (!Variant::uniform) team.prefetch(row, problem.terms.residual);
-  prefetch_to_l2(problem.saved(row));
-}
-
-template <class Variant>
 FUSENORM_KERNEL(backward_threads)
 void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
                           FUSENORM_PARAMETER Geometry geometry) {
   using Floats = Values<Variant::vectors>;
   using State = Factors<Variant::vectors>;
   const Extent& extent = problem.extent;
-  Team<Variant> team(geometry, extent);
+  const bool centred = Variant::rarely(problem.centred);
+  const auto saved = [&](int64_t row) { return problem.statistics + (centred ? 2 * row : row); };
+  Team<Variant> team(geometry, extent, Walk{}, problem.terms.x, problem.dy, problem.dnew_residual);
   Accumulator<Variant> dweight(problem.sums.weight, problem.sums.pitch, team);
   Accumulator<Variant> dbias(problem.sums.bias, problem.sums.pitch, team);
 
+  // Without dbias, the registers have room for the weight.
+  [[maybe_unused]] Floats weight;
+  if constexpr (Variant::usual) {
+    weight = TileAccess<Variant>{extent, team.columns()}.start_weight(problem.weight).unpack();
+    weight.update([&](float value) { return value + problem.weight_offset; });
+  }
+
   team.for_each_row([&](int64_t row, int64_t next_row) {
     const bool real = team.has(row);
-    const float r = real ? problem.saved(row)[0] : 0.0F;
-    const float mean = real && problem.centred ? problem.saved(row)[1] : 0.0F;
+    const float r = real ? saved(row)[0] : 0.0F;
+    const float mean = real && centred ? saved(row)[1] : 0.0F;
 
     const auto factors = load_row(team, row, [&](const Tile& tile) {
       const TileAccess<Variant> access{extent, tile};
       State state;
       state.n = combine<Variant, false>(problem.terms, access, [&] {
         const auto dy = access.load_when_unpacked(problem.dy);
-        if (!Variant::streamed && team.has(next_row)) prefetch_row(problem, team, next_row);
+        if (!Variant::streamed && team.has(next_row)) {
+          team.prefetch(next_row, problem.terms.x, problem.dy, problem.dnew_residual);
+          if (!Variant::uniform) team.prefetch(next_row, problem.terms.residual);
+          prefetch_to_l2(saved(next_row));
+        }
         state.g = dy.unpack();
       });
-      state.n.update([&](float value) { return (value - mean) * r; });
-      if (problem.out_scale != 1) state.g.scale(problem.out_scale);
-      dweight.add(tile, state.product());
-      dbias.add(tile, state.g);
-      load_and_apply_weight(problem, access, state.g);
+      if (centred) state.n.update([&](float value) { return value - mean; });
+      state.n.scale(r);
+      if (Variant::rarely(problem.out_scale != 1)) state.g.scale(problem.out_scale);
+      dweight.add(tile, state.g, state.n);
+      if constexpr (Variant::usual) {
+        state.g.multiply(weight);
+      } else {
+        dbias.add(tile, state.g);
+        apply_weight(problem, access, state.g);
+      }
       return state;
     });
 
-    through_norm(factors, problem, problem.centred, r).finish([&](const Tile& tile, State& state) {
+    through_norm(factors, problem, centred, r).finish([&](const Tile& tile, State& state) {
       const TileAccess<Variant> access{extent, tile};
       Floats& dv = state.g;
-      if (problem.dnew_residual) dv.add(access.load(problem.dnew_residual));
-      if (problem.dresidual) access.store(problem.dresidual, dv);
-      if (problem.dx_scale != 1) dv.scale(problem.dx_scale);
-      if (problem.dx) access.store(problem.dx, dv);
+      if (problem.dnew_residual) dv.add(access.template load<Reuse::once>(problem.dnew_residual));
+      if (Variant::rarely(static_cast<bool>(problem.dresidual)))
+        access.store(problem.dresidual, dv);
+      if (Variant::rarely(problem.dx_scale != 1)) dv.scale(problem.dx_scale);
+      if (!Variant::rarely(!problem.dx)) access.store(problem.dx, dv);
     });
   });
-  let_next_kernel_start();
   dweight.flush();
-  dbias.flush();
+  if constexpr (!Variant::usual) dbias.flush();
 }
 
 }  // namespace
 
 void launch_planned(const NormBackward& problem, const Plan& plan, const DeviceScope& device) {
-  constexpr Family family{.uniform = true, .streamed = true};
+  constexpr Family family{.uniform = true, .usual = true, .streamed = true};
   with_variant<family>(plan, problem.terms.x.dtype, [&]<class Variant>(Variant) {
     launch(norm_backward_kernel<Variant>, plan.shape(), device, problem, plan.geometry);
   });

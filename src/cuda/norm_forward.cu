@@ -15,18 +15,19 @@ FUSENORM_KERNEL(Variant::most_threads)
 void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
                          FUSENORM_PARAMETER Geometry geometry) {
   using Floats = Values<Variant::vectors>;
-  Team<Variant> team(geometry, problem.extent);
+  // Where the registers have room, the weight is loaded alongside x.
+  constexpr bool weight_first = Variant::usual && Variant::vectors < 4;
+  Team<Variant> team(geometry, problem.extent, Place{}, problem.terms.x,
+                     kResidual ? problem.terms.residual : Stream{},
+                     weight_first ? problem.weight : Stream{});
   const int64_t row = team.first_row();
 
-  // With one vector a thread, latency is all: the weight is loaded alongside x.
-  constexpr bool weight_first = Variant::vectors == 1;
-  [[maybe_unused]] Floats early_weight{};
+  [[maybe_unused]] std::conditional_t<
+      weight_first, Packed<typename Variant::Type, Variant::vectors>, int> early_weight;
   const auto combined = load_row(team, row, [&](const Tile& tile) {
     const TileAccess<Variant> access{problem.extent, tile};
     const Floats sum = combine<Variant, kResidual>(problem.terms, access, [&] {
-      if (weight_first && problem.weight) {
-        access.with_weight(problem.weight, [&](const Floats& weight) { early_weight = weight; });
-      }
+      if constexpr (weight_first) early_weight = access.start_weight(problem.weight);
     });
     if ((kResidual || !Variant::uniform) && problem.new_residual && tile.last_pass) {
       access.store(problem.new_residual, sum);
@@ -36,7 +37,7 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
 
   const auto saves = [&] { return problem.statistics != nullptr && team.leads() && team.has(row); };
   // Four vectors, FP8 and a mean do not fit the registers together, and are never planned.
-  const bool centres = problem.centred && !(kQuantized && Variant::vectors == 4);
+  const bool centres = Variant::rarely(problem.centred) && !(kQuantized && Variant::vectors == 4);
   float mean = 0;
   if (centres) {
     mean = combined.template reduce<Sum>([](const Floats& v) { return v; }) / problem.divisor;
@@ -46,35 +47,41 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
     if (centres) values.update([&](float value) { return value - mean; });
   });
   const float r = inverse_root(centred, problem, problem.eps);
-  if (saves()) problem.saved(row)[0] = r;
+  constexpr bool saves_last = Variant::usual && !kQuantized;  // off the critical path
+  if (!saves_last && saves()) problem.saved(row)[0] = r;
 
   const auto result = centred.then([&](const Tile& tile, Floats& values) {
     const TileAccess<Variant> access{problem.extent, tile};
     values.scale(r);
     if (problem.round_before_weight) round_to<Variant>(problem.terms.x.dtype, values);
-    if (kQuantized && !weight_first && problem.weight && problem.weight_offset == 0) {
+    if constexpr (weight_first) {
+      values.update(TimesWeight{problem.weight_offset}, early_weight.unpack());
+    } else if (kQuantized && !Variant::rarely(!problem.weight || problem.weight_offset != 0)) {
       // With FP8 output, instructions run out before bandwidth does: this saves one an element.
-      access.with_weight(problem.weight, [&](const Floats& weight) { values.multiply(weight); });
-    } else if constexpr (weight_first) {
-      if (problem.weight) apply_weight(problem, early_weight, values);
-    } else {
-      load_and_apply_weight(problem, access, values);
+      access.weigh(values, problem.weight, Times{});
+    } else if (!Variant::rarely(!problem.weight)) {
+      access.weigh(values, problem.weight, TimesWeight{problem.weight_offset});
     }
-    if (problem.bias) access.with_weight(problem.bias, [&](const Floats& b) { values.add(b); });
-    if (problem.out_scale != 1) values.scale(problem.out_scale);
+    if (Variant::rarely(static_cast<bool>(problem.bias)))
+      access.weigh(values, problem.bias, Plus{});
+    if (Variant::rarely(problem.out_scale != 1)) values.scale(problem.out_scale);
   });
   write_row<kQuantized>(problem.sink, team, result);
+  if (saves_last && saves()) problem.statistics[row] = r;
 }
 
 }  // namespace
 
 void launch_planned(const NormForward& problem, const Plan& plan, const DeviceScope& device) {
-  constexpr Family family{.uniform = true, .tuned = true, .streamed = true};
+  constexpr Family family{.uniform = true, .usual = true, .four_vectors = true, .streamed = true};
   with_variant<family>(plan, problem.terms.x.dtype, [&]<class Variant>(Variant) {
     with_flag(static_cast<bool>(problem.terms.residual), [&]<class Residual>(Residual) {
       with_flag(static_cast<bool>(problem.sink.fp8), [&]<class Quantized>(Quantized) {
-        launch(norm_forward_kernel < Variant, Residual::value && Variant::uniform,
-               Quantized::value >, plan.shape(), device, problem, plan.geometry);
+        constexpr bool residual = Residual::value && Variant::uniform;
+        constexpr bool quantized =
+            Quantized::value && !(Variant::usual && Variant::ragged);  // never planned
+        launch(norm_forward_kernel<Variant, residual, quantized>, plan.shape(), device, problem,
+               plan.geometry);
       });
     });
   });

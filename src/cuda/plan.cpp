@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdlib>
 #include <initializer_list>
+#include <utility>
 
 namespace fusenorm::cuda {
 namespace {
@@ -31,90 +32,102 @@ bool has_short_strides(const Stream* stream) {
 
 // `others` are the streams that a uniform kernel takes in more than one dtype: FP8 data, and
 // weights, which it takes in float32 too.
-Access access_for(const Extent& extent, DType dtype, Streams rows, Streams others) {
-  if (extent.width % vector_width != 0 || !std::ranges::all_of(rows, is_vectorisable) ||
-      !std::ranges::all_of(others, is_vectorisable)) {
-    return Access::ragged;
-  }
+bool are_alike(const Extent& extent, DType dtype, Streams rows, Streams others) {
   const auto matches = [&](const Stream* stream) {
     return !*stream || (stream->dtype == dtype && has_short_strides(stream));
   };
   const auto is_taken = [&](const Stream* stream) {
     return matches(stream) || (size_of(stream->dtype) != 2 && has_short_strides(stream));
   };
-  const bool uniform = std::max(extent.rows, extent.width) < short_limit / 2 &&
-                       std::ranges::all_of(rows, matches) && std::ranges::all_of(others, is_taken);
-  return uniform ? Access::uniform : Access::mixed;
+  return std::max(extent.rows, extent.width) < short_limit / 2 &&
+         std::ranges::all_of(rows, matches) && std::ranges::all_of(others, is_taken);
 }
 
-bool is_wide(const Stream& stream) { return stream && stream.dtype == DType::float32; }
+Access access_for(const Extent& extent, DType dtype, Streams rows, Streams others) {
+  if (extent.width % vector_width != 0 || !std::ranges::all_of(rows, is_vectorisable) ||
+      !std::ranges::all_of(others, is_vectorisable)) {
+    return Access::ragged;
+  }
+  return are_alike(extent, dtype, rows, others) ? Access::uniform : Access::mixed;
+}
+
+bool is_wider(const Stream& weight, DType dtype) { return weight && weight.dtype != dtype; }
+
+bool is_usual(const NormProblem& problem, Streams rows, Streams others) {
+  const Terms& terms = problem.terms;
+  return !problem.extent.nested && !problem.centred && problem.weight && !terms.x2 &&
+         terms.x_scale == 1 && problem.out_scale == 1 &&
+         are_alike(problem.extent, terms.x.dtype, rows, others);
+}
+
+bool is_usual(const Sink& sink) {
+  return !sink.fp8 ||
+         (sink.fp8.dtype == DType::float8_e4m3 && !sink.scales.fixed && !sink.scales.per_row);
+}
 
 Access at_most_mixed(Access access) { return std::max(access, Access::mixed); }
 
 // The smallest team that covers a row, with at most `most_warps` in a block.
-Geometry cover(int64_t width, int vectors, int least_lanes, int most_warps, int block_threads) {
+Geometry cover(int64_t width, int vectors, int most_warps, int block_threads) {
   const int64_t threads = divide_up<int64_t>(width, int64_t{vector_width} * vectors);
   const int64_t warps = divide_up<int64_t>(threads, warp_lanes);
   Geometry geometry;
-  geometry.lanes = power_of_two_at_least(
-      std::clamp<int64_t>(threads, std::max(least_lanes, vectors), warp_lanes));
+  geometry.lanes = power_of_two_at_least(std::clamp<int64_t>(threads, vectors, warp_lanes));
   geometry.segments = static_cast<int>(divide_up<int64_t>(warps, most_warps));
   geometry.warps = static_cast<int>(divide_up<int64_t>(warps, geometry.segments));
   geometry.teams = std::max(1, block_threads / (geometry.lanes * geometry.warps));
   return geometry;
 }
 
-// Lets a row that spans several blocks be reduced: by a cluster, or else by one block that walks
-// it. Either way the pieces must be aligned powers of two, as the pairwise sum's are.
-void join_segments(Plan& plan, const Gpu& gpu, int most_warps) {
-  Geometry& geometry = plan.geometry;
-  if (geometry.segments == 1) return;
-  geometry.warps = most_warps;
-  if (gpu.hopper && geometry.segments <= largest_cluster) {
-    geometry.segments = power_of_two_at_least(geometry.segments);
-    geometry.clustered = true;
-    return;
-  }
-  geometry.segments = 1;
-  geometry.warps = most_forward_threads(false, true) / warp_lanes;
+// For a row that is too wide for a cluster, or a card without them: one block walks it.
+void stream(Plan& plan) {
+  plan.geometry.segments = 1;
+  plan.geometry.warps = most_forward_threads(false, true) / warp_lanes;
   plan.streamed = true;
   plan.access = at_most_mixed(plan.access);
   plan.vectors = general_vectors;
 }
 
-// The vectors a thread that a kernel is built for, and that its other inputs leave room for.
-struct Vectors {
-  int least = general_vectors, most = general_vectors;
-};
+// Lets a row that spans several blocks be reduced. The pieces must be aligned powers of two, as the
+// pairwise sum's are.
+void join_segments(Plan& plan, const Gpu& gpu, int most_warps) {
+  Geometry& geometry = plan.geometry;
+  if (geometry.segments == 1) return;
+  if (!gpu.hopper || geometry.segments > largest_cluster) return stream(plan);
+  // With two blocks on an SM, one loads while the other waits for its cluster.
+  const int split = most_warps == warp_lanes && 2 * geometry.segments <= largest_cluster ? 2 : 1;
+  geometry.warps = most_warps / split;
+  geometry.segments = power_of_two_at_least(geometry.segments) * split;
+  geometry.clustered = true;
+}
 
+// `most_vectors` is what the kernel is built for, and what its other inputs leave room for.
 Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& sink, bool reduces,
-                  Vectors vectors, const Gpu& gpu) {
+                  int most_vectors, const Gpu& gpu) {
   const bool scaled = sink.fp8 && !sink.scales.fixed;
   const int64_t row_vectors = divide_up<int64_t>(extent.width, vector_width);
+  const int64_t resident_threads = int64_t{gpu.multiprocessors} * forward_threads;
   reduces = reduces || (scaled && sink.scales.per_row);
-  // A batch that cannot fill the card is bound by latency, and wants the most threads.
-  const bool small = extent.rows * row_vectors <= int64_t{gpu.multiprocessors} * forward_threads;
+  // A batch that cannot fill the card is bound by latency, and wants more threads.
+  const bool small =
+      extent.rows * row_vectors <= resident_threads && row_vectors <= forward_threads;
 
   Plan plan{.access = access == Access::uniform && sink.rounding != dtype ? Access::mixed : access};
-  if (plan.access == Access::uniform) {
-    if (small && (!reduces || row_vectors <= forward_threads)) {
-      plan.vectors = vectors.least;
-    } else if (size_of(dtype) == 2 && row_vectors > 2 * warp_lanes) {
-      plan.vectors = vectors.most;  // 64 bytes in flight a thread; float32 has that with two
-    }
+  if (plan.access == Access::uniform && !small && size_of(dtype) == 2 &&
+      row_vectors > int64_t{2} * warp_lanes) {
+    plan.vectors = most_vectors;  // 64 bytes in flight a thread; float32 has that with two
   }
-  // A group's vectors must lie in neighbouring lanes.
-  const int group_lanes =
-      scaled && !sink.scales.per_row ? (1 << sink.scales.group_shift) / vector_width : 1;
   const int most_warps =
       (reduces ? most_forward_threads(access == Access::ragged, false) : 256) / warp_lanes;
-  plan.geometry = cover(extent.width, plan.vectors, group_lanes, most_warps, small_block);
+  Geometry& geometry = plan.geometry;
+  geometry = cover(extent.width, plan.vectors, most_warps, small_block);
   if (reduces) join_segments(plan, gpu, most_warps);
 
   // The teams past the last row write the scales' padding.
   const int64_t rows = scaled ? sink.scales.padded_rows : extent.rows;
-  plan.geometry.row_blocks = divide_up<int64_t>(rows, plan.geometry.teams);
-  plan.geometry.release_early = plan.geometry.row_blocks < 16;
+  geometry.row_blocks = divide_up<int64_t>(rows, geometry.teams);
+  geometry.first_wave = resident_threads / (int64_t{geometry.lanes} * geometry.warps *
+                                            geometry.teams * geometry.segments);
   return plan;
 }
 
@@ -146,7 +159,7 @@ Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
   const Access access = access_for(problem);
   // Planned as ragged, the general kernels get the smaller blocks that they are built for.
   Plan plan = plan_forward(problem.extent, access == Access::uniform ? access : Access::ragged,
-                           dtype, {.rounding = dtype}, reduces, {}, gpu);
+                           dtype, {.rounding = dtype}, reduces, general_vectors, gpu);
   plan.access = plan.streamed ? at_most_mixed(access) : access;
   plan.geometry.row_blocks = 0;
   for (const RopeSide& side : problem.sides) {
@@ -168,9 +181,19 @@ Plan in_slices(Plan plan, const GatedNorm& problem) {
   return plan;
 }
 
+// Gradients need not be summed pairwise, so a cluster's blocks may have any number of warps.
 Plan plan_summing(const Extent& extent, Access access, const Gpu& gpu) {
   Plan plan{.geometry = summing_geometry(extent.rows, extent.width), .access = access};
-  join_segments(plan, gpu, backward_threads / warp_lanes);
+  Geometry& geometry = plan.geometry;
+  geometry.first_wave = geometry.row_blocks;
+  if (geometry.segments == 1) return plan;
+  if (gpu.hopper && geometry.segments <= largest_cluster) {
+    geometry.clustered = true;
+  } else if (int64_t{geometry.warps} * geometry.segments * warp_lanes <= backward_threads) {
+    geometry.warps *= std::exchange(geometry.segments, 1);
+  } else {
+    stream(plan);
+  }
   return plan;
 }
 
@@ -191,32 +214,50 @@ LaunchShape Plan::shape() const {
 
 Geometry summing_geometry(int64_t rows, int64_t width) {
   // One full wave of an H100. The count is the same on every card, since it sets the bits.
-  constexpr int64_t multiprocessors = 132;
-  Geometry geometry = cover(width, general_vectors, 1, backward_threads / warp_lanes, 256);
-  const int resident = backward_threads / (geometry.lanes * geometry.warps * geometry.teams);
-  geometry.row_blocks =
-      std::min(divide_up<int64_t>(rows, geometry.teams), multiprocessors * resident);
+  constexpr int multiprocessors = 132, resident_warps = backward_threads / warp_lanes;
+  Geometry geometry = cover(width, general_vectors, resident_warps, backward_threads);
+  if (geometry.segments <= largest_cluster) {
+    const int warps = geometry.warps * geometry.segments;
+    geometry.segments = power_of_two_at_least(geometry.segments);
+    // One block of 9 or 10 warps would leave an SM half empty. Three blocks of 5 fill it.
+    const int each = divide_up(warps, geometry.segments);
+    if ((each == 9 || each == 10) && geometry.segments < largest_cluster) geometry.segments *= 2;
+    geometry.warps = divide_up(warps, geometry.segments);
+  }
+  const int blocks = multiprocessors * (resident_warps * warp_lanes /
+                                        (geometry.lanes * geometry.warps * geometry.teams));
+  const int wave = blocks / (geometry.segments <= 4 ? geometry.segments : 2);
+  geometry.row_blocks = std::min<int64_t>(divide_up<int64_t>(rows, geometry.teams), wave);
   return geometry;
 }
 
 Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
-  const Access access = access_for(problem.extent, x.dtype,
-                                   {&x, &x2, &residual, &problem.new_residual, &problem.sink.plain},
-                                   {&problem.weight, &problem.bias, &problem.sink.fp8});
-  const bool crowded =
-      is_wide(problem.weight) || is_wide(problem.bias) || (problem.centred && problem.sink.fp8);
-  return plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, problem.sink,
-                      true, {1, crowded ? 2 : 4}, gpu);
+  const Sink& sink = problem.sink;
+  const Streams rows{&x, &x2, &residual, &problem.new_residual, &sink.plain};
+  const Streams others{&problem.weight, &problem.bias, &sink.fp8};
+  const Access access = access_for(problem.extent, x.dtype, rows, others);
+  const bool usual = is_usual(problem, rows, others) && is_usual(sink) && !problem.bias &&
+                     sink.rounding == x.dtype &&
+                     (!sink.fp8 || (problem.weight_offset == 0 && access == Access::uniform));
+  const bool wide_weight = is_wider(problem.weight, x.dtype) || is_wider(problem.bias, x.dtype);
+  const bool crowded = (wide_weight && !usual) || (problem.centred && sink.fp8);
+  Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink, true,
+                           crowded ? 2 : 4, gpu);
+  plan.usual = usual && !plan.streamed && (!wide_weight || plan.vectors == 4);
+  return plan;
 }
 
 Plan plan_for(const NormBackward& problem, const Gpu& gpu) {
   const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
-  const Access access = access_for(
-      problem.extent, x.dtype,
-      {&x, &x2, &residual, &problem.dy, &problem.dnew_residual, &problem.dx, &problem.dresidual},
-      {&problem.weight});
-  return plan_summing(problem.extent, residual ? at_most_mixed(access) : access, gpu);
+  const Streams rows{
+      &x, &x2, &residual, &problem.dy, &problem.dnew_residual, &problem.dx, &problem.dresidual};
+  const Access access = access_for(problem.extent, x.dtype, rows, {&problem.weight});
+  Plan plan = plan_summing(problem.extent, residual ? at_most_mixed(access) : access, gpu);
+  plan.usual = is_usual(problem, rows, {}) && !plan.streamed &&
+               !is_wider(problem.weight, x.dtype) && !residual && problem.dx &&
+               problem.dx_scale == 1 && !problem.dresidual && !problem.sums.bias.total;
+  return plan;
 }
 
 Plan plan_for(const RopeForward& problem, const Gpu& gpu) {
@@ -232,8 +273,9 @@ Plan plan_for(const GatedNormForward& problem, const Gpu& gpu) {
   const Stream& x = problem.terms.x;
   const Access access = access_for(problem, {&x, &problem.gate, &problem.sink.plain},
                                    {&problem.weight, &problem.sink.fp8});
-  return in_slices(plan_forward(problem.slice, access, x.dtype, problem.sink, true, {}, gpu),
-                   problem);
+  return in_slices(
+      plan_forward(problem.slice, access, x.dtype, problem.sink, true, general_vectors, gpu),
+      problem);
 }
 
 Plan plan_for(const GatedNormBackward& problem, const Gpu& gpu) {
@@ -250,8 +292,8 @@ Plan plan_for(const ActivationForward& problem, const Gpu& gpu) {
   const Access access =
       access_for(problem.extent, dtype, {&problem.gate, &problem.up, &problem.sink.plain},
                  {&problem.bias, &problem.sink.fp8});
-  return plan_forward(problem.extent, access, dtype, problem.sink, false,
-                      {1, problem.up || is_wide(problem.bias) ? 2 : 4}, gpu);
+  return plan_forward(problem.extent, access, dtype, problem.sink, false, problem.activated ? 2 : 4,
+                      gpu);
 }
 
 Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
@@ -263,7 +305,7 @@ Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
   if (problem.sums.bias.total) {
     plan.geometry = summing_geometry(extent.rows, extent.width);
   } else {
-    plan.geometry = cover(extent.width, plan.vectors, 1, small_block / warp_lanes, small_block);
+    plan.geometry = cover(extent.width, plan.vectors, small_block / warp_lanes, small_block);
     plan.geometry.row_blocks = divide_up<int64_t>(extent.rows, plan.geometry.teams);
   }
   return plan;
@@ -272,7 +314,8 @@ Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
 Plan plan_for(const Dequantize& problem, const Gpu& gpu) {
   const DType dtype = problem.out.dtype;
   const Access access = access_for(problem.extent, dtype, {&problem.out}, {&problem.fp8});
-  return plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, {}, gpu);
+  return plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, general_vectors,
+                      gpu);
 }
 
 Plan plan_for(const TileCast& problem, const Gpu& /*gpu*/) {

@@ -12,7 +12,8 @@ inline constexpr int forward_threads = 1024;  // the largest block, at 64 regist
 inline constexpr int backward_threads = 512;  // at 128: the sums over rows live in registers
 inline constexpr int tile_threads = 256;      // 8 by 8 elements each
 inline constexpr int largest_cluster = 8;
-inline constexpr int general_vectors = 2;  // vectors a thread, in all but the tuned forward kernels
+inline constexpr int general_vectors =
+    2;  // vectors a thread, in all but the forward kernels for wide 16-bit rows
 
 // Element-wise addresses and repeated passes do not fit in 64 registers.
 FUSENORM_INLINE constexpr int most_forward_threads(bool ragged, bool streamed) {
@@ -26,14 +27,14 @@ FUSENORM_INLINE constexpr int most_rope_threads(bool uniform) {
 // A team of lanes * warps * segments threads shares a row. A warp holds an aligned run of
 // `vectors * lanes` vectors, of which lane l has l, l + lanes, and so on.
 struct Geometry {
-  int lanes = warp_lanes;  // a power of two, at least `vectors`; 32 if warps > 1 or vectors is 4
-  int warps = 1;           // of one block; a power of two if clustered or streamed
-  int segments = 1;        // blocks
-  int teams = 1;           // rows that a block works on at once
-  int64_t row_blocks = 1;  // blocks along the rows; too few to cover them, and each one loops
-  unsigned slices = 1;     // parts of a row that are normalised apart, each by blocks of its own
-  bool clustered = false;  // the segments can reduce together
-  bool release_early = false;
+  int lanes = warp_lanes;   // a power of two, at least `vectors`; 32 if warps > 1 or vectors is 4
+  int warps = 1;            // of one block; a power of two if clustered or streamed
+  int segments = 1;         // blocks
+  int teams = 1;            // rows that a block works on at once
+  int64_t row_blocks = 1;   // blocks along the rows; too few to cover them, and each one loops
+  unsigned slices = 1;      // parts of a row that are normalised apart, each by blocks of its own
+  bool clustered = false;   // the segments can reduce together
+  unsigned first_wave = 0;  // row blocks that may start before the kernel before has finished
 };
 
 enum class Access : uint8_t {
@@ -46,6 +47,9 @@ struct Plan {
   Geometry geometry;
   Access access = Access::ragged;
   int vectors = general_vectors;
+  // An RMSNorm in one dtype, with one row stride, a weight and no rarer option. Testing for
+  // those options at run time takes more instructions than a thread's arithmetic does.
+  bool usual = false;
   bool streamed = false;  // the row does not fit its team's registers: each pass reads it again
 
   [[nodiscard]] LaunchShape shape() const;

@@ -40,8 +40,8 @@ struct PartnerAccess {
   }
 
   template <class Function>
-  FUSENORM_DEVICE void with_weight(const Stream& stream, Function use) const {
-    use(load(stream));
+  FUSENORM_DEVICE void weigh(Floats& values, const Stream& stream, Function function) const {
+    values.update(function, load(stream));
   }
 };
 
@@ -58,8 +58,7 @@ class Rotation {
 
   [[nodiscard]] FUSENORM_DEVICE Floats times(Floats values, const Stream& table) const {
     const char* row = side_.extent.row_start(table, rotated_.row);
-    TileAccess<Variant>{side_.extent, rotated_}.with_shared_row(
-        row, table, [&](const Floats& factors) { values.multiply(factors); });
+    TileAccess<Variant>{side_.extent, rotated_}.weigh(values, row, table, Times{});
     return values;
   }
 
@@ -70,17 +69,17 @@ class Rotation {
     const int64_t half = problem_.rotary_width / 2;
     Floats result;
     if (problem_.interleaved) {
-      fill(result,
-           [&](int j, int i) { return i % 2 == 0 ? -values.at[j][i ^ 1] : values.at[j][i ^ 1]; });
+      result.fill(
+          [&](int j, int i) { return i % 2 == 0 ? -values.at[j][i ^ 1] : values.at[j][i ^ 1]; });
     } else if (half ==
                rotated_.step) {  // the usual head sizes: a thread's two vectors are partners
-      fill(result, [&](int j, int i) { return j == 0 ? -values.at[1][i] : values.at[0][i]; });
+      result.fill([&](int j, int i) { return j == 0 ? -values.at[1][i] : values.at[0][i]; });
     } else if constexpr (Variant::uniform) {
       result = from_other_lanes(values);
     } else {
       const PartnerAccess<Variant> access{side_.extent, rotated_, half};
       const Floats partners = compute(access);
-      fill(result, [&](int j, int i) {
+      result.fill([&](int j, int i) {
         return access.leads(j, i) ? -partners.at[j][i] : partners.at[j][i];
       });
     }
@@ -90,7 +89,7 @@ class Rotation {
   // values * cos + sign * crossed in the rotated columns; the others stay as they are.
   FUSENORM_DEVICE void mix(Floats& values, float sign, const Floats& crossed) const {
     const Floats straight = times(values, side_.cos);
-    fill(values, [&](int j, int i) {
+    values.fill([&](int j, int i) {
       return rotated_.holds(j, Variant::ragged ? i : 0)
                  ? straight.at[j][i] + sign * crossed.at[j][i]
                  : values.at[j][i];
@@ -101,7 +100,7 @@ class Rotation {
   [[nodiscard]] FUSENORM_DEVICE Floats from_other_lanes(const Floats& values) const {
     const int half = static_cast<int>(problem_.rotary_width / 2), step = rotated_.step;
     Floats result;
-    fill(result, [&](int j, int i) {
+    result.fill([&](int j, int i) {
       const int column = static_cast<int>(rotated_.column) + j * step;
       const int partner = column < half ? column + half : column - half;
       const int lane = (partner & (step - 1)) / vector_width;
@@ -110,15 +109,6 @@ class Rotation {
       return (column < half ? -1.0F : 1.0F) * (partner < step ? first : second);
     });
     return result;
-  }
-
-  template <class Function>
-  static FUSENORM_DEVICE void fill(Floats& values, Function function) {
-    FUSENORM_UNROLL
-    for (int j = 0; j < Variant::vectors; ++j) {
-      FUSENORM_UNROLL
-      for (int i = 0; i < vector_width; ++i) values.at[j][i] = function(j, i);
-    }
   }
 
   const RopeProblem& problem_;
@@ -134,7 +124,8 @@ void rope_forward_kernel(FUSENORM_PARAMETER RopeForward problem,
   using Floats = Values<Variant::vectors>;
   const bool keys = block_yz() >= q_blocks;
   const RopeSide& side = problem.sides[keys ? 1 : 0];
-  Team<Variant> team(geometry, side.extent, block_yz() - (keys ? q_blocks : 0));
+  Team<Variant> team(geometry, side.extent, Place{block_yz() - (keys ? q_blocks : 0)},
+                     side.terms.x);
   const int64_t row = team.first_row();
   const auto x = load_row(team, row, [&](const Tile& tile) {
     return TileAccess<Variant>{side.extent, tile}.load(side.terms.x);
@@ -147,7 +138,7 @@ void rope_forward_kernel(FUSENORM_PARAMETER RopeForward problem,
     if (!problem.normalised) return values;
     values.scale(r);
     if (problem.round_before_weight) round_to<Variant>(side.terms.x.dtype, values);
-    load_and_apply_weight(side, access, values);
+    apply_weight(side, access, values);
     round_to<Variant>(side.terms.x.dtype, values);
     return values;
   };
@@ -181,9 +172,8 @@ FUSENORM_DEVICE Values<Variant::vectors> before_rotation(const RopeBackward& pro
 
 template <class Variant>
 FUSENORM_DEVICE void side_backward(const RopeBackward& problem, const RopeSide& side,
-                                   const Geometry& geometry) {
+                                   Team<Variant>& team) {
   using State = Factors<Variant::vectors>;
-  Team<Variant> team(geometry, side.extent);
   Accumulator<Variant> dweight(side.dweight, problem.sums.pitch, team);
   team.for_each_row([&](int64_t row, int64_t next_row) {
     const float r = team.has(row) ? side.statistics[row] : 0.0F;
@@ -199,8 +189,8 @@ FUSENORM_DEVICE void side_backward(const RopeBackward& problem, const RopeSide& 
       state.g = before_rotation<Variant>(problem, side, tile, dy);
       state.n = x.unpack();
       state.n.scale(r);
-      dweight.add(tile, state.product());
-      load_and_apply_weight(side, access, state.g);
+      dweight.add(tile, state.g, state.n);
+      apply_weight(side, access, state.g);
       return state;
     });
     through_norm(factors, side, false, r).finish([&](const Tile& tile, const State& state) {
@@ -208,15 +198,17 @@ FUSENORM_DEVICE void side_backward(const RopeBackward& problem, const RopeSide& 
     });
   });
   dweight.flush();
-  sync_block();  // the next team reuses this one's shared memory
 }
 
 template <class Variant>
 FUSENORM_KERNEL(backward_threads)
 void rope_backward_kernel(FUSENORM_PARAMETER RopeBackward problem,
                           FUSENORM_PARAMETER Geometry geometry) {
-  side_backward<Variant>(problem, problem.sides[0], geometry);
-  side_backward<Variant>(problem, problem.sides[1], geometry);
+  const auto& [q, k] = problem.sides;
+  Team<Variant> q_team(geometry, q.extent, Walk{}, q.terms.x, q.dy);
+  side_backward(problem, q, q_team);
+  Team<Variant> k_team(q_team, k.extent);
+  side_backward(problem, k, k_team);
 }
 
 // Without the norm nothing is summed, and backward has forward's geometry.
@@ -227,7 +219,8 @@ void rotation_backward_kernel(FUSENORM_PARAMETER RopeBackward problem,
                               FUSENORM_PARAMETER unsigned q_blocks) {
   const bool keys = block_yz() >= q_blocks;
   const RopeSide& side = problem.sides[keys ? 1 : 0];
-  const Team<Variant> team(geometry, side.extent, block_yz() - (keys ? q_blocks : 0));
+  const Team<Variant> team(geometry, side.extent, Place{block_yz() - (keys ? q_blocks : 0)},
+                           side.dy);
   const Tile tile = team.tile(team.first_row());
   const TileAccess<Variant> access{side.extent, tile};
   access.store(side.out, before_rotation<Variant>(problem, side, tile, access.start_load(side.dy)));

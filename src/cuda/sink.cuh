@@ -17,9 +17,14 @@ template <class Variant>
 FUSENORM_DEVICE void scale_groups(const Scales& scales, const Team<Variant>& team, const Tile& tile,
                                   Values<Variant::vectors>& values) {
   using Index = typename Variant::Index;
-  const int lanes = (1 << scales.group_shift) / vector_width;
-  const GroupScale mine =
-      choose_scale(reduce_vectors<Largest, Variant>(tile, magnitudes(values), lanes), scales);
+  const int group_lanes = (1 << scales.group_shift) / vector_width;
+  const int lanes = Variant::vectors == 4 ? group_lanes : smaller(group_lanes, team.lanes());
+  float largest =
+      across_lanes<Largest>(within_vectors<Largest, Variant>(tile, magnitudes(values)), lanes);
+  // In a narrow team, one group covers all of a thread's vectors.
+  if (Variant::vectors < 4 && lanes < group_lanes)
+    largest = butterfly<Largest>(largest, Variant::vectors);
+  const GroupScale mine = choose_scale(largest, scales);
   const unsigned place = thread_x() & (lanes - 1);
   const Index group = (static_cast<Index>(tile.column) + place * tile.step) >> scales.group_shift;
   if (place < Variant::vectors &&
@@ -29,9 +34,7 @@ FUSENORM_DEVICE void scale_groups(const Scales& scales, const Team<Variant>& tea
   }
   FUSENORM_UNROLL
   for (int j = 0; j < Variant::vectors; ++j) {
-    const float multiplier = Variant::vectors == 1
-                                 ? mine.multiplier
-                                 : shuffle_from(mine.multiplier, j, Variant::vectors);
+    const float multiplier = shuffle_from(mine.multiplier, j, Variant::vectors);
     FUSENORM_UNROLL
     for (int i = 0; i < vector_width; ++i) values.at[j][i] *= multiplier;
   }
@@ -45,9 +48,10 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
       row.then([&](const Tile&, Floats& values) { round_to<Variant>(sink.rounding, values); });
 
   float row_multiplier = 0;
-  if (scales.fixed) {
+  const bool fixed = Variant::rarely(scales.fixed), per_row = Variant::rarely(scales.per_row);
+  if (fixed) {
     row_multiplier = 1.0F / scales.fixed_scale();
-  } else if (scales.per_row) {
+  } else if (per_row) {
     const GroupScale chosen = choose_scale(
         rounded.template reduce<Largest>([](const Floats& values) { return magnitudes(values); }),
         scales);
@@ -59,18 +63,18 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
 
   rounded.finish([&](const Tile& tile, Floats& values) {
     if (sink.plain) TileAccess<Variant>{team.extent, tile}.store(sink.plain, values);
-    if (scales.fixed) {
+    if (fixed) {
       // The cast would saturate an infinity.
       values.update([&](float value) {
         const bool finite = Math::absolute(value) < reinterpret_bits<float>(infinity_bits);
         return finite ? value * row_multiplier : reinterpret_bits<float>(nan_bits);
       });
-    } else if (scales.per_row) {
+    } else if (per_row) {
       values.scale(row_multiplier);
     } else {
       scale_groups(scales, team, tile, values);
     }
-    if (sink.fp8.dtype == DType::float8_e4m3) {
+    if (Variant::usual || sink.fp8.dtype == DType::float8_e4m3) {
       store_as<Variant, E4M3>(team.extent, sink.fp8, tile, values);
     } else {
       store_as<Variant, E5M2>(team.extent, sink.fp8, tile, values);

@@ -17,7 +17,7 @@ FUSENORM_DEVICE Values<Variant::vectors> combine(const Terms& terms,
     [[maybe_unused]] const auto residual = kResidual ? access.start_load(terms.residual) : x;
     meanwhile();
     // x stays packed across this branch, where two unpacked streams would not fit the registers.
-    if (terms.x_scale != 1) {
+    if (Variant::rarely(terms.x_scale != 1)) {
       sum = x.unpack();
       sum.scale(terms.x_scale);
       x = x.from(sum);

@@ -16,6 +16,18 @@ struct Tile {
   [[nodiscard]] FUSENORM_DEVICE bool holds(int vector, int element = 0) const {
     return vector * step + element < remaining;
   }
+
+  [[nodiscard]] FUSENORM_DEVICE Tile from(int vector) const {
+    return {row, column + vector * step, step, remaining - vector * step, last_pass};
+  }
+};
+
+struct Plus {
+  FUSENORM_DEVICE float operator()(float a, float b) const { return a + b; }
+};
+
+struct Times {
+  FUSENORM_DEVICE float operator()(float a, float b) const { return a * b; }
 };
 
 template <int kVectors>
@@ -32,19 +44,25 @@ struct Values {
     }
   }
 
+  // Sets each value to function(vector, element).
+  template <class Function>
+  FUSENORM_DEVICE void fill(Function function) {
+    FUSENORM_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      FUSENORM_UNROLL
+      for (int i = 0; i < vector_width; ++i) at[j][i] = function(j, i);
+    }
+  }
+
   [[nodiscard]] FUSENORM_DEVICE Values unpack() const { return *this; }
 
   FUSENORM_DEVICE void scale(float factor) {
     update([&](float value) { return value * factor; });
   }
 
-  FUSENORM_DEVICE void multiply(const Values& other) {
-    update([](float value, float factor) { return value * factor; }, other);
-  }
+  FUSENORM_DEVICE void multiply(const Values& other) { update(Times{}, other); }
 
-  FUSENORM_DEVICE void add(const Values& other) {
-    update([](float value, float term) { return value + term; }, other);
-  }
+  FUSENORM_DEVICE void add(const Values& other) { update(Plus{}, other); }
 };
 
 // A tile as it lies in memory. Keeping this apart from Values lets a kernel issue the loads of

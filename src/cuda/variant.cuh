@@ -9,16 +9,22 @@
 namespace fusenorm::cuda {
 
 // `Element` is the type of every row stream, or void where dtypes are read at run time.
-template <class Element, int kVectors, bool kRagged = false, bool kStreamed = false>
+template <class Element, int kVectors, bool kRagged = false, bool kStreamed = false,
+          bool kUsual = false>
 struct Variant {
   static constexpr int vectors = kVectors;
   static constexpr bool uniform = !std::is_void_v<Element>;
   static constexpr bool ragged = kRagged;
   static constexpr bool streamed = kStreamed;
-  static constexpr int most_threads = most_forward_threads(kRagged, kStreamed);
+  static constexpr bool usual = kUsual;  // see Plan
+  static constexpr int most_threads =
+      most_forward_threads(kRagged && (!kUsual || std::is_same_v<Element, Float32>), kStreamed);
   using Type = Element;
   // Uniform variants are bound by instructions as well as bytes, and count in 32 bits.
   using Index = std::conditional_t<uniform, uint32_t, int64_t>;
+
+  // An option that the usual call never has.
+  static FUSENORM_DEVICE bool rarely(bool present) { return !usual && present; }
 
   // Four vectors a thread are for wide rows only, so their offsets are constants.
   static FUSENORM_DEVICE int lanes(const Geometry& geometry) {
@@ -39,10 +45,11 @@ struct Variant {
     }
   }
 
-  // The same for a weight, which may also be float32 wherever the registers have room for that.
+  // The same for a weight, which may also be float32: in the usual call with four vectors, which
+  // has registers to spare, and in any other with two.
   template <class Function>
   static FUSENORM_DEVICE void with_weight_type(DType dtype, Function function) {
-    if constexpr (uniform && kVectors < 4 && !std::is_same_v<Element, Float32>) {
+    if constexpr (uniform && usual == (kVectors == 4) && !std::is_same_v<Element, Float32>) {
       if (dtype == DType::float32) return function(Float32{});
     }
     with_type(dtype, function);
@@ -58,33 +65,36 @@ void with_flag(bool flag, Function function) {
 // Which variants of a kernel exist, besides the mixed and the ragged one.
 struct Family {
   bool uniform = false;
-  bool tuned = false;  // uniform variants with 1 and 4 vectors too
+  bool usual = false;
+  bool four_vectors = false;  // uniform variants with 4 vectors too, for 16-bit types
   bool streamed = false;
 };
 
-template <Family kFamily, class Element, class Function>
-void with_uniform_variant(int vectors, Function function) {
-  if constexpr (kFamily.tuned) {
-    if (vectors == 1) return function(Variant<Element, 1>{});
-    if constexpr (!std::is_same_v<Element, Float32>) {
-      if (vectors == 4) return function(Variant<Element, 4>{});
-    }
+template <Family kFamily, class Element, bool kUsual = kFamily.usual, class Function>
+void with_uniform_variant(const Plan& plan, Function function) {
+  if constexpr (kUsual) {
+    if (!plan.usual) return with_uniform_variant<kFamily, Element, false>(plan, function);
+    if (plan.access == Access::ragged)
+      return function(Variant<Element, general_vectors, true, false, true>{});
   }
-  function(Variant<Element, general_vectors>{});
+  if constexpr (kFamily.four_vectors && !std::is_same_v<Element, Float32>) {
+    if (plan.vectors == 4) return function(Variant<Element, 4, false, false, kUsual>{});
+  }
+  function(Variant<Element, general_vectors, false, false, kUsual>{});
 }
 
 // Calls `function` with the Variant that a plan names.
 template <Family kFamily, class Function>
 void with_variant(const Plan& plan, DType dtype, Function function) {
   if constexpr (kFamily.uniform) {
-    if (plan.access == Access::uniform) {
+    if (plan.access == Access::uniform || plan.usual) {
       if (dtype == DType::bfloat16) {
-        return with_uniform_variant<kFamily, BFloat16>(plan.vectors, function);
+        return with_uniform_variant<kFamily, BFloat16>(plan, function);
       }
       if (dtype == DType::float16) {
-        return with_uniform_variant<kFamily, Float16>(plan.vectors, function);
+        return with_uniform_variant<kFamily, Float16>(plan, function);
       }
-      return with_uniform_variant<kFamily, Float32>(plan.vectors, function);
+      return with_uniform_variant<kFamily, Float32>(plan, function);
     }
   }
   with_flag(plan.access == Access::ragged, [&](auto ragged) {

@@ -13,11 +13,6 @@ const DLPackExchangeAPI* exchange = nullptr;
 PyObject* tensor_type = nullptr;
 PyObject* get_num_threads = nullptr;
 
-PyObject* checked(PyObject* object) {
-  if (object == nullptr) throw PythonError{};
-  return object;
-}
-
 [[noreturn]] void wrong_type(const char* expected) {
   PyErr_Format(PyExc_TypeError, "expected %s", expected);
   throw PythonError{};

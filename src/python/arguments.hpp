@@ -6,11 +6,31 @@
 #include <dlpack/dlpack.h>
 
 #include <fusenorm/fusenorm.hpp>
+#include <span>
 
 namespace fusenorm::python {
 
 // Thrown when a Python exception is already set.
 struct PythonError {};
+
+inline PyObject* checked(PyObject* object) {
+  if (object == nullptr) throw PythonError{};
+  return object;
+}
+
+// Takes over a new reference, or throws if making it failed.
+class Owned {
+ public:
+  explicit Owned(PyObject* object) : object_(checked(object)) {}
+  ~Owned() { Py_DecRef(object_); }
+  Owned(const Owned&) = delete;
+  Owned& operator=(const Owned&) = delete;
+
+  [[nodiscard]] PyObject* get() const { return object_; }
+
+ private:
+  PyObject* object_;
+};
 
 // Finds PyTorch's exchange table. Throws if there is none.
 void connect_to_torch();
@@ -39,6 +59,15 @@ class Arguments {
   // Where the tensors read so far live; with a workspace if the next argument is one.
   Context context() const;
   Context context_with_workspace();
+
+  [[nodiscard]] std::span<PyObject* const> rest() const { return {next_, end_}; }
+
+  // Goes on with other arguments of the same call.
+  Arguments& then(std::span<PyObject* const> items) {
+    next_ = items.data();
+    end_ = next_ + items.size();
+    return *this;
+  }
 
   [[nodiscard]] bool done() const { return next_ == end_; }
 

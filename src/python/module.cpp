@@ -1,11 +1,13 @@
 // The extension module. python/fusenorm/_C.pyi names each function's arguments, which are read
 // here in that order: braced initialisers are evaluated left to right.
 #include <cstdlib>
+#include <cstring>
 #include <vector>
 
 #include "core/overlap.hpp"
 #include "cpu/kernels.hpp"
 #include "python/arguments.hpp"
+#include "python/shortcut.hpp"
 
 namespace fusenorm::python {
 namespace {
@@ -65,6 +67,63 @@ PyObject* call_norm_forward(Arguments& read) {
   const NormOutputs outputs{
       .y = output(read, inputs.x), .new_residual = read.view(), .statistics = read.view()};
   return released(norm_forward, inputs, outputs, read.context());
+}
+
+bool is_dense(const ConstView& view) {
+  int64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; stride *= view.shape[axis--]) {
+    if (view.strides[axis] != stride) return false;
+  }
+  return true;
+}
+
+PyObject* call_norm_shortcut(Arguments& read) {
+  struct NormCall {
+    PyObject *x, *kind, *adds, *eps, *residual, *weight, *bias, *variance_size, *x2, *x_scale,
+        *weight_offset, *round_before_weight, *out_scale, *out_dtype, *quant, *out, *residual_out,
+        *round_sum;
+  } call{};
+  if (read.rest().size_bytes() != sizeof call) throw std::invalid_argument("expected a NormCall");
+  std::memcpy(&call, static_cast<const void*>(read.rest().data()), sizeof call);
+  const bool adds = call.adds == Py_True;
+  if (call.variance_size != Py_None || call.out_dtype != Py_None || call.quant != Py_None ||
+      adds == (call.residual == Py_None)) {
+    return Py_NewRef(Py_None);
+  }
+  const Route route = route_for(std::array{call.x, call.weight, call.residual, call.bias, call.x2,
+                                           call.out, call.residual_out});
+  if (route != Route::direct) {
+    const bool writes = call.out != Py_None || call.residual_out != Py_None;
+    return Py_NewRef(route == Route::autograd && !writes ? Py_NotImplemented : Py_None);
+  }
+
+  const std::array in_order{call.kind,
+                            call.x,
+                            call.x2,
+                            call.residual,
+                            call.weight,
+                            call.bias,
+                            call.eps,
+                            call.x_scale,
+                            call.weight_offset,
+                            call.out_scale,
+                            call.round_before_weight,
+                            call.round_sum};
+  const NormInputs inputs = norm_inputs(read.then(in_order));
+  const Owned y(given_or_empty(call.out, call.x, is_dense(inputs.x)));
+  const Owned sum(given_or_empty(call.residual_out, call.residual, is_dense(inputs.residual)));
+  const std::array results{y.get(), sum.get()};
+  const NormOutputs outputs{.y = {.plain = read.then(results).view(), .dtype = inputs.x.dtype},
+                            .new_residual = read.view()};
+  const Owned nothing(released(norm_forward, inputs, outputs, read.context()));
+  mark_written(call.out, call.residual_out);
+  return adds ? PyTuple_Pack(2, y.get(), sum.get()) : Py_NewRef(y.get());
+}
+
+PyObject* call_plain_and_differentiated(Arguments& read) {
+  const Route route = route_for(read.rest());
+  if (route == Route::through_operator) return Py_NewRef(Py_None);
+  return PyBool_FromLong(static_cast<long>(route == Route::autograd));
 }
 
 PyObject* call_norm_backward(Arguments& read) {
@@ -250,6 +309,8 @@ PyMethodDef method(const char* name) noexcept {
 
 PyObject* create_module() {
   static std::array methods{method<call_norm_forward>("norm_forward"),
+                            method<call_norm_shortcut>("norm_shortcut"),
+                            method<call_plain_and_differentiated>("plain_and_differentiated"),
                             method<call_norm_backward>("norm_backward"),
                             method<call_rope_forward>("rope_forward"),
                             method<call_rope_backward>("rope_backward"),

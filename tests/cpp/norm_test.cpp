@@ -7,6 +7,13 @@ namespace fusenorm::testing {
 namespace {
 
 NormInputs random_inputs(Arena& arena) {
+  if (arena.chance(0.4)) {  // the usual call has kernels of its own
+    arena.reshape(arena.row_count, arena.width);
+    NormInputs in{.x = arena.rows("x", arena.dtype), .weight = arena.columns("weight")};
+    if (arena.chance(0.5)) in.residual = arena.rows("residual", arena.dtype);
+    in.round_before_weight = arena.chance(0.5);
+    return in;
+  }
   NormInputs in{.kind = arena.one_of({Norm::rms, Norm::rms, Norm::layer, Norm::l2}),
                 .x = arena.rows("x", arena.dtype)};
   if (arena.chance(0.2)) {

@@ -1,6 +1,7 @@
 #include "targets.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 
 #include "cpu/kernels.hpp"
@@ -23,8 +24,11 @@ std::vector<Target> targets() {
 }
 
 std::vector<unsigned> Target::seeds(unsigned count) const {
-  // The emulator is slow, so its two cards share the work.
-  std::vector<unsigned> chosen(name == "hopper" ? count / 2 : name == "ampere" ? count / 4 : count);
+  // The emulator is slow, so its two cards share the work. Sanitizers ask for a part of it.
+  const char* variable = std::getenv("FUSENORM_TEST_PERCENT");
+  const unsigned percent = variable == nullptr ? 100 : std::stoul(variable);
+  const unsigned share = name == "hopper" ? count / 2 : name == "ampere" ? count / 4 : count;
+  std::vector<unsigned> chosen(std::max(share * percent / 100, 1U));
   std::iota(chosen.begin(), chosen.end(), name == "ampere" ? count / 2 : 0);
   return chosen;
 }

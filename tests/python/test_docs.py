@@ -1,6 +1,9 @@
 """The Python code in the README and the manual runs as it stands."""
 
 import re
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -27,3 +30,15 @@ def test_example_runs(code, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_cpp_code_is_the_example_s():
+    (code,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/cpp.md").read_text(), re.DOTALL)
+    assert textwrap.indent(code, "  ") in (ROOT / "examples/cpp/normalise.cpp").read_text()
+
+
+def test_the_performance_page_shows_the_stored_results():
+    assert (
+        subprocess.run([sys.executable, ROOT / "scripts/performance_page.py", "--check"]).returncode
+        == 0
+    )

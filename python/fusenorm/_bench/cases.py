@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 _OPERATIONS = ("rms_norm", "layer_norm", "add_rms_norm", "quantize", "silu_and_mul")
-_NAME = re.compile(rf"({'|'.join(_OPERATIONS)})(\+fp8/(32|64|128)|\+backward)?(\+decode|\+call)?")
+_NAME = re.compile(
+    rf"({'|'.join(_OPERATIONS)})(\+fp8/(32|64|128)|\+backward)?(\+decode|\+between|\+call)?"
+)
 
 _GPU_SHAPES = {
     "rms_norm": "524288x128 16384x512 16384x1536 2048x4096 16384x4096 16384x7168 4096x32768 "
@@ -25,6 +27,7 @@ _GPU_SHAPES = {
     "add_rms_norm+backward": "16384x4096",
     "rms_norm+decode": "1x4096 128x4096",
     "add_rms_norm+decode": "1x4096 128x4096 32x7168",
+    "rms_norm+between": "1x4096 128x4096",
     "rms_norm+call": "1x4096",
     "rms_norm+backward+call": "2048x4096",
 }
@@ -34,6 +37,7 @@ _CPU_SHAPES = {
     "add_rms_norm": "8192x4096",
     "add_rms_norm+fp8/128": "8192x4096",
     "silu_and_mul": "4096x16384",
+    "silu_and_mul+backward": "2048x16384",
     "rms_norm+backward": "8192x4096",
     "rms_norm+call": "1x4096",
 }
@@ -57,7 +61,7 @@ class Case:
         if not _NAME.fullmatch(self.name) or (self.operation == "quantize" and not self.group):
             raise ValueError(
                 f"--op: expected one of {', '.join(_OPERATIONS)}, then maybe +fp8/GROUP (which "
-                f"quantize needs) or +backward, then maybe +decode or +call; got {self.name}"
+                f"quantize needs) or +backward, then maybe +decode, +between or +call; got {self.name}"
             )
         multiple = (self.group or 1) * (2 if self.operation == "silu_and_mul" else 1)
         if self.width % multiple:
@@ -78,6 +82,10 @@ class Case:
 
     def has(self, suffix: str) -> bool:
         return suffix in self.name.split("+")
+
+    @property
+    def is_about_latency(self) -> bool:
+        return any(map(self.has, ("decode", "between", "call")))
 
     @property
     def out_width(self) -> int:
@@ -131,6 +139,8 @@ def select(
     if not pairs or not set(names) <= {name for name, _ in pairs}:
         known = ", ".join(standard)
         raise ValueError(f"no standard case matches: give both --op and --shape, or one of {known}")
+    if device.type != "cuda" and any("+between" in name for name in names):
+        raise ValueError("--op: +between needs a GPU")
     return [Case(name, *_parse_shape(shape), dtype) for name, shape in pairs]
 
 

@@ -81,13 +81,17 @@ def _time_cases(
         for case in progress:
             progress.set_description(f"{case.name} {case.shape}")
             rows.append(_time_case(case, peers, device))
-    print(f"{title}, microseconds a call\n\n{report.table(rows)}")
+    print(f"{title}, microseconds a call\n\n{report.table(rows)}\n\n{report.tally(rows)}")
     for row in rows:
         for peer, reason in row.failures.items():
             print(f"{peer} failed on {row.case} {row.rows}x{row.width}: {reason}", file=sys.stderr)
     if arguments.plot:
         report.plot(rows, title, arguments.plot, arguments.sweep)
-    return {"rows": [dataclasses.asdict(row) for row in rows]}
+    results: dict[str, Any] = {"rows": [dataclasses.asdict(row) for row in rows]}
+    if not (arguments.op or arguments.shape or arguments.sweep):
+        results["start-up"] = timing.measure_start_up(device)
+        print(f"\n{report.start_up(results['start-up'])}")
+    return results
 
 
 def _peers(wanted: list[str] | None, device: torch.device) -> dict[str, str]:
@@ -95,7 +99,9 @@ def _peers(wanted: list[str] | None, device: torch.device) -> dict[str, str]:
     for name in wanted or []:
         if name not in installed:
             raise ValueError(f"--peers: {name} is not installed, or does not run on {device}")
-    return installed if wanted is None else {name: installed[name] for name in wanted}
+    return {
+        name: version for name, version in installed.items() if wanted is None or name in wanted
+    }
 
 
 def _check_files(results: Path | None, plot: Path | None) -> None:
@@ -116,6 +122,8 @@ def _time_case(case: cases.Case, peers: list[str], device: torch.device) -> repo
     def time(function: contenders.Function) -> float:
         steps = [timing.step_of(function, one) for one in inputs]
         timing.check(case, steps[0], expected)
+        if case.has("between"):
+            return timing.measure_between_products(steps[0], inputs[0])
         return timing.measure(case, steps, device)
 
     copy = timing.measure_copy(case, len(inputs), device)

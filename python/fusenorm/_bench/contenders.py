@@ -4,6 +4,7 @@ A contender takes a case and returns None if it lacks the operation, or else a f
 case's tensors. That function returns y (for FP8, the data and the scales), then any new residual.
 """
 
+import functools
 import importlib.metadata
 from collections.abc import Callable
 from typing import Any
@@ -107,7 +108,48 @@ def _liger(case: Case) -> Function | None:
             x, residual, w, EPS, 0.0, "llama", False
         ),
     }
+    functions["silu_and_mul"] = ops.LigerFusedGateUpSiLUMulFunction.apply
     return None if case.group else functions.get(case.operation)
+
+
+def _flash_attn(case: Case) -> Function | None:
+    from flash_attn.ops.triton.layer_norm import layer_norm_fn
+
+    functions: dict[str, Function] = {
+        "rms_norm": lambda x, w: layer_norm_fn(x, w, None, eps=EPS, is_rms_norm=True),
+        "layer_norm": lambda x, w, b: layer_norm_fn(x, w, b, eps=EPS),
+        "add_rms_norm": lambda x, residual, w: layer_norm_fn(
+            x, w, None, residual, eps=EPS, prenorm=True, is_rms_norm=True
+        ),
+    }
+    return None if case.group else functions.get(case.operation)
+
+
+def _flashinfer(case: Case) -> Function | None:
+    import flashinfer
+
+    wide = functools.cache(Tensor.float)  # its LayerNorm takes float32 parameters only
+
+    def add(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        flashinfer.fused_add_rmsnorm(x, residual, weight, EPS)
+        return x, residual
+
+    def add_and_cast(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+        data = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+        scales = x.new_empty((case.width // 128, -(-case.rows // 4) * 4), dtype=torch.float32)
+        flashinfer.norm.fused_add_rmsnorm_fp8_block_quant(
+            data, scales, torch.empty_like(x), x, residual, weight, EPS
+        )
+        return data, scales.t()[: case.rows], residual
+
+    functions: dict[tuple[str, int | None], Function] = {
+        ("rms_norm", None): lambda x, w: flashinfer.rmsnorm(x, w, EPS),
+        ("layer_norm", None): lambda x, w, b: flashinfer.norm.layernorm(x, wide(w), wide(b), EPS),
+        ("add_rms_norm", None): add,
+        ("add_rms_norm", 128): add_and_cast,
+        ("silu_and_mul", None): flashinfer.silu_and_mul,
+    }
+    return None if case.has("backward") else functions.get((case.operation, case.group))
 
 
 PEERS: dict[str, Callable[[Case], Function | None]] = {
@@ -115,8 +157,14 @@ PEERS: dict[str, Callable[[Case], Function | None]] = {
     "aten": _aten,
     "compile": _compiled,
     "liger": _liger,
+    "flash-attn": _flash_attn,
+    "flashinfer": _flashinfer,  # last, since its adds overwrite the inputs
 }
-_GPU_PACKAGES = {"liger": "liger-kernel"}
+_GPU_PACKAGES = {
+    "liger": "liger-kernel",
+    "flash-attn": "flash-attn",
+    "flashinfer": "flashinfer-python",
+}
 
 
 def installed_peers(device: torch.device) -> dict[str, str]:

@@ -38,6 +38,25 @@ def table(rows: list[Row]) -> str:
     return _markdown(lines)
 
 
+def tally(rows: list[Row]) -> str:
+    """Wins, ties and losses against the best peer. Repeated runs differ by about 2%."""
+    ratios = {
+        f"{row.case} {row.rows}x{row.width}": row.ours / min(row.peers.values())
+        for row in rows
+        if row.peers
+    }
+    losses = [f"`{name}`" for name, ratio in ratios.items() if ratio > 1.02]
+    wins = sum(ratio < 0.98 for ratio in ratios.values())
+    if not ratios:
+        return ""
+    text = f"Against the best peer, cases won: {wins}; tied within 2%: {len(ratios) - wins - len(losses)}; lost: {len(losses)}"
+    return f"{text} ({', '.join(losses)})." if losses else f"{text}."
+
+
+def start_up(times: dict[str, float]) -> str:
+    return f"`import fusenorm` adds {times['import']:.0f} ms to PyTorch's, and the first call takes {times['first call']:.0f} ms."
+
+
 def step_table(results: dict[str, dict[str, float | None]]) -> str:
     columns = list(next(iter(results.values())))
     return _markdown(

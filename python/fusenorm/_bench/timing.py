@@ -3,6 +3,8 @@
 import functools
 import itertools
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,10 +20,20 @@ Step = Callable[[], Any]
 
 _ROTATION_BYTES = 400_000_000  # several times any L2 cache
 _DECODE_CALLS = 200
+_START_UP = """
+import sys, time, torch
+x = torch.ones(8, 4096, device=sys.argv[1]).bfloat16()
+x[0, 0].item()
+start = time.perf_counter()
+import fusenorm
+imported = time.perf_counter()
+fusenorm.rms_norm(x, x[0])[0, 0].item()
+print(1e3 * (imported - start), 1e3 * (time.perf_counter() - imported))
+"""
 
 
 def make_inputs(case: Case, device: torch.device) -> list[Inputs]:
-    rotates = device.type == "cuda" and not (case.has("decode") or case.has("call"))
+    rotates = device.type == "cuda" and not case.is_about_latency
     count = min(-(-_ROTATION_BYTES // case.bytes_moved), 1000) if rotates else 1
     return [case.inputs(device) for _ in range(count)]
 
@@ -69,9 +81,24 @@ def measure(case: Case, steps: Sequence[Step], device: torch.device) -> float:
     return _wall_time(steps[0], device)
 
 
+def measure_between_products(step: Step, inputs: Inputs) -> float:
+    """What the step adds to a chain of matrix products, each of which writes the step's x anew."""
+    x = inputs.tensors["x"].detach()
+    source, identity = x.clone(), torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+    product = functools.partial(torch.mm, source, identity.t(), out=x)
+    both = _graph_time([lambda: (product(), step())], _DECODE_CALLS)
+    return both - _graph_time([product], _DECODE_CALLS)
+
+
+def measure_start_up(device: torch.device) -> dict[str, float]:
+    """Milliseconds, in a new process where PyTorch has already started the device."""
+    output = subprocess.check_output([sys.executable, "-c", _START_UP, device.type], text=True)
+    return dict(zip(("import", "first call"), map(float, output.split()), strict=True))
+
+
 def measure_copy(case: Case, sets: int, device: torch.device) -> float | None:
     """A copy of the case's bytes, half of them read and half written."""
-    if case.has("decode") or case.has("call"):
+    if case.is_about_latency:
         return None
     sources = [torch.rand(case.bytes_moved // 8, device=device) for _ in range(sets)]
     if device.type != "cuda":

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusenorm import _C, _checks, _torch
+from fusenorm import _C, _checks
 from fusenorm._families import sink
 from fusenorm._families.family import Family
 from fusenorm._fp8 import Fp8
@@ -57,11 +57,11 @@ class Activations(Family[ActivationCall]):
     def deliver(self, call: ActivationCall, computed: Tensors) -> Any:
         return sink.deliver(call.quant, call.out, computed)
 
-    def shortcut(self, call: ActivationCall) -> Any:
-        x, up, bias, kind, gated, limit, quant, out = call
+    def shortcut(self, fields: tuple[Any, ...]) -> Any:
+        x, up, bias, kind, gated, limit, quant, out = fields
         if quant is not None or out is not None:
             return None
-        if _torch.plain_and_differentiated((x, up, bias)) is not False or x.stride(-1) != 1:
+        if _C.plain_and_differentiated(x, up, bias) is not False or x.stride(-1) != 1:
             return None
         y = x.new_empty(result_shape(x, up, gated))
         _C.activation_forward(kind, gated, x, up, bias, limit, y, None, None)

@@ -36,7 +36,7 @@ class Family(abc.ABC, Generic[Call]):
         """Why the C++ kernels cannot take a checked call, if they cannot."""
         return None
 
-    def shortcut(self, call: Call) -> Any:
+    def shortcut(self, fields: tuple[Any, ...]) -> Any:
         """Try an unchecked call straight on the binding; None sends it the ordinary way.
 
         Checking in Python would cost more than a small call itself. The C++ core refuses whatever

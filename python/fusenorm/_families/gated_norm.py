@@ -64,11 +64,11 @@ class GatedNorm(Family[GatedNormCall]):
     def deliver(self, call: GatedNormCall, computed: Tensors) -> Any:
         return sink.deliver(call.quant, None, computed)
 
-    def shortcut(self, call: GatedNormCall) -> Any:
-        x, gate, weight, eps, gate_first, group, early, quant = call
+    def shortcut(self, fields: tuple[Any, ...]) -> Any:
+        x, gate, weight, eps, gate_first, group, early, quant = fields
         if quant is not None or not (group is None or (type(group) is int and group > 0)):
             return None
-        if _torch.plain_and_differentiated((x, gate, weight)) is not False:
+        if _C.plain_and_differentiated(x, gate, weight) is not False:
             return None
         y = _torch.empty_rows(x)
         _C.gated_norm_forward(

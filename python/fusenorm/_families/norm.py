@@ -17,7 +17,7 @@ from fusenorm._native import norm as native
 
 
 class NormCall(NamedTuple):
-    """`shortcut` unpacks these by position."""
+    """`shortcut` and the binding take these by position."""
 
     x: Tensor
     kind: int

@@ -45,9 +45,9 @@ class Rope(Family[RopeCall]):
         q, k = call.natively(call.q, call.q_weight), call.natively(call.k, call.k_weight)
         return q.to(call.q.dtype).contiguous(), k.to(call.q.dtype).contiguous()
 
-    def shortcut(self, call: RopeCall) -> Any:
-        q, k, q_weight, k_weight, cos, sin, normalise, eps, offset, early, interleaved = call
-        if _torch.plain_and_differentiated(call[:6]) is not False:
+    def shortcut(self, fields: tuple[Any, ...]) -> Any:
+        q, k, q_weight, k_weight, cos, sin, normalise, eps, offset, early, interleaved = fields
+        if _C.plain_and_differentiated(*fields[:6]) is not False:
             return None
         cos, sin = _for_each_token(cos, q), _for_each_token(sin, q)
         q_out, k_out = _torch.empty_rows(q), _torch.empty_rows(k)

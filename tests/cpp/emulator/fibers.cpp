@@ -1,12 +1,8 @@
-// The checked longjmp refuses to change stacks, which is the point here.
-#undef _FORTIFY_SOURCE
-
 #include "fibers.hpp"
 
 #include <ucontext.h>
 
 #include <array>
-#include <csetjmp>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -15,9 +11,17 @@
 #include <mutex>
 #include <vector>
 
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/common_interface_defs.h>
-#endif
+// Null unless AddressSanitizer is linked in.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+extern "C" {
+__attribute__((weak, visibility("default"))) void __sanitizer_start_switch_fiber(void**,
+                                                                                 const void*,
+                                                                                 std::size_t);
+__attribute__((weak, visibility("default"))) void __sanitizer_finish_switch_fiber(void*,
+                                                                                  const void**,
+                                                                                  std::size_t*);
+}
+// NOLINTEND(bugprone-reserved-identifier)
 
 namespace fusenorm::emulator {
 namespace {
@@ -31,30 +35,36 @@ constexpr unsigned warp_lanes = 32;
   std::abort();
 }
 
-// A place to resume. swapcontext would make a system call for every switch.
+// A place to resume. swapcontext would make a system call for every switch, and at the C library's
+// longjmp AddressSanitizer would forget what it knows about the stack.
 struct Resumable {
-  std::jmp_buf registers{};
+  void* registers[5] = {};
   const void* stack = nullptr;
   std::size_t stack_size = 0;
 };
 
-void announce_switch([[maybe_unused]] const Resumable& to, [[maybe_unused]] void** fake_stack) {
-#ifdef __SANITIZE_ADDRESS__
+void announce_switch(const Resumable& to, void** fake_stack) {
+  if (__sanitizer_start_switch_fiber == nullptr) return;
   __sanitizer_start_switch_fiber(fake_stack, to.stack, to.stack_size);
-#endif
 }
 
-void confirm_switch([[maybe_unused]] void* fake_stack, [[maybe_unused]] Resumable* from) {
-#ifdef __SANITIZE_ADDRESS__
+void confirm_switch(void* fake_stack, Resumable* from) {
+  if (__sanitizer_finish_switch_fiber == nullptr) return;
   __sanitizer_finish_switch_fiber(fake_stack, from != nullptr ? &from->stack : nullptr,
                                   from != nullptr ? &from->stack_size : nullptr);
-#endif
 }
 
-void switch_to(Resumable& from, Resumable& to) {
+__attribute__((noinline, no_sanitize_address)) void resume(Resumable& to) {
+  __builtin_longjmp(to.registers, 1);
+}
+
+// Called through a pointer, or the compiler would see that it never returns and tell the sanitizer.
+void (*volatile const jump)(Resumable&) = resume;
+
+__attribute__((noinline, no_sanitize_address)) void switch_to(Resumable& from, Resumable& to) {
   void* fake_stack = nullptr;
   announce_switch(to, &fake_stack);
-  if (_setjmp(from.registers) == 0) _longjmp(to.registers, 1);
+  if (__builtin_setjmp(from.registers) == 0) jump(to);
   confirm_switch(fake_stack, nullptr);
 }
 
@@ -100,7 +110,7 @@ struct Machine {
   std::size_t shared_used = 0;
 } machine;
 
-[[noreturn]] void fiber_main() {
+void fiber_main() {
   confirm_switch(nullptr, &machine.scheduler);
   Fiber& self = *machine.running;
   while (true) {
@@ -123,7 +133,7 @@ void add_fiber() {
   machine.running = &fiber;
   void* fake_stack = nullptr;
   announce_switch(fiber.state, &fake_stack);
-  if (_setjmp(machine.scheduler.registers) == 0) setcontext(&context);
+  if (__builtin_setjmp(machine.scheduler.registers) == 0) setcontext(&context);
   confirm_switch(fake_stack, nullptr);
 }
 

@@ -42,16 +42,23 @@ inline uint32_t shuffle_from_next(uint32_t value) {
 }
 
 using emulator::sync_block;
-using emulator::sync_cluster;
-inline void meet_cluster() { sync_cluster(); }
 
 template <class Storage>
 Storage& shared() {
   static char key;
   return *static_cast<Storage*>(emulator::shared_memory(&key, sizeof(Storage)));
 }
-inline float* in_block(float* local, int rank) {
-  return static_cast<float*>(emulator::in_block(local, rank));
+
+struct Mailbox {
+  float values[2][8];
+};
+inline void open_mailbox(Mailbox& /*box*/) { emulator::sync_cluster(); }
+inline const float* swap_totals(Mailbox& box, unsigned round, unsigned blocks, float value) {
+  float* values = box.values[round & 1];
+  if (thread_x() < blocks)
+    *static_cast<float*>(emulator::in_block(values + block_x(), thread_x())) = value;
+  emulator::sync_cluster();
+  return values;
 }
 
 enum class Reuse { once, often };
@@ -80,6 +87,8 @@ template <class Pointer>
 Pointer opaque(Pointer address) {
   return address;
 }
+
+inline float pinned(float value) { return value; }
 
 inline uint32_t funnel_shift(uint32_t low, uint32_t high, int shift) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> shift);
