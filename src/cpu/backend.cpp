@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "cpu/kernels.hpp"
+#include "cpu/pages.hpp"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -90,7 +91,10 @@ class CpuBackend final : public Backend {
  public:
   void run(AnyProblem problem, const Context& context) const override {
     std::visit(
-        [&](const auto* known) { run_tasks(problem, known->extent, tasks_for(*known), context); },
+        [&](const auto* known) {
+          ask_for_huge_pages(*known);
+          run_tasks(problem, known->extent, tasks_for(*known), context);
+        },
         problem);
   }
   void finish(const ColumnSums& sums, int64_t width, const Context& /*context*/) const override {

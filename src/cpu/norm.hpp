@@ -59,6 +59,7 @@ inline void run(const NormForward& problem, const Task& task) {
   const bool biased = static_cast<bool>(problem.bias);
   const DType early_rounding = problem.round_before_weight ? problem.terms.x.dtype : DType::float32;
   const float out_scale = problem.out_scale;
+  const bool usual = !problem.centred && !biased && !problem.round_before_weight && out_scale == 1;
   load_weight(problem, weight);
   if (biased) Row{problem.extent, 0}.read_into(problem.bias, bias);
 
@@ -69,12 +70,20 @@ inline void run(const NormForward& problem, const Task& task) {
 
     const float mean = problem.centred ? pairwise_sum(width, values, scratch) / problem.divisor : 0;
     const auto centred = [=](int64_t column) { return values(column) - mean; };
-    const float r = inverse_root(width, centred, problem.divisor, problem.eps, scratch);
+    const float r = problem.centred
+                        ? inverse_root(width, centred, problem.divisor, problem.eps, scratch)
+                        : inverse_root(width, values, problem.divisor, problem.eps, scratch);
     if (problem.statistics != nullptr) {
       problem.saved(index)[0] = r;
       if (problem.centred) problem.saved(index)[1] = mean;
     }
 
+    if (usual) {
+      write_row(
+          problem.sink, row, [=](int64_t at) { return values(at) * r * weight(at); }, values,
+          scratch);
+      continue;
+    }
     const auto result = [=](int64_t column) {
       const Floats y = round_to(early_rounding, centred(column) * r) * weight(column);
       return (biased ? y + bias(column) : y) * out_scale;

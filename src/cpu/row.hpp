@@ -69,6 +69,7 @@ struct Row {
     const int64_t width = extent.width;
     const int64_t stride = stream.column_stride;
     const int64_t dense = stride == size ? width - width % lanes : 0;
+#pragma GCC unroll 2
     for (int64_t column = 0; column < dense; column += lanes) {
       store(target + column * size, pack(Type{}, source(column)));
     }
@@ -108,14 +109,27 @@ FUSENORM_INLINE Floats add_neighbours(Floats a, Floats b) {
   return every_other<0>(a, b) + every_other<1>(a, b);
 }
 
+// Two levels: the sums of each four neighbours in a, b, c and d.
+FUSENORM_INLINE Floats add_neighbours(Floats a, Floats b, Floats c, Floats d) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Crossing between a vector's halves is slow, so that is left to one last step.
+  const auto in_halves = [](Floats x, Floats y) {
+    return _mm256_shuffle_ps(x, y, 0x88) + _mm256_shuffle_ps(x, y, 0xDD);
+  };
+  const Floats sums = in_halves(in_halves(a, b), in_halves(c, d));
+  return __builtin_shufflevector(sums, sums, 0, 4, 1, 5, 2, 6, 3, 7);
+#else
+  return add_neighbours(add_neighbours(a, b), add_neighbours(c, d));
+#endif
+}
+
 // Two levels of the tree over `count` terms, into `out`. Returns how many sums that leaves.
 template <class Terms>
 FUSENORM_INLINE int64_t add_fours(int64_t count, Terms terms, Buffer out) {
   constexpr int64_t step = int64_t{4} * lanes;
   const auto fold = [&](int64_t at, auto vector) {
-    out.put(at / 4,
-            add_neighbours(add_neighbours(vector(at), vector(at + lanes)),
-                           add_neighbours(vector(at + step / 2), vector(at + step - lanes))));
+    out.put(at / 4, add_neighbours(vector(at), vector(at + lanes), vector(at + step / 2),
+                                   vector(at + step - lanes)));
   };
   int64_t at = 0;
   for (; at + step <= count; at += step) fold(at, terms);

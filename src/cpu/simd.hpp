@@ -98,8 +98,14 @@ FUSENORM_INLINE Floats pack(Float32, Floats values) { return values; }
 FUSENORM_INLINE Floats unpack(BFloat16, const void* source) {
   return reinterpret_bits<Floats>(widen(load<Shorts>(source)) << 16);
 }
+// The bfloat16 is each lane's upper half.
+FUSENORM_INLINE Words round_upper_halves(Floats values) {
+  const auto bits = reinterpret_bits<Words>(values);
+  // NOLINTNEXTLINE(misc-redundant-expression): all ones for a NaN.
+  return (bits + 0x7FFFU + ((bits >> 16) & 1U)) | reinterpret_bits<Words>(values != values);
+}
 FUSENORM_INLINE Shorts pack(BFloat16, Floats values) {
-  return to_shorts(encode_bfloat16<Words>(values));
+  return to_shorts(round_upper_halves(values) >> 16);
 }
 
 FUSENORM_INLINE Floats unpack(Float16, const void* source) {
@@ -134,7 +140,7 @@ FUSENORM_INLINE Bytes pack(Format, Floats values) {
 
 FUSENORM_INLINE Floats round_to(DType dtype, Floats values) {
   if (dtype == DType::bfloat16) {
-    return reinterpret_bits<Floats>(encode_bfloat16<Words>(values) << 16);
+    return reinterpret_bits<Floats>(round_upper_halves(values) & 0xFFFF0000U);
   }
   if (dtype == DType::float32) return values;
   const Shorts codes = pack(Float16{}, values);
