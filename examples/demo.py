@@ -98,7 +98,8 @@ def main() -> None:
     for name, fused in timings(model, tokens).items():
         stock = stock_times[name]
         print(
-            f"{name}, forward and backward: {stock:.1f} ms before, {fused:.1f} ms after, {stock / fused:.1f} times as fast."
+            f"{name}, forward and backward: {stock:.1f} ms before, {fused:.1f} ms after, "
+            f"{stock / fused:.1f} times as fast."
         )
     if abs(after - before) > (5e-3 if gpu else 1e-5) * before:
         raise SystemExit("The losses disagree.")

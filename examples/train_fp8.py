@@ -107,7 +107,8 @@ def main() -> None:
 
     plain, fp8 = (statistics.mean(losses[-20:]) for losses in curves.values())
     print(
-        f"Mean loss of the last 20 steps: bfloat16 {plain:.4f}, FP8 {fp8:.4f} ({fp8 / plain - 1:+.2%})"
+        f"Mean loss of the last 20 steps: "
+        f"bfloat16 {plain:.4f}, FP8 {fp8:.4f} ({fp8 / plain - 1:+.2%})"
     )
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()

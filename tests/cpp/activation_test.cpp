@@ -25,7 +25,7 @@ TEST_P(ActivationTest, BothDirectionsAgreeEverywhere) {
     const ActivationInputs in = random_inputs(arena);
     activation_forward(in, {arena.rows("y", arena.dtype)}, arena.context());
     const bool packed = in.gated && !in.up.present();
-    ActivationGradients gradients{.dy = arena.rows("dy", arena.dtype),
+    ActivationGradients gradients{.dy = arena.rows("dy", arena.some_dtype()),
                                   .dx = arena.rows("dx", arena.dtype, packed ? 2 : 1)};
     if (in.up.present()) gradients.dup = arena.rows("dup", arena.dtype);
     if (in.bias.present()) gradients.dbias = arena.columns("dbias");
@@ -34,7 +34,7 @@ TEST_P(ActivationTest, BothDirectionsAgreeEverywhere) {
 }
 
 TEST_P(ActivationTest, FusingTheCastChangesNoBit) {
-  expect_fusion_changes_nothing(GetParam(), 100, [](Arena& arena, bool fused) {
+  expect_fusion_changes_nothing(GetParam(), 160, [](Arena& arena, bool fused) {
     const ActivationInputs in = random_inputs(arena);
     const Output out{arena.rows("y", arena.dtype), arena.fp8()};
     activation_forward(in, fused ? out : Output{out.plain}, arena.context());

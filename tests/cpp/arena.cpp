@@ -83,8 +83,8 @@ Arena::Arena(Target target, unsigned seed) : target_(std::move(target)), random_
   // Every size of team has its turn: part of a warp, a block, a cluster, and past that.
   const auto most = one_of<int64_t>({8, 40, 130, 520, 1100, 4200, 8200, 17000, 40000, 140000});
   width = most / 2 + static_cast<int64_t>(random_() % (most / 2));
+  if (chance(0.06)) width = chance(0.3) ? 270000 : 131100;
   if (aligned_) width = round_up(width, 8);
-  if (chance(0.02)) width = 270000;
   row_count = 1;
   const auto budget = one_of<int64_t>({4000, 20000, 60000});
   for (int axis = one_of({1, 1, 2, 3}); axis > 0; --axis) {
@@ -154,14 +154,17 @@ View Arena::dense_floats(const std::string& name, ConstView like, int64_t per_ro
 Fp8Tensor Arena::fp8() {
   Fp8Options options;
   options.fixed_scale = chance(0.1);
-  if (!options.fixed_scale) {
+  const bool usual = chance(0.3);
+  if (width > 131072 && chance(0.7)) {
+    options = {.group = 0};  // which makes even an activation stream its row
+  } else if (!options.fixed_scale) {
     options.layout = static_cast<ScaleLayout>(random_() % 5);
     // Each of the mx layout's 128 rows takes the emulator as long as a real one.
     if (options.layout == ScaleLayout::mx && width > 5000) options.layout = ScaleLayout::row;
-    options.group = options.layout == ScaleLayout::mx ? 32 : one_of({0, 32, 64, 128});
+    options.group = options.layout == ScaleLayout::mx || usual ? 32 : one_of({0, 32, 64, 128});
     options.power_of_two = options.layout >= ScaleLayout::packed_ue8m0 || chance(0.3);
   }
-  const View data = rows("fp8", one_of({DType::float8_e4m3, DType::float8_e5m2}));
+  const View data = rows("fp8", usual || chance(0.5) ? DType::float8_e4m3 : DType::float8_e5m2);
   const std::size_t bytes = scale_bytes(row_count, width, options);
   const DType stored = options.fixed_scale ? DType::float32 : DType::float8_e4m3;
   return {data, allocate("scales", stored, static_cast<int64_t>(bytes) / size_of(stored)), bytes,

@@ -8,7 +8,7 @@ namespace {
 
 NormInputs random_inputs(Arena& arena) {
   if (arena.chance(0.4)) {  // the usual call has kernels of its own
-    arena.reshape(arena.row_count, arena.width);
+    arena.reshape(arena.row_count, arena.row_count < 8 && arena.chance(0.3) ? 8200 : arena.width);
     NormInputs in{.x = arena.rows("x", arena.dtype), .weight = arena.columns("weight")};
     if (arena.chance(0.5)) in.residual = arena.rows("residual", arena.dtype);
     in.round_before_weight = arena.chance(0.5);
@@ -107,7 +107,7 @@ TEST_P(NormTest, ForwardHasTheBitsOfTheContract) {
 }
 
 TEST_P(NormTest, FusedFp8IsTheSameEverywhere) {
-  expect_same_as_baseline(GetParam(), Match::exact, 250, [](Arena& arena) {
+  expect_same_as_baseline(GetParam(), Match::exact, 400, [](Arena& arena) {
     const NormInputs in = random_inputs(arena);
     NormOutputs out{.y = {.fp8 = arena.fp8(), .dtype = arena.some_dtype()},
                     .statistics = arena.statistics(in.kind == Norm::layer ? 2 : 1)};

@@ -138,7 +138,7 @@ def sequence_parallel(mesh):
 
 
 def train_both(mesh, single, sharded, parts, make_batch, run):
-    """Three steps, on whole batches and on halves. Returns the operations that the sharded one ran."""
+    """Three steps, on whole batches and on halves. Returns the sharded one's operations."""
     for module in (*parts, sharded):
         fully_shard(module, mesh=mesh)
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (single, sharded)]

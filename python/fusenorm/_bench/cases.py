@@ -61,7 +61,8 @@ class Case:
         if not _NAME.fullmatch(self.name) or (self.operation == "quantize" and not self.group):
             raise ValueError(
                 f"--op: expected one of {', '.join(_OPERATIONS)}, then maybe +fp8/GROUP (which "
-                f"quantize needs) or +backward, then maybe +decode, +between or +call; got {self.name}"
+                "quantize needs) or +backward, then maybe +decode, +between or +call; "
+                f"got {self.name}"
             )
         multiple = (self.group or 1) * (2 if self.operation == "silu_and_mul" else 1)
         if self.width % multiple:

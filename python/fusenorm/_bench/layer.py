@@ -88,9 +88,10 @@ def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str
     steps.check({name: step for name, step in layers.items() if "FP8" not in name}, 0.02)
     steps.check(layers, 0.1)
     steps.check(mlps, 0.1)
-    times = steps.milliseconds(layers | mlps, device, 8 if gpu else 1)
+    both = {**layers, **mlps}
+    times = steps.milliseconds(both, device, 8 if gpu else 1)
     title = f"A layer {width} wide with an FFN of {inner}, on {batch} x {tokens} tokens"
     return title, {
         name: {"step, ms": times[name], "kept for backward, GiB": step.kept_gib()}
-        for name, step in (layers | mlps).items()
+        for name, step in both.items()
     }

@@ -49,12 +49,16 @@ def tally(rows: list[Row]) -> str:
     wins = sum(ratio < 0.98 for ratio in ratios.values())
     if not ratios:
         return ""
-    text = f"Against the best peer, cases won: {wins}; tied within 2%: {len(ratios) - wins - len(losses)}; lost: {len(losses)}"
+    text = f"Against the best peer, cases won: {wins}; "
+    text += f"tied within 2%: {len(ratios) - wins - len(losses)}; lost: {len(losses)}"
     return f"{text} ({', '.join(losses)})." if losses else f"{text}."
 
 
 def start_up(times: dict[str, float]) -> str:
-    return f"`import fusenorm` adds {times['import']:.0f} ms to PyTorch's, and the first call takes {times['first call']:.0f} ms."
+    return (
+        f"`import fusenorm` adds {times['import']:.0f} ms to PyTorch's, "
+        f"and the first call takes {times['first call']:.1f} ms."
+    )
 
 
 def step_table(results: dict[str, dict[str, float | None]]) -> str:

@@ -26,8 +26,9 @@ class Inputs(NamedTuple):
     gate_first: bool
     round_before_weight: bool
 
-    def options(self) -> tuple[float, bool, int, bool]:
-        return self.eps, self.gate_first, self.slice_width, self.round_before_weight
+    def for_binding(self) -> tuple[Tensor, Tensor, Tensor | None, float, bool, int, bool]:
+        x, gate, weight, slice_width, eps, gate_first, round_before_weight = self
+        return x, gate, weight, eps, gate_first, slice_width, round_before_weight
 
 
 class GradientArguments(NamedTuple):
@@ -61,7 +62,7 @@ class GatedNormKernel(Kernel[tuple[Inputs, Cast]]):
         inputs, cast = arguments
         y, data, scale, statistics = outputs
         fp8 = cast.describe(data, scale)
-        _C.gated_norm_forward(*inputs[:3], *inputs.options(), y, fp8, None, statistics)
+        _C.gated_norm_forward(*inputs.for_binding(), y, fp8, None, statistics)
 
     def save(self, ctx: Any, values: Sequence[Any], outputs: Tensors) -> None:
         ctx.save_for_backward(*values[:3], outputs[3])
@@ -104,7 +105,7 @@ class GatedNormBackwardKernel(BackwardKernel[GradientArguments]):
         inputs, statistics, dy, _ = arguments
         dx, dgate, dweight = outputs
         _C.gated_norm_backward(
-            *inputs[:3], *inputs.options(), dy, statistics.contiguous(),
+            *inputs.for_binding(), dy, statistics.contiguous(),
             dx, dgate, dweight, workspace(dy, dweight),
         )  # fmt: skip
 
@@ -112,7 +113,7 @@ class GatedNormBackwardKernel(BackwardKernel[GradientArguments]):
         inputs = arguments.inputs
 
         def forward(x: Tensor, gate: Tensor, weight: Tensor | None) -> Tensor:
-            return native.gated_norm(x, gate, weight, *inputs.options())
+            return native.gated_norm(x, gate, weight, *inputs.for_binding()[3:])
 
         return pulled_back(forward, inputs[:3], arguments.dy)
 

@@ -41,22 +41,12 @@ class FusedNorm(torch.autograd.Function):
     ) -> Any:
         y = empty_rows(x)
         new_residual = None if residual is None else empty_rows(residual)
-        saved = 2 if options[0] == LAYER else 1
-        statistics = x.new_empty((*x.shape[:-1], saved), dtype=_FLOAT32)
+        kind, eps, x_scale, offset, scale, early, round_sum = options
+        statistics = x.new_empty((*x.shape[:-1], 2 if kind == LAYER else 1), dtype=_FLOAT32)
         _C.norm_forward(
-            options[0],
-            x,
-            x2,
-            residual,
-            weight,
-            bias,
-            *options[1:],
-            y,
-            None,
-            None,
-            new_residual,
-            statistics,
-        )
+            kind, x, x2, residual, weight, bias, eps, x_scale, offset, scale, early, round_sum,
+            y, None, None, new_residual, statistics,
+        )  # fmt: skip
         if residual is None and x2 is None and bias is None:
             ctx.save_for_backward(x, weight, statistics)
             ctx.alone = options

@@ -44,8 +44,8 @@ class TileKernel(Kernel[TileCall]):
     def launch(self, arguments: TileCall, outputs: Tensors) -> None:
         x, per_column, transposed, min_amax = arguments
         data, scale = outputs
-        targets = (None, data) if transposed else (data, None)
-        _C.quantize_tiles(x, *targets, scale, bool(per_column), min_amax)
+        plain, turned = (None, data) if transposed else (data, None)
+        _C.quantize_tiles(x, plain, turned, scale, bool(per_column), min_amax)
 
 
 QUANTIZE_TILES = TileKernel()

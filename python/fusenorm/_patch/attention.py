@@ -116,7 +116,7 @@ def is_candidate(module: Module) -> bool:
     return has_projections and "position_embeddings" in forward.parameter_names(module)
 
 
-def match(module: Module) -> AttentionMatch:
+def match(module: Any) -> AttentionMatch:
     home = inspect.unwrap(type(module).forward).__module__
     others = {name: child for name, child in module.named_children() if name not in _PROJECTIONS}
     known = all(

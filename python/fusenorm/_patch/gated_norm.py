@@ -113,4 +113,4 @@ def match(module: Module) -> GatedNormMatch:
             y, inputs = sample(wide, leading)
             ranks += [len(leading) + 1] if probe.agree(ours(inputs, form), y) else []
     settings = [item for item in probe.numbers(module, float).items() if item[1] == form[0]]
-    return GatedNormMatch(name, *form, rounding, tuple(ranks), tuple(settings))
+    return GatedNormMatch(name, form[0], form[1], form[2], rounding, tuple(ranks), tuple(settings))

@@ -1,4 +1,4 @@
-"""Decoder layers shaped like Llama's or Gemma 2's: the residual add after attention joins its norm."""
+"""Decoder layers shaped like Llama's or Gemma 2's: the add after attention joins its norm."""
 
 import dataclasses
 import itertools

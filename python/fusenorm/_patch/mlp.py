@@ -26,7 +26,7 @@ class MlpMatch:
     up_first: bool
     limit: float | None
     # The activation and any dropout: their types, since a call no longer reaches them.
-    bypassed: tuple[tuple[str, type], ...]
+    bypassed: tuple[tuple[str, type[Module]], ...]
     reads_weight: bool  # T5 casts to the dtype of its last weight
     dtypes: frozenset[_Dtypes] = frozenset({(torch.float32, torch.float32)})
     trains: bool = True
@@ -99,10 +99,10 @@ def match(module: Module) -> MlpMatch:
     bypassed = tuple(
         (name, type(child)) for name, child in module.named_children() if name not in projections
     )
-    limits = probe.numbers(module, (int, float))
+    limits = probe.numbers(module, int, float)
     limits |= {
         k: v
-        for k, v in probe.numbers(getattr(module, "config", None), (int, float)).items()
+        for k, v in probe.numbers(getattr(module, "config", None), int, float).items()
         if "limit" in k
     }
     wide = torch.float32, torch.float32

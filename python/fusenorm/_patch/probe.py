@@ -6,7 +6,7 @@ that record their calls. So it costs the same for any model size, dtype and devi
 
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ def verdict(match: Callable[[Module], Any], module: Module) -> Any:
             return reason
 
 
-def fingerprint(module: Module) -> Hashable:
+def fingerprint(module: Module) -> tuple[Any, ...]:
     """Equal for modules that must get the same verdict."""
     settings = [
         (name, value if isinstance(value, (int, float, str, tuple, type(None))) else id(value))
@@ -64,12 +64,12 @@ def has_parameters(module: Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def numbers(holder: object, kind: type | tuple[type, ...]) -> dict[str, Any]:
-    """Its positive attributes of this type, which are the candidates for an eps or a limit."""
-    fields = getattr(holder, "__dict__", {}).items()
+def numbers(holder: object, *kinds: type) -> dict[str, Any]:
+    """Its positive attributes of these types, which are the candidates for an eps or a limit."""
+    fields: dict[str, Any] = getattr(holder, "__dict__", {})
     return {
-        k: v for k, v in fields if isinstance(v, kind) and not isinstance(v, bool) and 0 < v < 1e30
-    }  # type: ignore[operator]
+        name: value for name, value in fields.items() if type(value) in kinds and 0 < value < 1e30
+    }
 
 
 def random(name: str, shape: tuple[int, ...]) -> Tensor:

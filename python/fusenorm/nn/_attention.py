@@ -36,7 +36,7 @@ def check_masking(mask_type: str, window: Window) -> None:
 
 
 def _visible(q: Tensor, hidden: Tensor | None, mask_type: str, window: Window) -> Tensor | None:
-    """Which keys each query sees; None if the mask type alone says, so that flash attention runs."""
+    """Which keys each query sees; None if the mask type alone says, as flash attention needs."""
     batch, heads, tokens, _ = q.shape
     causal = "causal" in mask_type
     left, right = window or (-1, -1)
@@ -76,6 +76,9 @@ def _tables(angles: Tensor, x: Tensor, sequence_dim: int) -> tuple[Tensor, Tenso
 
 class SelfAttention(Module):
     """Its sizes and options come checked, from `TransformerLayer`."""
+
+    q_norm: Module | None
+    k_norm: Module | None
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ def chosen_dtype(dtype: torch.dtype | None, params_dtype: torch.dtype | None) ->
 
 
 def in_compute_dtype(x: Tensor, width: int, weight: Tensor) -> Tensor:
-    """Check a layer's input. Under autocast a layer computes in that dtype, else in its weights'."""
+    """Check a layer's input. A layer computes in autocast's dtype, or else in its weights'."""
     _checks.tensor("input", x, device=weight.device)
     if x.shape[-1] != width:
         raise _checks.wrong_value("input", f"a shape that ends in {width}", list(x.shape))

@@ -16,7 +16,7 @@ from fusenorm.nn._norms import Device, L2Norm, LayerNorm, RMSNorm
 
 
 class TransformerLayer(LoadsTransformerEngine):
-    """A pre-norm layer: `h = x + drop(proj(attention(qkv(norm(x)))))`, then `h + drop(mlp(norm(h)))`.
+    """Pre-norm: `h = x + drop(proj(attention(qkv(norm(x)))))`, then `h + drop(mlp(norm(h)))`.
 
     Besides those of `LayerNormMLP`:
 

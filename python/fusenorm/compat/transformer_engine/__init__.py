@@ -1,7 +1,7 @@
 """The modules of `transformer_engine.pytorch`: import this in its place.
 
 They are those of `fusenorm.nn` with Transformer Engine's defaults: the GPU where there is one, and
-an eps of 1e-5. An argument that we do not support raises, unless it has the value that turns it off.
+an eps of 1e-5. An argument that we do not support raises, unless its value turns it off.
 """
 
 from collections.abc import Sequence
