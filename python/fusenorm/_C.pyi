@@ -1,4 +1,4 @@
-# The binding, src/python/module.cpp. Integers stand for the enumerations in include/fusenorm.
+# The binding, src/python. Integers stand for the enumerations in include/fusenorm.
 from typing import Any, TypeAlias
 
 from torch import Tensor

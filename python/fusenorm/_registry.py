@@ -118,11 +118,7 @@ class Op:
     def _dispatch(self, fields: tuple[Any, ...], backend: str | None) -> Any:
         """`fields` are those of the call record, which takes too long to make for a shortcut."""
         eager = not is_dynamo_compiling()
-        if (
-            eager
-            and backend is None
-            and not (thread.priorities or thread.traces or backend_variable())
-        ):
+        if eager and backend is None and not (thread.steered or backend_variable()):
             try:
                 result = self._shortcut(fields)
             except (TypeError, ValueError, RuntimeError, IndexError, AttributeError, BufferError):

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -22,28 +23,31 @@ class _ThreadState(threading.local):
     # Pairs of an operation's name and its preferred back ends, the innermost `with` first.
     priorities: tuple[tuple[str, tuple[str, ...]], ...] = ()
     traces: tuple[list[TracedCall], ...] = ()
+    steered = False  # whether there is either: one lookup on every call
 
 
 thread = _ThreadState()
 
 
 @contextlib.contextmanager
-def prefer(op: str, names: tuple[str, ...]) -> Iterator[None]:
-    outer = thread.priorities
-    thread.priorities = ((op, names), *outer)
+def _steering(**fields: Any) -> Iterator[None]:
+    outer = thread.priorities, thread.traces, thread.steered
+    vars(thread).update(fields, steered=True)
     try:
         yield
     finally:
-        thread.priorities = outer
+        thread.priorities, thread.traces, thread.steered = outer
+
+
+@contextlib.contextmanager
+def prefer(op: str, names: tuple[str, ...]) -> Iterator[None]:
+    with _steering(priorities=((op, names), *thread.priorities)):
+        yield
 
 
 @contextlib.contextmanager
 def trace() -> Iterator[list[TracedCall]]:
     """List this thread's eager calls, each with its `op`, `backend`, `shapes` and `dtypes`."""
     calls: list[TracedCall] = []
-    outer = thread.traces
-    thread.traces = (*outer, calls)
-    try:
+    with _steering(traces=(*thread.traces, calls)):
         yield calls
-    finally:
-        thread.traces = outer

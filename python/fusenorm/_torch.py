@@ -14,7 +14,7 @@ is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _transforms_are_active = torch._C._are_functorch_transforms_active
 _has_storage = torch._C._has_storage
 
-# src/python/shortcut.cpp reads these, and `forward_ad`, `empty_rows` and `mark_written`, by name.
+# src/python/shortcut.cpp reads these, and `forward_ad` and `mark_written`, by name.
 OBSERVERS = (
     torch._C._len_torch_dispatch_stack,
     torch._C._is_torch_function_mode_enabled,
@@ -23,7 +23,20 @@ OBSERVERS = (
 )
 Parameter = torch.nn.Parameter
 is_grad_enabled = torch.is_grad_enabled
-empty_like = torch.empty_like
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in DType's order
+current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+
+
+def _allocator(device: str) -> Callable[..., Tensor]:
+    """Inductor's own, which skips the dispatcher and so takes half the time of `empty_like`."""
+
+    def public(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device}", public)
+
+
+empty_on_cpu, empty_on_current_gpu = _allocator("cpu"), _allocator("cuda")
 
 
 def fixed_when_traced(function: _Function) -> _Function:
@@ -62,10 +75,10 @@ def is_plain(tensor: Tensor) -> bool:
 def empty_rows(rows: Tensor) -> Tensor:
     """For the shortcuts: a dense tensor like `rows`."""
     if rows.is_contiguous():
-        return empty_like(rows)  # a keyword argument would add a third to its cost
+        return torch.empty_like(rows)  # a keyword argument would add a third to its cost
     if rows.stride(-1) != 1:
         raise ValueError("the general route copies such a tensor, for the faster kernel")
-    return empty_like(rows, memory_format=torch.contiguous_format)
+    return torch.empty_like(rows, memory_format=torch.contiguous_format)
 
 
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:

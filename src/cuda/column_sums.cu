@@ -20,8 +20,8 @@ void column_sums_kernel(FUSENORM_PARAMETER ColumnSums sums, FUSENORM_PARAMETER i
   let_next_kernel_start();
   const ColumnSum& sum = block_yz() == 0 && sums.weight.total ? sums.weight : sums.bias;
   const int64_t left = int64_t{block_x()} * side;
-  const float* first = sum.partials + left + thread_x() * each;
-  const int64_t rows = left + thread_x() * each < width ? sums.partial_rows : 0;
+  const int64_t column = left + thread_x() * each;
+  const int64_t rows = column < width ? sums.partial_rows : 0;
   wait_for_previous_kernel();
 
   // Batches of loads in flight together: one covers the usual number of partial rows.
@@ -32,7 +32,7 @@ void column_sums_kernel(FUSENORM_PARAMETER ColumnSums sums, FUSENORM_PARAMETER i
     FUSENORM_UNROLL
     for (int i = 0; i < batch; ++i) {
       const int64_t row = top + i * side;
-      const auto* address = reinterpret_cast<const char*>(first + row * sums.pitch);
+      const auto* address = reinterpret_cast<const char*>(sum.partials + column + row * sums.pitch);
       load_16_bytes<Reuse::once>(address, row < rows, terms[i]);
     }
     FUSENORM_UNROLL

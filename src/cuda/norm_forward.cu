@@ -17,9 +17,11 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
   using Floats = Values<Variant::vectors>;
   // Where the registers have room, the weight is loaded alongside x.
   constexpr bool weight_first = Variant::usual && Variant::vectors < 4;
+  constexpr bool latency_bound = Variant::uniform && Variant::vectors < 4;
   Team<Variant> team(geometry, problem.extent, Place{}, problem.terms.x,
                      kResidual ? problem.terms.residual : Stream{},
-                     weight_first ? problem.weight : Stream{});
+                     latency_bound ? problem.weight : Stream{},
+                     latency_bound && !Variant::usual ? problem.bias : Stream{});
   const int64_t row = team.first_row();
 
   [[maybe_unused]] std::conditional_t<

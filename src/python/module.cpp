@@ -1,237 +1,17 @@
-// The extension module. python/fusenorm/_C.pyi names each function's arguments, which are read
-// here in that order: braced initialisers are evaluated left to right.
+// The extension module, and its functions that run no kernel.
 #include <cstdlib>
-#include <cstring>
 #include <vector>
 
 #include "core/overlap.hpp"
 #include "cpu/kernels.hpp"
-#include "python/arguments.hpp"
-#include "python/shortcut.hpp"
+#include "python/method.hpp"
+#include "python/operations.hpp"
 
 namespace fusenorm::python {
 namespace {
 
-PyObject* too_many_strides = nullptr;
-
-// Runs a kernel with other Python threads free to run.
-template <class Function, class... Parameters>
-PyObject* released(Function function, const Parameters&... parameters) {
-  struct Release {
-    PyThreadState* state = PyEval_SaveThread();
-    ~Release() { PyEval_RestoreThread(state); }
-  };
-  {
-    const Release release;
-    function(parameters...);
-  }
-  return Py_NewRef(Py_None);
-}
-
 PyObject* to_python(std::string_view text) {
   return PyUnicode_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size()));
-}
-
-NormInputs norm_inputs(Arguments& read) {
-  return {.kind = read.choice<Norm>(),
-          .x = read.view(),
-          .x2 = read.view(),
-          .residual = read.view(),
-          .weight = read.view(),
-          .bias = read.view(),
-          .eps = read.number(),
-          .x_scale = read.optional_number(),
-          .weight_offset = read.number(),
-          .out_scale = read.number(),
-          .round_before_weight = read.flag(),
-          .round_sum = read.flag()};
-}
-
-ActivationInputs activation_inputs(Arguments& read) {
-  return {.kind = read.choice<Activation>(),
-          .gated = read.flag(),
-          .x = read.view(),
-          .up = read.view(),
-          .bias = read.view(),
-          .limit = read.optional_number()};
-}
-
-// In Python a result has x's dtype unless the call names another, whatever `out` it brings.
-Output output(Arguments& read, const ConstView& x) {
-  return {
-      .plain = read.view(), .fp8 = read.fp8(), .dtype = read.optional_dtype().value_or(x.dtype)};
-}
-
-PyObject* call_norm_forward(Arguments& read) {
-  const NormInputs inputs = norm_inputs(read);
-  const NormOutputs outputs{
-      .y = output(read, inputs.x), .new_residual = read.view(), .statistics = read.view()};
-  return released(norm_forward, inputs, outputs, read.context());
-}
-
-bool is_dense(const ConstView& view) {
-  int64_t stride = 1;
-  for (int axis = view.rank - 1; axis >= 0; stride *= view.shape[axis--]) {
-    if (view.strides[axis] != stride) return false;
-  }
-  return true;
-}
-
-PyObject* call_norm_shortcut(Arguments& read) {
-  struct NormCall {
-    PyObject *x, *kind, *adds, *eps, *residual, *weight, *bias, *variance_size, *x2, *x_scale,
-        *weight_offset, *round_before_weight, *out_scale, *out_dtype, *quant, *out, *residual_out,
-        *round_sum;
-  } call{};
-  if (read.rest().size_bytes() != sizeof call) throw std::invalid_argument("expected a NormCall");
-  std::memcpy(&call, static_cast<const void*>(read.rest().data()), sizeof call);
-  const bool adds = call.adds == Py_True;
-  if (call.variance_size != Py_None || call.out_dtype != Py_None || call.quant != Py_None ||
-      adds == (call.residual == Py_None)) {
-    return Py_NewRef(Py_None);
-  }
-  const Route route = route_for(std::array{call.x, call.weight, call.residual, call.bias, call.x2,
-                                           call.out, call.residual_out});
-  if (route != Route::direct) {
-    const bool writes = call.out != Py_None || call.residual_out != Py_None;
-    return Py_NewRef(route == Route::autograd && !writes ? Py_NotImplemented : Py_None);
-  }
-
-  const std::array in_order{call.kind,
-                            call.x,
-                            call.x2,
-                            call.residual,
-                            call.weight,
-                            call.bias,
-                            call.eps,
-                            call.x_scale,
-                            call.weight_offset,
-                            call.out_scale,
-                            call.round_before_weight,
-                            call.round_sum};
-  const NormInputs inputs = norm_inputs(read.then(in_order));
-  const Owned y(given_or_empty(call.out, call.x, is_dense(inputs.x)));
-  const Owned sum(given_or_empty(call.residual_out, call.residual, is_dense(inputs.residual)));
-  const std::array results{y.get(), sum.get()};
-  const NormOutputs outputs{.y = {.plain = read.then(results).view(), .dtype = inputs.x.dtype},
-                            .new_residual = read.view()};
-  const Owned nothing(released(norm_forward, inputs, outputs, read.context()));
-  mark_written(call.out, call.residual_out);
-  return adds ? PyTuple_Pack(2, y.get(), sum.get()) : Py_NewRef(y.get());
-}
-
-PyObject* call_plain_and_differentiated(Arguments& read) {
-  const Route route = route_for(read.rest());
-  if (route == Route::through_operator) return Py_NewRef(Py_None);
-  return PyBool_FromLong(static_cast<long>(route == Route::autograd));
-}
-
-PyObject* call_norm_backward(Arguments& read) {
-  const NormInputs inputs = norm_inputs(read);
-  const NormGradients gradients{.dy = read.view(),
-                                .dnew_residual = read.view(),
-                                .statistics = read.view(),
-                                .dx = read.view(),
-                                .dresidual = read.view(),
-                                .dweight = read.view(),
-                                .dbias = read.view(),
-                                .dx_scale = read.number()};
-  return released(norm_backward, inputs, gradients, read.context_with_workspace());
-}
-
-RopeInputs rope_inputs(Arguments& read) {
-  return {.q = read.view(),
-          .k = read.view(),
-          .q_weight = read.view(),
-          .k_weight = read.view(),
-          .cos = read.view(),
-          .sin = read.view(),
-          .eps = read.number(),
-          .weight_offset = read.number(),
-          .round_before_weight = read.flag(),
-          .interleaved = read.flag(),
-          .normalise = read.flag()};
-}
-
-PyObject* call_rope_forward(Arguments& read) {
-  const RopeInputs inputs = rope_inputs(read);
-  const RopeOutputs outputs{
-      .q = read.view(), .k = read.view(), .q_statistics = read.view(), .k_statistics = read.view()};
-  return released(rope_forward, inputs, outputs, read.context());
-}
-
-PyObject* call_rope_backward(Arguments& read) {
-  const RopeInputs inputs = rope_inputs(read);
-  const RopeGradients gradients{.dq_out = read.view(),
-                                .dk_out = read.view(),
-                                .q_statistics = read.view(),
-                                .k_statistics = read.view(),
-                                .dq = read.view(),
-                                .dk = read.view(),
-                                .dq_weight = read.view(),
-                                .dk_weight = read.view()};
-  return released(rope_backward, inputs, gradients, read.context_with_workspace());
-}
-
-GatedNormInputs gated_norm_inputs(Arguments& read) {
-  return {.x = read.view(),
-          .gate = read.view(),
-          .weight = read.view(),
-          .eps = read.number(),
-          .gate_first = read.flag(),
-          .group = read.integer(),
-          .round_before_weight = read.flag()};
-}
-
-PyObject* call_gated_norm_forward(Arguments& read) {
-  const GatedNormInputs inputs = gated_norm_inputs(read);
-  const GatedNormOutputs outputs{.y = output(read, inputs.x), .statistics = read.view()};
-  return released(gated_norm_forward, inputs, outputs, read.context());
-}
-
-PyObject* call_gated_norm_backward(Arguments& read) {
-  const GatedNormInputs inputs = gated_norm_inputs(read);
-  const GatedNormGradients gradients{.dy = read.view(),
-                                     .statistics = read.view(),
-                                     .dx = read.view(),
-                                     .dgate = read.view(),
-                                     .dweight = read.view()};
-  return released(gated_norm_backward, inputs, gradients, read.context_with_workspace());
-}
-
-PyObject* call_activation_forward(Arguments& read) {
-  const ActivationInputs inputs = activation_inputs(read);
-  const Output y = output(read, inputs.x);
-  return released(activation_forward, inputs, y, read.context());
-}
-
-PyObject* call_activation_backward(Arguments& read) {
-  const ActivationInputs inputs = activation_inputs(read);
-  const ActivationGradients gradients{
-      .dy = read.view(), .dx = read.view(), .dup = read.view(), .dbias = read.view()};
-  return released(activation_backward, inputs, gradients, read.context_with_workspace());
-}
-
-PyObject* call_quantize(Arguments& read) {
-  const ConstView x = read.view();
-  const Fp8Tensor out = read.fp8();
-  return released(quantize, x, out, read.context());
-}
-
-PyObject* call_dequantize(Arguments& read) {
-  const auto [data, scales, bytes, options] = read.fp8();
-  const View out = read.view();
-  return released(dequantize, ConstFp8Tensor{data, scales, bytes, options}, out, read.context());
-}
-
-PyObject* call_quantize_tiles(Arguments& read) {
-  const ConstView x = read.view();
-  const TileOutputs out{.data = read.view(),
-                        .transposed = read.view(),
-                        .scales = read.view(),
-                        .per_column = read.flag(),
-                        .min_amax = read.number()};
-  return released(quantize_tiles, x, out, read.context());
 }
 
 PyObject* call_workspace_floats(Arguments& read) {
@@ -282,46 +62,8 @@ PyObject* call_use_instruction_set(Arguments& read) {
   return PyBool_FromLong(static_cast<long>(cpu::use_instruction_set(read.text())));
 }
 
-template <PyObject* (*kFunction)(Arguments&)>
-PyObject* translate(PyObject* /*module*/, PyObject* const* items, Py_ssize_t count) {
-  try {
-    Arguments arguments(items, count);
-    return kFunction(arguments);
-  } catch (const PythonError&) {
-    return nullptr;
-  } catch (const TooManyStrides& error) {
-    PyErr_SetString(too_many_strides, error.what());
-  } catch (const std::invalid_argument& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
-}
-
-template <PyObject* (*kFunction)(Arguments&)>
-PyMethodDef method(const char* name) noexcept {
-  const auto erased = reinterpret_cast<void (*)()>(translate<kFunction>);
-  return {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL, nullptr};
-}
-
 PyObject* create_module() {
-  static std::array methods{method<call_norm_forward>("norm_forward"),
-                            method<call_norm_shortcut>("norm_shortcut"),
-                            method<call_plain_and_differentiated>("plain_and_differentiated"),
-                            method<call_norm_backward>("norm_backward"),
-                            method<call_rope_forward>("rope_forward"),
-                            method<call_rope_backward>("rope_backward"),
-                            method<call_gated_norm_forward>("gated_norm_forward"),
-                            method<call_gated_norm_backward>("gated_norm_backward"),
-                            method<call_activation_forward>("activation_forward"),
-                            method<call_activation_backward>("activation_backward"),
-                            method<call_quantize>("quantize"),
-                            method<call_dequantize>("dequantize"),
-                            method<call_quantize_tiles>("quantize_tiles"),
-                            method<call_workspace_floats>("workspace_floats"),
+  static std::array methods{method<call_workspace_floats>("workspace_floats"),
                             method<call_check_overlaps>("check_overlaps"),
                             method<call_backend_variable>("backend_variable"),
                             method<call_version>("version"),
@@ -339,7 +81,10 @@ PyObject* create_module() {
   PyObject* module = PyModule_Create(&definition);
   if (module == nullptr) return nullptr;
   too_many_strides = PyErr_NewException("fusenorm._C.TooManyStrides", PyExc_ValueError, nullptr);
-  if (PyModule_AddObjectRef(module, "TooManyStrides", too_many_strides) == 0) return module;
+  if (PyModule_AddObjectRef(module, "TooManyStrides", too_many_strides) == 0 &&
+      PyModule_AddFunctions(module, operations()) == 0) {
+    return module;
+  }
   Py_DECREF(module);
   return nullptr;
 }

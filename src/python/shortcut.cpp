@@ -1,5 +1,7 @@
 #include "python/shortcut.hpp"
 
+#include <algorithm>
+
 #include "python/arguments.hpp"
 
 namespace fusenorm::python {
@@ -18,8 +20,10 @@ struct Helpers {
   PyObject* parameter = get("Parameter");
   PyObject* forward_ad = get("forward_ad");
   PyObject* is_grad_enabled = get("is_grad_enabled");
-  PyObject* empty_like = get("empty_like");
-  PyObject* empty_rows = get("empty_rows");
+  PyObject* dtypes = get("DTYPES");
+  PyObject* empty_on_cpu = get("empty_on_cpu");
+  PyObject* empty_on_current_gpu = get("empty_on_current_gpu");
+  PyObject* current_gpu = get("current_gpu");
   PyObject* mark_written = get("mark_written");
   PyObject* is_neg = checked(PyObject_GetAttrString(tensor, "is_neg"));
   PyObject* requires_grad = checked(PyUnicode_InternFromString("requires_grad"));
@@ -61,9 +65,25 @@ Route route_for(std::span<PyObject* const> tensors) {
                                                                        : Route::direct;
 }
 
-PyObject* given_or_empty(PyObject* given, PyObject* rows, bool dense) {
-  if (given != Py_None || rows == Py_None) return Py_NewRef(given);
-  return call(dense ? helpers().empty_like : helpers().empty_rows, rows);
+PyObject* given_or_empty(PyObject* given, const ConstView& rows, const Context& context) {
+  if (given != Py_None || !rows.present()) return Py_NewRef(given);
+  const Helpers& torch = helpers();
+  const bool gpu = context.device_index >= 0;
+  if (rows.strides[rows.rank - 1] != 1 ||
+      (gpu && PyLong_AsLong(Owned(PyObject_CallNoArgs(torch.current_gpu)).get()) !=
+                  context.device_index)) {
+    throw std::invalid_argument("the general route copies strided columns, and selects the GPU");
+  }
+  const Owned shape(PyTuple_New(rows.rank)), strides(PyTuple_New(rows.rank));
+  std::int64_t stride = 1;
+  for (int axis = rows.rank - 1; axis >= 0; --axis) {
+    PyTuple_SetItem(shape.get(), axis, checked(PyLong_FromLongLong(rows.shape[axis])));
+    PyTuple_SetItem(strides.get(), axis, checked(PyLong_FromLongLong(stride)));
+    stride *= std::max<std::int64_t>(rows.shape[axis], 1);
+  }
+  PyObject* dtype = checked(PyTuple_GetItem(torch.dtypes, static_cast<int>(rows.dtype)));
+  return checked(PyObject_CallFunctionObjArgs(gpu ? torch.empty_on_current_gpu : torch.empty_on_cpu,
+                                              shape.get(), strides.get(), dtype, nullptr));
 }
 
 void mark_written(PyObject* first, PyObject* second) {

@@ -45,8 +45,7 @@ TEST_F(ArgumentsTest, NormForward) {
   expect_refused("out: expected shape [4, 8], got [4, 7]", {.x = x}, rows(64, 7));
   expect_refused("weight: expected shape [8], got [9]", {.x = x, .weight = columns(128, 9)}, y);
   expect_refused("eps: expected a finite number, got nan", {.x = x, .eps = NAN}, y);
-  expect_refused("eps: expected a number of at least 0, got a negative one", {.x = x, .eps = -1},
-                 y);
+  expect_refused("eps: expected a number of at least 0, got -1", {.x = x, .eps = -1}, y);
   expect_refused("x_scale: expected none together with x2, got one",
                  {.x = x, .x2 = rows(128), .x_scale = 2}, y);
   expect_refused("out: expected memory apart from x, or exactly the same, got an overlap", {.x = x},

@@ -117,6 +117,22 @@ TEST_P(NormTest, FusedFp8IsTheSameEverywhere) {
   });
 }
 
+TEST_P(NormTest, TheUsualFp8CallIsTheSameEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::exact, 40, [](Arena& arena) {
+    for (const int variant : {0, 1, 2, 3}) {
+      const std::string name = std::to_string(variant);
+      arena.reshape(2, variant < 2 ? 520 : 8200);
+      NormInputs in{.x = arena.rows("x", arena.dtype), .weight = arena.columns("weight")};
+      if (variant % 2 == 1) in.residual = arena.rows("residual", arena.dtype);
+      const std::size_t bytes = scale_bytes(2, arena.width, {});
+      const Fp8Tensor out{
+          arena.rows("fp8 " + name, DType::float8_e4m3),
+          arena.allocate("scales " + name, DType::float8_e4m3, static_cast<int64_t>(bytes)), bytes};
+      norm_forward(in, {.y = {.fp8 = out}}, arena.context());
+    }
+  });
+}
+
 // The Python tests hold the CPU's gradients against float64.
 TEST_P(NormTest, BackwardAgreesEverywhere) {
   expect_same_as_baseline(GetParam(), Match::rounded, 200, [](Arena& arena) {

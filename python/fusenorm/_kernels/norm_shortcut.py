@@ -12,7 +12,7 @@ from fusenorm import _C
 from fusenorm._kernels.norm import NORM_BACKWARD, input_gradients, save_for_backward
 from fusenorm._kernels.results import Tensors
 from fusenorm._native.norm import LAYER
-from fusenorm._torch import direct_apply, empty_like, empty_rows, is_dynamo_compiling
+from fusenorm._torch import direct_apply, empty_rows, is_dynamo_compiling
 
 _FLOAT32 = torch.float32
 
@@ -86,8 +86,8 @@ def _backward(*values: Any) -> Tensors:
     ):
         return NORM_BACKWARD(*values)
     try:
-        dx = empty_like(dy)
-        dweight = dweight and empty_like(weight)
+        dx = torch.empty_like(dy)
+        dweight = dweight and torch.empty_like(weight)
         dbias = dbias and dy.new_empty(dy.shape[-1:], dtype=dbias)
         sums = (dweight is not None) + (dbias is not None)
         workspace = statistics.new_empty(_C.workspace_floats(dy, sums)) if sums else None
