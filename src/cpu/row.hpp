@@ -39,6 +39,13 @@ struct Row {
   const Extent& extent;
   int64_t row;
 
+  // In bytes. Memory would idle during the other passes over this row, so each read and write
+  // calls for the next row's lines.
+  [[nodiscard]] FUSENORM_INLINE int64_t to_next_row(const Stream& stream) const {
+    if (row + 1 >= extent.rows) return 0;
+    return extent.row_start(stream, row + 1) - extent.row_start(stream, row);
+  }
+
   // Calls use(column, values) along the row. Lanes past its end are zero.
   template <class Type, class Use>
   FUSENORM_INLINE void read_as(const Stream& stream, Use use) const {
@@ -47,8 +54,7 @@ struct Row {
     const int64_t width = extent.width;
     const int64_t stride = stream.column_stride;
     const int64_t dense = stride == size ? width - width % lanes : 0;
-    // Memory would idle during the later passes over this row, so the next row is called for now.
-    const int64_t ahead = row + 1 < extent.rows ? extent.row_start(stream, row + 1) - source : 0;
+    const int64_t ahead = to_next_row(stream);
     for (int64_t column = 0; column < dense; column += lanes) {
       __builtin_prefetch(source + ahead + column * size, 0, 2);
       use(column, unpack(Type{}, source + column * size));
@@ -69,8 +75,10 @@ struct Row {
     const int64_t width = extent.width;
     const int64_t stride = stream.column_stride;
     const int64_t dense = stride == size ? width - width % lanes : 0;
+    const int64_t ahead = to_next_row(stream);
 #pragma GCC unroll 2
     for (int64_t column = 0; column < dense; column += lanes) {
+      __builtin_prefetch(target + ahead + column * size, 0, 2);
       store(target + column * size, pack(Type{}, source(column)));
     }
     for (int64_t column = dense; column < width; column += lanes) {

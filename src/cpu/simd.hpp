@@ -102,10 +102,16 @@ FUSENORM_INLINE Floats unpack(BFloat16, const void* source) {
 FUSENORM_INLINE Words round_upper_halves(Floats values) {
   const auto bits = reinterpret_bits<Words>(values);
   // NOLINTNEXTLINE(misc-redundant-expression): all ones for a NaN.
-  return (bits + 0x7FFFU + ((bits >> 16) & 1U)) | reinterpret_bits<Words>(values != values);
+  return values != values ? ~Words{} : bits + 0x7FFFU + ((bits >> 16) & 1U);
 }
 FUSENORM_INLINE Shorts pack(BFloat16, Floats values) {
+#if defined(__AVX512F__)
+  const auto odd = _mm256_set_epi16(31, 29, 27, 25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
+  return reinterpret_bits<Shorts>(_mm512_castsi512_si256(_mm512_permutexvar_epi16(
+      _mm512_castsi256_si512(odd), reinterpret_bits<__m512i>(round_upper_halves(values)))));
+#else
   return to_shorts(round_upper_halves(values) >> 16);
+#endif
 }
 
 FUSENORM_INLINE Floats unpack(Float16, const void* source) {

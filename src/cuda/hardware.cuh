@@ -88,10 +88,10 @@ FUSENORM_DEVICE uint32_t shared_address(const void* pointer) {
 // Every thread of the cluster calls this once, before the first round.
 FUSENORM_DEVICE void open_mailbox(Mailbox& box) {
 #if __CUDA_ARCH__ >= 900
-  if (thread_x() < 2) {
+  if (thread_x() == 0) {
     asm volatile(
-        "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-            shared_address(box.barriers + thread_x()))
+        "mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%0 + 8], 1;"
+        "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(box.barriers))
         : "memory");
   }
   __syncwarp();

@@ -81,7 +81,7 @@ def _time_cases(
         for case in progress:
             progress.set_description(f"{case.name} {case.shape}")
             rows.append(_time_case(case, peers, device))
-    print(f"{title}, microseconds a call\n\n{report.table(rows)}\n\n{report.tally(rows)}")
+    print(f"{title}, microseconds a call\n\n{report.table(rows)}\n\n{report.tally(rows)}".rstrip())
     for row in rows:
         for peer, reason in row.failures.items():
             print(f"{peer} failed on {row.case} {row.rows}x{row.width}: {reason}", file=sys.stderr)
@@ -119,20 +119,28 @@ def _time_case(case: cases.Case, peers: list[str], device: torch.device) -> repo
     inputs = timing.make_inputs(case, device)
     expected = timing.expected_results(case, inputs[0])
 
-    def time(function: contenders.Function) -> float:
+    calls: dict[str, timing.Step] = {}
+    times: dict[str, float] = {}
+    failures: dict[str, str] = {}
+
+    def enter(name: str, function: contenders.Function) -> None:
         steps = [timing.step_of(function, one) for one in inputs]
         timing.check(case, steps[0], expected)
-        if case.has("between"):
-            return timing.measure_between_products(steps[0], inputs[0])
-        return timing.measure(case, steps, device)
+        if case.has("call"):
+            calls[name] = steps[0]
+        elif case.has("between"):
+            times[name] = timing.measure_between_products(steps[0], inputs[0])
+        else:
+            times[name] = timing.measure(case, steps, device)
 
     copy = timing.measure_copy(case, len(inputs), device)
-    dtype = str(case.dtype).removeprefix("torch.")
-    row = report.Row(case.name, case.rows, case.width, dtype, time(contenders.ours(case)), copy)
+    enter("fusenorm", contenders.ours(case))
     for name in peers:
         try:
             if function := contenders.PEERS[name](case):
-                row.peers[name] = time(function)
+                enter(name, function)
         except Exception as error:  # a peer's limits are a result, and no reason to stop
-            row.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-    return row
+            failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+    times |= timing.wall_times(calls, device, turns=31)
+    ours, dtype = times.pop("fusenorm"), str(case.dtype).removeprefix("torch.")
+    return report.Row(case.name, case.rows, case.width, dtype, ours, copy, times, failures)

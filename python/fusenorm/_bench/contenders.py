@@ -122,7 +122,8 @@ def _flash_attn(case: Case) -> Function | None:
             x, w, None, residual, eps=EPS, prenorm=True, is_rms_norm=True
         ),
     }
-    return None if case.group else functions.get(case.operation)
+    # For wider rows its autotuner compiles for minutes.
+    return None if case.group or case.width > 8192 else functions.get(case.operation)
 
 
 def _flashinfer(case: Case) -> Function | None:

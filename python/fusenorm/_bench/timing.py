@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -76,9 +76,9 @@ def _comparable(case: Case, results: Any) -> list[Tensor]:
 
 
 def measure(case: Case, steps: Sequence[Step], device: torch.device) -> float:
-    if device.type == "cuda" and not case.has("call"):
+    if device.type == "cuda":
         return _graph_time(steps, _DECODE_CALLS if case.has("decode") else max(2 * len(steps), 16))
-    return _wall_time(steps[0], device)
+    return wall_times({case.name: steps[0]}, device)[case.name]
 
 
 def measure_between_products(step: Step, inputs: Inputs) -> float:
@@ -132,10 +132,12 @@ def _graph_time(steps: Sequence[Step], calls: int) -> float:
     return float(statistics.median(times))
 
 
-def _wall_time(step: Step, device: torch.device) -> float:
-    """The median of batches of calls that each take about 20 ms."""
+def wall_times(
+    steps: Mapping[str, Step], device: torch.device, turns: int = 11
+) -> dict[str, float]:
+    """For each step, the median of batches of about 20 ms. They take turns, as a host's speed drifts."""
 
-    def batch(calls: int) -> float:
+    def batch(step: Step, calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             step()
@@ -143,6 +145,8 @@ def _wall_time(step: Step, device: torch.device) -> float:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls
 
-    batch(1)
-    calls = max(1, int(0.02 / batch(3)))
-    return statistics.median(batch(calls) for _ in range(11)) * 1e6
+    for step in steps.values():
+        batch(step, 1)
+    calls = {name: max(1, int(0.02 / batch(step, 3))) for name, step in steps.items()}
+    times = [{name: batch(step, calls[name]) for name, step in steps.items()} for _ in range(turns)]
+    return {name: statistics.median(turn[name] for turn in times) * 1e6 for name in steps}
