@@ -16,6 +16,7 @@ endif()
 function(add_binding name library)
   add_library(${name} MODULE ${PROJECT_SOURCE_DIR}/src/python/module.cpp
                              ${PROJECT_SOURCE_DIR}/src/python/operations.cpp
+                             ${PROJECT_SOURCE_DIR}/src/python/norm_shortcut.cpp
                              ${PROJECT_SOURCE_DIR}/src/python/arguments.cpp
                              ${PROJECT_SOURCE_DIR}/src/python/shortcut.cpp)
   set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".abi3.so")

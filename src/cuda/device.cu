@@ -1,3 +1,5 @@
+#include <cuda.h>
+
 #include <array>
 #include <atomic>
 #include <string>
@@ -29,6 +31,55 @@ Gpu describe_current(int index) {
   gpu.hopper = attributes.ptxVersion >= 90;
   if (remembered) known[index].store(gpu, std::memory_order_relaxed);
   return gpu;
+}
+
+// Through the runtime, so that the library loads on a machine without a driver.
+template <class Function>
+Function* from_driver(const char* name) {
+  void* found = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault),
+        "reach the driver");
+#else
+  check(cudaGetDriverEntryPoint(name, &found, cudaEnableDefault), "reach the driver");
+#endif
+  if (found == nullptr) throw DeviceError(std::string("the CUDA driver lacks ") + name);
+  return reinterpret_cast<Function*>(found);
+}
+
+// The runtime finds the driver's handle of a kernel anew for each launch, which is 5% of a small
+// call. So a thread remembers those it has used. A context's id, unlike its address, is never
+// reused.
+void launch_configured(const void* kernel, const cudaLaunchConfig_t& config, void** arguments) {
+  static auto* const context_id = from_driver<decltype(cuCtxGetId)>("cuCtxGetId");
+  static auto* const launch = from_driver<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
+  struct Loaded {
+    const void* kernel;
+    unsigned long long context;
+    CUfunction function;
+  };
+  thread_local std::array<Loaded, 61> known{};
+  Loaded& slot = known[reinterpret_cast<std::uintptr_t>(kernel) % known.size()];
+
+  Loaded now{.kernel = kernel};
+  const bool has_context = context_id(nullptr, &now.context) == CUDA_SUCCESS;
+  if (has_context && slot.kernel == kernel && slot.context == now.context) {
+    static_assert(sizeof(CUlaunchAttribute) == sizeof(cudaLaunchAttribute));
+    const dim3 grid = config.gridDim, block = config.blockDim;
+    const CUlaunchConfig same{grid.x,
+                              grid.y,
+                              grid.z,
+                              block.x,
+                              block.y,
+                              block.z,
+                              0,
+                              config.stream,
+                              reinterpret_cast<CUlaunchAttribute*>(config.attrs),
+                              config.numAttrs};
+    if (launch(&same, slot.function, arguments, nullptr) == CUDA_SUCCESS) return;
+  }
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+  if (has_context && cudaGetFuncBySymbol(&now.function, kernel) == cudaSuccess) slot = now;
 }
 
 }  // namespace
@@ -69,7 +120,7 @@ void launch_erased(const void* kernel, const LaunchShape& shape, const DeviceSco
   config.stream = static_cast<cudaStream_t>(device.stream());
   config.attrs = attributes.data();
   if (device.gpu().hopper) config.numAttrs = shape.clustered ? 2 : 1;
-  check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+  launch_configured(kernel, config, arguments);
 }
 
 }  // namespace cuda

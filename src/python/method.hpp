@@ -7,6 +7,20 @@ namespace fusenorm::python {
 
 inline PyObject* too_many_strides = nullptr;  // the module makes it
 
+// Runs a kernel with other Python threads free to run.
+template <class Function, class... Parameters>
+PyObject* released(Function function, const Parameters&... parameters) {
+  struct Release {
+    PyThreadState* state = PyEval_SaveThread();
+    ~Release() { PyEval_RestoreThread(state); }
+  };
+  {
+    const Release release;
+    function(parameters...);
+  }
+  return Py_NewRef(Py_None);
+}
+
 template <PyObject* (*kFunction)(Arguments&)>
 PyObject* translate(PyObject* /*module*/, PyObject* const* items, Py_ssize_t count) {
   try {

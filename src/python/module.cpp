@@ -6,6 +6,7 @@
 #include "cpu/kernels.hpp"
 #include "python/method.hpp"
 #include "python/operations.hpp"
+#include "python/shortcut.hpp"
 
 namespace fusenorm::python {
 namespace {
@@ -17,11 +18,7 @@ PyObject* to_python(std::string_view text) {
 PyObject* call_workspace_floats(Arguments& read) {
   const View dy = read.view();
   const auto sums = static_cast<int>(read.integer());
-  if (!dy.present()) throw std::invalid_argument("dy: expected a tensor, got None");
-  int64_t rows = 1;
-  for (int axis = 0; axis + 1 < dy.rank; ++axis) rows *= dy.shape[axis];
-  const Device device = read.context().device;
-  return PyLong_FromSize_t(workspace_bytes(device, rows, dy.shape[dy.rank - 1], sums) / 4);
+  return PyLong_FromLongLong(workspace_floats(read.context().device, dy, sums));
 }
 
 PyObject* call_check_overlaps(Arguments& read) {

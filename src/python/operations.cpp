@@ -2,42 +2,12 @@
 // braced initialisers are evaluated left to right.
 #include "python/operations.hpp"
 
-#include <cstring>
-
 #include "python/method.hpp"
+#include "python/norm_shortcut.hpp"
 #include "python/shortcut.hpp"
 
 namespace fusenorm::python {
 namespace {
-
-// Runs a kernel with other Python threads free to run.
-template <class Function, class... Parameters>
-PyObject* released(Function function, const Parameters&... parameters) {
-  struct Release {
-    PyThreadState* state = PyEval_SaveThread();
-    ~Release() { PyEval_RestoreThread(state); }
-  };
-  {
-    const Release release;
-    function(parameters...);
-  }
-  return Py_NewRef(Py_None);
-}
-
-NormInputs norm_inputs(Arguments& read) {
-  return {.kind = read.choice<Norm>(),
-          .x = read.view(),
-          .x2 = read.view(),
-          .residual = read.view(),
-          .weight = read.view(),
-          .bias = read.view(),
-          .eps = read.number(),
-          .x_scale = read.optional_number(),
-          .weight_offset = read.number(),
-          .out_scale = read.number(),
-          .round_before_weight = read.flag(),
-          .round_sum = read.flag()};
-}
 
 ActivationInputs activation_inputs(Arguments& read) {
   return {.kind = read.choice<Activation>(),
@@ -59,50 +29,6 @@ PyObject* call_norm_forward(Arguments& read) {
   const NormOutputs outputs{
       .y = output(read, inputs.x), .new_residual = read.view(), .statistics = read.view()};
   return released(norm_forward, inputs, outputs, read.context());
-}
-
-PyObject* call_norm_shortcut(Arguments& read) {
-  struct NormCall {
-    PyObject *x, *kind, *adds, *eps, *residual, *weight, *bias, *variance_size, *x2, *x_scale,
-        *weight_offset, *round_before_weight, *out_scale, *out_dtype, *quant, *out, *residual_out,
-        *round_sum;
-  } call{};
-  if (read.rest().size_bytes() != sizeof call) throw std::invalid_argument("expected a NormCall");
-  std::memcpy(&call, static_cast<const void*>(read.rest().data()), sizeof call);
-  const bool adds = call.adds == Py_True;
-  if (call.variance_size != Py_None || call.out_dtype != Py_None || call.quant != Py_None ||
-      adds == (call.residual == Py_None)) {
-    return Py_NewRef(Py_None);
-  }
-  const Route route = route_for(std::array{call.x, call.weight, call.residual, call.bias, call.x2,
-                                           call.out, call.residual_out});
-  if (route != Route::direct) {
-    const bool writes = call.out != Py_None || call.residual_out != Py_None;
-    return Py_NewRef(route == Route::autograd && !writes ? Py_NotImplemented : Py_None);
-  }
-
-  const std::array in_order{call.kind,
-                            call.x,
-                            call.x2,
-                            call.residual,
-                            call.weight,
-                            call.bias,
-                            call.eps,
-                            call.x_scale,
-                            call.weight_offset,
-                            call.out_scale,
-                            call.round_before_weight,
-                            call.round_sum};
-  const NormInputs inputs = norm_inputs(read.then(in_order));
-  const Context context = read.context();
-  const Owned y(given_or_empty(call.out, inputs.x, context));
-  const Owned sum(given_or_empty(call.residual_out, inputs.residual, context));
-  const std::array results{y.get(), sum.get()};
-  const NormOutputs outputs{.y = {.plain = read.then(results).view(), .dtype = inputs.x.dtype},
-                            .new_residual = read.view()};
-  const Owned nothing(released(norm_forward, inputs, outputs, context));
-  mark_written(call.out, call.residual_out);
-  return adds ? PyTuple_Pack(2, y.get(), sum.get()) : Py_NewRef(y.get());
 }
 
 PyObject* call_plain_and_differentiated(Arguments& read) {
@@ -221,9 +147,26 @@ PyObject* call_quantize_tiles(Arguments& read) {
 
 }  // namespace
 
+NormInputs norm_inputs(Arguments& read) {
+  return {.kind = read.choice<Norm>(),
+          .x = read.view(),
+          .x2 = read.view(),
+          .residual = read.view(),
+          .weight = read.view(),
+          .bias = read.view(),
+          .eps = read.number(),
+          .x_scale = read.optional_number(),
+          .weight_offset = read.number(),
+          .out_scale = read.number(),
+          .round_before_weight = read.flag(),
+          .round_sum = read.flag()};
+}
+
 PyMethodDef* operations() {
   static std::array methods{method<call_norm_forward>("norm_forward"),
                             method<call_norm_shortcut>("norm_shortcut"),
+                            method<call_norm_training_shortcut>("norm_training_shortcut"),
+                            method<call_norm_backward_shortcut>("norm_backward_shortcut"),
                             method<call_plain_and_differentiated>("plain_and_differentiated"),
                             method<call_norm_backward>("norm_backward"),
                             method<call_rope_forward>("rope_forward"),

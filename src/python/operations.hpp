@@ -1,10 +1,12 @@
 #pragma once
 
-#include <Python.h>
+#include "python/arguments.hpp"
 
 namespace fusenorm::python {
 
 // The module's functions that run kernels. An empty entry ends the table.
 PyMethodDef* operations();
+
+NormInputs norm_inputs(Arguments& read);
 
 }  // namespace fusenorm::python

@@ -65,25 +65,51 @@ Route route_for(std::span<PyObject* const> tensors) {
                                                                        : Route::direct;
 }
 
-PyObject* given_or_empty(PyObject* given, const ConstView& rows, const Context& context) {
-  if (given != Py_None || !rows.present()) return Py_NewRef(given);
-  const Helpers& torch = helpers();
-  const bool gpu = context.device_index >= 0;
-  if (rows.strides[rows.rank - 1] != 1 ||
-      (gpu && PyLong_AsLong(Owned(PyObject_CallNoArgs(torch.current_gpu)).get()) !=
-                  context.device_index)) {
-    throw std::invalid_argument("the general route copies strided columns, and selects the GPU");
+Allocator::Allocator(const Context& context)
+    : function_(context.device_index < 0 ? helpers().empty_on_cpu
+                                         : helpers().empty_on_current_gpu) {
+  if (context.device_index < 0) return;
+  const Owned current(PyObject_CallNoArgs(helpers().current_gpu));
+  if (PyLong_AsLong(current.get()) != context.device_index) {
+    throw std::invalid_argument("expected tensors on the current GPU");
   }
-  const Owned shape(PyTuple_New(rows.rank)), strides(PyTuple_New(rows.rank));
+}
+
+PyObject* Allocator::empty(Shape shape, DType dtype) const {
+  return empty(shape, checked(PyTuple_GetItem(helpers().dtypes, static_cast<int>(dtype))));
+}
+
+PyObject* Allocator::empty(Shape shape, PyObject* dtype) const {
+  if (dtype == Py_None) return Py_NewRef(Py_None);
+  const Py_ssize_t rank = std::ssize(shape);
+  const Owned sizes(PyTuple_New(rank)), strides(PyTuple_New(rank));
   std::int64_t stride = 1;
-  for (int axis = rows.rank - 1; axis >= 0; --axis) {
-    PyTuple_SetItem(shape.get(), axis, checked(PyLong_FromLongLong(rows.shape[axis])));
+  for (Py_ssize_t axis = rank - 1; axis >= 0; --axis) {
+    PyTuple_SetItem(sizes.get(), axis, checked(PyLong_FromLongLong(shape[axis])));
     PyTuple_SetItem(strides.get(), axis, checked(PyLong_FromLongLong(stride)));
-    stride *= std::max<std::int64_t>(rows.shape[axis], 1);
+    stride *= std::max<std::int64_t>(shape[axis], 1);
   }
-  PyObject* dtype = checked(PyTuple_GetItem(torch.dtypes, static_cast<int>(rows.dtype)));
-  return checked(PyObject_CallFunctionObjArgs(gpu ? torch.empty_on_current_gpu : torch.empty_on_cpu,
-                                              shape.get(), strides.get(), dtype, nullptr));
+  return checked(
+      PyObject_CallFunctionObjArgs(function_, sizes.get(), strides.get(), dtype, nullptr));
+}
+
+PyObject* Allocator::like(const ConstView& rows) const {
+  require_dense_columns(rows);
+  return rows.present() ? empty(shape_of(rows), rows.dtype) : Py_NewRef(Py_None);
+}
+
+void require_dense_columns(const ConstView& rows) {
+  if (rows.present() && rows.strides[rows.rank - 1] != 1) {
+    throw std::invalid_argument("expected dense columns");
+  }
+}
+
+std::int64_t workspace_floats(Device device, const ConstView& dy, int sums) {
+  if (!dy.present()) throw std::invalid_argument("dy: expected a tensor, got None");
+  std::int64_t rows = 1;
+  for (int axis = 0; axis + 1 < dy.rank; ++axis) rows *= dy.shape[axis];
+  return static_cast<std::int64_t>(workspace_bytes(device, rows, dy.shape[dy.rank - 1], sums) /
+                                   sizeof(float));
 }
 
 void mark_written(PyObject* first, PyObject* second) {

@@ -24,6 +24,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EMULATOR = Path(__file__).parents[2] / "build/dev/tests/cpp/_emulated.abi3.so"
 KERNELS = [
     "norm_shortcut",
+    "norm_training_shortcut",
+    "norm_backward_shortcut",
     "norm_forward",
     "norm_backward",
     "activation_forward",

@@ -11,10 +11,7 @@ from torch import Tensor
 from fusenorm import _C
 from fusenorm._kernels.norm import NORM_BACKWARD, input_gradients, save_for_backward
 from fusenorm._kernels.results import Tensors
-from fusenorm._native.norm import LAYER
-from fusenorm._torch import direct_apply, empty_rows, is_dynamo_compiling
-
-_FLOAT32 = torch.float32
+from fusenorm._torch import direct_apply, is_dynamo_compiling
 
 
 def shortcut(fields: tuple[Any, ...]) -> Any:
@@ -39,14 +36,9 @@ class FusedNorm(torch.autograd.Function):
         bias: Any,
         options: tuple[Any, ...],
     ) -> Any:
-        y = empty_rows(x)
-        new_residual = None if residual is None else empty_rows(residual)
-        kind, eps, x_scale, offset, scale, early, round_sum = options
-        statistics = x.new_empty((*x.shape[:-1], 2 if kind == LAYER else 1), dtype=_FLOAT32)
-        _C.norm_forward(
-            kind, x, x2, residual, weight, bias, eps, x_scale, offset, scale, early, round_sum,
-            y, None, None, new_residual, statistics,
-        )  # fmt: skip
+        y, new_residual, statistics = _C.norm_training_shortcut(
+            options[0], x, x2, residual, weight, bias, *options[1:]
+        )
         if residual is None and x2 is None and bias is None:
             ctx.save_for_backward(x, weight, statistics)
             ctx.alone = options
@@ -75,26 +67,10 @@ _apply = direct_apply(FusedNorm)
 
 def _backward(*values: Any) -> Tensors:
     """`NORM_BACKWARD`."""
-    (dy, dnew_residual, x, x2, residual, weight, statistics, kind, eps, x_scale, offset, scale,
-     round_sum, dx_scale, dx, dresidual, dweight, dbias) = values  # fmt: skip
-    if (
-        is_dynamo_compiling()  # with compiled autograd, this too is traced
-        or _C.plain_and_differentiated(*values[:7]) is not False
-        or not (dy.is_contiguous() and (dnew_residual is None or dnew_residual.is_contiguous()))
-        or dresidual
-        or dx is not dy.dtype
-    ):
-        return NORM_BACKWARD(*values)
-    try:
-        dx = torch.empty_like(dy)
-        dweight = dweight and torch.empty_like(weight)
-        dbias = dbias and dy.new_empty(dy.shape[-1:], dtype=dbias)
-        sums = (dweight is not None) + (dbias is not None)
-        workspace = statistics.new_empty(_C.workspace_floats(dy, sums)) if sums else None
-        _C.norm_backward(
-            kind, x, x2, residual, weight, None, eps, x_scale, offset, scale, False, round_sum,
-            dy, dnew_residual, statistics, dx, None, dweight, dbias, dx_scale, workspace,
-        )  # fmt: skip
-    except (ValueError, RuntimeError, BufferError):
-        return NORM_BACKWARD(*values)  # nothing was written, and this copes or explains
-    return dx, None, dweight, dbias
+    if not is_dynamo_compiling():  # with compiled autograd, this too is traced
+        try:
+            if gradients := _C.norm_backward_shortcut(*values):
+                return gradients
+        except (ValueError, RuntimeError, BufferError):
+            pass  # nothing was written, and the way below copes or explains
+    return NORM_BACKWARD(*values)

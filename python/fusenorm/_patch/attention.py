@@ -18,6 +18,7 @@ from fusenorm._layer_ops import rope
 from fusenorm._model_ops import qk_norm_rope
 from fusenorm._patch import forward, probe
 from fusenorm._patch.norm import NormPatch
+from fusenorm._patch.projections import project
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _NORMS = ("q_norm", "k_norm")
@@ -51,8 +52,8 @@ class AttentionPatch(forward.Patch[AttentionMatch]):
         ):
             return None
         q, k, v = [
-            getattr(module, name)(x).unflatten(-1, (-1, module.head_dim))
-            for name in _PROJECTIONS[:3]
+            heads.unflatten(-1, (-1, module.head_dim))
+            for heads in project(x, (module.q_proj, module.k_proj, module.v_proj))
         ]
         q, k, v = [tensor.transpose(1, 2) for tensor in (*self._rotated(q, k, *tables), v)]
         cache = arguments.get("past_key_values")

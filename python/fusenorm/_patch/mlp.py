@@ -13,6 +13,7 @@ from torch.nn import Module
 from fusenorm import _activations, _torch
 from fusenorm._checks import FLOAT_DTYPES
 from fusenorm._patch import forward, probe
+from fusenorm._patch.projections import project
 
 _FUNCTIONS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
 _Dtypes = tuple[torch.dtype, torch.dtype]  # of x, and of the projections' results
@@ -47,7 +48,7 @@ class MlpPatch(forward.Patch[MlpMatch]):
 
     def run(self, x: Tensor) -> Any:
         module, match = self.module, self.match
-        parts = [getattr(module, name)(x) for name in match.inputs]
+        parts = project(x, [getattr(module, name) for name in match.inputs])
         if match.up_first:
             parts = parts[0].chunk(2, -1)[::-1]
         if parts[0].dtype != parts[-1].dtype:
