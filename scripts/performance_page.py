@@ -1,4 +1,4 @@
-"""Write the tables of docs/performance.md from the benchmark's files in docs/results.
+"""Write the tables and the plot of docs/performance.md from the benchmark's files in docs/results.
 
 Each `<!-- NAME.json -->` marks where a table goes. With --check, fail if the page is out of date.
 """
@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from fusenorm._bench import report
 
@@ -14,8 +15,12 @@ DOCS = Path(__file__).parents[1] / "docs"
 PLACE = re.compile(r"(<!-- (\S+\.json) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
+def load(name: str) -> Any:
+    return json.loads((DOCS / "results" / name).read_text())
+
+
 def section(name: str) -> str:
-    record = json.loads((DOCS / "results" / name).read_text())
+    record = load(name)
     machine = record["machine"]
     others = {
         peer: version for peer, version in record["peers"].items() if version != machine["PyTorch"]
@@ -40,6 +45,9 @@ def main() -> int:
     if sys.argv[1:] == ["--check"]:
         return int(new != old)
     page.write_text(new)
+    record = load("h100.json")
+    rows = [report.Row(**row) for row in record["rows"]]
+    report.plot(rows, record["title"], DOCS / "images" / "h100.svg", sweep=False)
     return 0
 
 
