@@ -33,7 +33,7 @@ def norm_forward(
 # ordinary way.
 def norm_shortcut(*fields: object) -> Any: ...
 
-# Takes `norm_forward`'s arguments up to `round_sum`. Returns y, the new residual and the statistics.
+# Takes `norm_forward`'s arguments up to `round_sum`. Returns y, new residual and statistics.
 def norm_training_shortcut(*inputs: object) -> tuple[Tensor, Tensor | None, Tensor]: ...
 
 # Takes and returns what the operator `norm_backward` does; or returns None for the ordinary way.

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, which FUSENORM_ISA names.
 #include "cpu/activation.hpp"
+#include "cpu/dequantize.hpp"
 #include "cpu/gated_norm.hpp"
 #include "cpu/norm.hpp"
 #include "cpu/rope.hpp"
@@ -9,21 +10,6 @@
 #define FUSENORM_NAME(name) FUSENORM_QUOTE(name)
 
 namespace fusenorm::cpu::FUSENORM_ISA {
-
-static void run(const Dequantize& problem, const Task& task) {
-  const Buffer values{task.buffer(0)};
-  const Scales scales = problem.scales;
-  for (int64_t index = task.first_row; index < task.end_row; ++index) {
-    const Row row{problem.extent, index};
-    with_format(problem.fp8.dtype, [&]<class Format>(Format) {
-      row.read_as<Format>(problem.fp8, [&](int64_t column, Floats data) {
-        values.put(column, data * scales.read(index, column >> scales.group_shift));
-      });
-    });
-    row.write(problem.out, values);
-  }
-}
-
 namespace {
 
 void column_sum(const ColumnSum& sum, const ColumnSums& sums, int64_t width) {

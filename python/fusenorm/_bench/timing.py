@@ -135,7 +135,7 @@ def _graph_time(steps: Sequence[Step], calls: int) -> float:
 def wall_times(
     steps: Mapping[str, Step], device: torch.device, turns: int = 11
 ) -> dict[str, float]:
-    """For each step, the median of batches of about 20 ms. They take turns, as a host's speed drifts."""
+    """Medians of batches of about 20 ms. The steps take turns, since a host's speed drifts."""
 
     def batch(step: Step, calls: int) -> float:
         start = time.perf_counter()
