@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fusenorm import _C, _torch
 
-FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_DTYPES = _torch.DTYPES
 _OF_SIZE = {torch.int32: torch.float32, torch.float8_e8m0fnu: torch.float8_e4m3fn}
 _FLOAT32_MAX = 3.4028234663852886e38
 

@@ -152,6 +152,9 @@ def is_differentiable(name):
     return name not in ("quantize", "dequantize")
 
 
+DIFFERENTIABLE = list(filter(is_differentiable, OPS))
+
+
 def takes(name, parameter):
     return parameter in inspect.signature(getattr(fusenorm, name)).parameters
 

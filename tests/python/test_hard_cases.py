@@ -9,18 +9,16 @@ from torch.utils import _pytree as pytree
 import exact
 import fusenorm
 from support import (
+    DIFFERENTIABLE,
     OPS,
     assert_near,
     assert_same_bits,
-    is_differentiable,
     outputs_and_gradients,
     sample_call,
     seeds_for,
     takes,
     trainable,
 )
-
-DIFFERENTIABLE = list(filter(is_differentiable, OPS))
 
 
 def runner(name, target):

@@ -15,12 +15,12 @@ import exact
 import fusenorm
 from fusenorm import Fp8, _layer_ops
 from support import (
+    DIFFERENTIABLE,
     NORMS,
     OPS,
     assert_quantized,
     assert_rounded,
     assert_same_bits,
-    is_differentiable,
     outputs_and_gradients,
     sample_call,
     seeds_for,
@@ -28,7 +28,6 @@ from support import (
     trainable,
 )
 
-DIFFERENTIABLE = list(filter(is_differentiable, OPS))
 # Between them, these reach every operator.
 OPCHECKED = ["add_layer_norm", "silu_and_mul", "bias_gelu", "qk_norm_rope", "gated_rms_norm"]
 OPCHECKED += ["quantize", "dequantize", "quantize_tiles"]

@@ -1,7 +1,6 @@
 """What the benchmarks of whole layers and models share: training steps, timed in turns."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from tqdm import tqdm
+
+from fusenorm._bench.timing import relative_error, seconds_a_call
 
 Results = dict[str, dict[str, float | None]]  # by contender, then by column
 GIB = 2**30
@@ -53,8 +54,7 @@ def check(steps: Mapping[str, Training], allowed: float) -> None:
         results = [tensor.float() for tensor in step()]
         expected = expected or results
         error = max(
-            float((got - wanted).norm() / wanted.norm())
-            for got, wanted in zip(results, expected, strict=True)
+            relative_error(got, wanted) for got, wanted in zip(results, expected, strict=True)
         )
         if not error <= allowed:
             raise ValueError(f"{name} has a relative error of {error:.2g}")
@@ -67,11 +67,6 @@ def milliseconds(
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in tqdm(range(5), "timing", leave=False, disable=None):
         for name, step in steps.items():
-            step()
-            torch.get_device_module(device).synchronize()
-            start = time.perf_counter()
-            for _ in range(calls):
-                step()
-            torch.get_device_module(device).synchronize()
-            times[name].append((time.perf_counter() - start) * 1e3 / calls)
+            seconds_a_call(step, 1, device)
+            times[name].append(1e3 * seconds_a_call(step, calls, device))
     return {name: statistics.median(values) for name, values in times.items()}

@@ -58,10 +58,14 @@ def expected_results(case: Case, inputs: Inputs) -> list[Tensor]:
     return _comparable(case, step_of(contenders.eager(case), wide)())
 
 
+def relative_error(got: Tensor, wanted: Tensor) -> float:
+    return float((got - wanted).norm() / wanted.norm())
+
+
 def check(case: Case, step: Step, expected: Sequence[Tensor]) -> None:
     """Raise ValueError unless the step computes the case, up to its dtypes' rounding."""
     for index, (got, wanted) in enumerate(zip(_comparable(case, step()), expected, strict=True)):
-        error = float((got - wanted).norm() / wanted.norm())
+        error = relative_error(got, wanted)
         allowed = 1e-4 if case.dtype == torch.float32 else 2e-2
         if not error <= (5e-2 if case.group and index == 0 else allowed):
             raise ValueError(f"result {index} of {case.name} has a relative error of {error:.2g}")
@@ -132,19 +136,21 @@ def _graph_time(steps: Sequence[Step], calls: int) -> float:
     return float(statistics.median(times))
 
 
+def seconds_a_call(step: Step, calls: int, device: torch.device) -> float:
+    """The wall time of that many calls, until the device has finished them, over their number."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
 def wall_times(
     steps: Mapping[str, Step], device: torch.device, turns: int = 11
 ) -> dict[str, float]:
     """Medians of batches of about 20 ms. The steps take turns, since a host's speed drifts."""
-
-    def batch(step: Step, calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls
-
+    batch = functools.partial(seconds_a_call, device=device)
     for step in steps.values():
         batch(step, 1)
     calls = {name: max(1, int(0.02 / batch(step, 3))) for name, step in steps.items()}
