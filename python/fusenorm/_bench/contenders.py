@@ -97,6 +97,12 @@ def _compiled(case: Case) -> Function:
     return torch.compile(eager(case), dynamic=False, fullgraph=True)
 
 
+def _with_wide_parameters(layer_norm: Function) -> Function:
+    """For a LayerNorm that takes float32 parameters only. They are converted once."""
+    wide = functools.cache(Tensor.float)
+    return lambda x, weight, bias: layer_norm(x, wide(weight), wide(bias), EPS)
+
+
 def _liger(case: Case) -> Function | None:
     from liger_kernel import ops
 
@@ -126,10 +132,20 @@ def _flash_attn(case: Case) -> Function | None:
     return None if case.group or case.width > 8192 else functions.get(case.operation)
 
 
+def _quack(case: Case) -> Function | None:
+    from quack.rmsnorm import layernorm_fwd, rmsnorm
+
+    functions: dict[str, Function] = {
+        "rms_norm": lambda x, w: rmsnorm(x, w, eps=EPS),
+        "add_rms_norm": lambda x, residual, w: rmsnorm(x, w, None, residual, eps=EPS, prenorm=True),
+    }
+    if not case.has("backward"):
+        functions["layer_norm"] = _with_wide_parameters(layernorm_fwd)
+    return None if case.group else functions.get(case.operation)
+
+
 def _flashinfer(case: Case) -> Function | None:
     import flashinfer
-
-    wide = functools.cache(Tensor.float)  # its LayerNorm takes float32 parameters only
 
     def add(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         flashinfer.fused_add_rmsnorm(x, residual, weight, EPS)
@@ -145,7 +161,7 @@ def _flashinfer(case: Case) -> Function | None:
 
     functions: dict[tuple[str, int | None], Function] = {
         ("rms_norm", None): lambda x, w: flashinfer.rmsnorm(x, w, EPS),
-        ("layer_norm", None): lambda x, w, b: flashinfer.norm.layernorm(x, wide(w), wide(b), EPS),
+        ("layer_norm", None): _with_wide_parameters(flashinfer.norm.layernorm),
         ("add_rms_norm", None): add,
         ("add_rms_norm", 128): add_and_cast,
         ("silu_and_mul", None): flashinfer.silu_and_mul,
@@ -159,11 +175,13 @@ PEERS: dict[str, Callable[[Case], Function | None]] = {
     "compile": _compiled,
     "liger": _liger,
     "flash-attn": _flash_attn,
+    "quack": _quack,
     "flashinfer": _flashinfer,  # last, since its adds overwrite the inputs
 }
 _GPU_PACKAGES = {
     "liger": "liger-kernel",
     "flash-attn": "flash-attn",
+    "quack": "quack-kernels",
     "flashinfer": "flashinfer-python",
 }
 
