@@ -49,7 +49,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # The CUDA back end. The tests' emulator compiles these two lists again, as C++.
-set(cuda_host_sources src/cuda/backend.cpp src/cuda/plan.cpp)
+set(cuda_host_sources src/cuda/backend.cpp src/cuda/classify.cpp src/cuda/plan.cpp)
 set(cuda_kernel_sources
   src/cuda/norm_forward.cu src/cuda/gated_norm.cu src/cuda/rope.cu src/cuda/activation_forward.cu
   src/cuda/norm_backward.cu src/cuda/activation_backward.cu src/cuda/column_sums.cu

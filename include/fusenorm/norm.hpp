@@ -29,7 +29,7 @@ struct NormInputs {
 
 // An output may be exactly an input with the same element size; any other overlap is refused.
 struct NormOutputs {
-  Output y;
+  Output y;           // may be absent if new_residual alone is wanted
   View new_residual;  // optional; residual's dtype
   // Optional, for the backward pass: dense float32 [..., 1] holding r, or for Norm::layer
   // [..., 2] holding r and the mean.

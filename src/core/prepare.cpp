@@ -79,7 +79,11 @@ NormForward prepare(const NormInputs& inputs, const NormOutputs& outputs) {
                  "without a residual");
   require_dtype("residual_out", outputs.new_residual, inputs.residual.dtype, inputs.residual.dtype);
   operands.columns("bias", inputs.bias, Use::read, problem.bias);
-  operands.sink(outputs.y, inputs.x.dtype, problem.sink);
+  const bool adds_only =
+      outputs.new_residual.present() && !outputs.y.plain.present() && !outputs.y.fp8.data.present();
+  require_absent("statistics", adds_only && outputs.statistics.present(), "without out");
+  problem.sink.rounding = inputs.x.dtype;
+  if (!adds_only) operands.sink(outputs.y, inputs.x.dtype, problem.sink);
   operands.rows("residual_out", outputs.new_residual, Use::write, problem.new_residual);
   problem.statistics = operands.statistics(outputs.statistics, Use::write, problem.centred ? 2 : 1);
   problem.eps = inputs.eps;

@@ -25,9 +25,10 @@ inline void run(const GatedNormForward& problem, const Task& task) {
              [=](int64_t at, Floats x) { values.put(at, gate_first ? x * gate(at) : x); });
     for (int64_t slice = 0; slice < problem.slices; ++slice) {
       const Buffer part = values.from(slice * width), target = n.from(slice * width);
-      const float r = inverse_root(width, part, problem.divisor, problem.eps, scratch);
+      const Row columns{problem.slice, index};
+      const float r = inverse_root(columns, part, problem.divisor, problem.eps, scratch);
       if (problem.statistics != nullptr) *problem.saved_slice(index, slice) = r;
-      Row{problem.slice, index}.each([=](int64_t at) { target.put(at, part(at) * r); });
+      columns.each([=](int64_t at) { target.put(at, part(at) * r); });
     }
     const auto result = [=](int64_t column) {
       const Floats y = round_to(early_rounding, n(column)) * weight(column);

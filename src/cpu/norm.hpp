@@ -1,18 +1,20 @@
-// The norms, forward and backward. A row is read once into a buffer of floats, which the later
-// passes find in the cache. src/cuda/norm_backward.cu has the backward formulas.
+// The norms, forward and backward. A row comes from memory once, and the later passes find it in
+// the cache. src/cuda/norm_backward.cu has the backward formulas.
 #pragma once
 
+#include "cpu/paired_row.hpp"
 #include "cpu/sink.hpp"
 
 namespace fusenorm::cpu::FUSENORM_ISA {
 
-inline void combine(const Terms& terms, const Row& row, Buffer sum) {
+template <class AnyRow>
+void combine(const Terms& terms, const AnyRow& row, Buffer sum) {
   const auto add = [&](const Stream& stream, DType rounding) {
     row.read(stream, [=](int64_t column, Floats term) {
       sum.put(column, round_to(rounding, sum(column) + term));
     });
   };
-  row.read_into(terms.x, sum);
+  row.read(terms.x, [=](int64_t column, Floats x) { sum.put(column, x); });
   if (terms.x_scale != 1) {
     row.each([=, dtype = terms.x.dtype, scale = terms.x_scale](int64_t column) {
       sum.put(column, round_to(dtype, sum(column) * scale));
@@ -32,13 +34,13 @@ inline void load_weight(const NormProblem& problem, Buffer weight) {
 }
 
 // r = 1 / sqrt(sum(v * v) / divisor + eps)
-template <class Source>
-float inverse_root(int64_t width, Source v, float divisor, float eps, Buffer scratch) {
+template <class AnyRow, class Source>
+float inverse_root(const AnyRow& row, Source v, float divisor, float eps, Buffer scratch) {
   const auto square = [=](int64_t column) {
     const Floats value = v(column);
     return value * value;
   };
-  return 1.0F / __builtin_sqrtf(pairwise_sum(width, square, scratch) / divisor + eps);
+  return 1.0F / __builtin_sqrtf(row.sum(square, scratch) / divisor + eps);
 }
 
 // dv = (g - n * mean(g * n) - mean(g)) * r, where mean(g) is for LayerNorm only. dv may be g.
@@ -52,43 +54,66 @@ inline void through_norm(const NormProblem& problem, int64_t width, Buffer n, Bu
   }
 }
 
+// The steps after `combine`. write(result) takes the row that they give.
+template <class AnyRow, class Source, class Write>
+void normalise(const NormForward& problem, const Task& task, int64_t index, Source values,
+               Write write) {
+  const AnyRow row{problem.extent, index};
+  const Buffer scratch{task.buffer(1)}, weight{task.buffer(2)}, bias{task.buffer(3)};
+  const float mean = problem.centred ? row.sum(values, scratch) / problem.divisor : 0;
+  const auto centred = [=](int64_t column) { return values(column) - mean; };
+  const float r = problem.centred
+                      ? inverse_root(row, centred, problem.divisor, problem.eps, scratch)
+                      : inverse_root(row, values, problem.divisor, problem.eps, scratch);
+  if (problem.statistics != nullptr) {
+    problem.saved(index)[0] = r;
+    if (problem.centred) problem.saved(index)[1] = mean;
+  }
+
+  const bool biased = static_cast<bool>(problem.bias);
+  const bool rare = problem.round_before_weight || problem.out_scale != 1;
+  if (!rare && biased)
+    return write([=](int64_t at) { return centred(at) * r * weight(at) + bias(at); });
+  if (!rare && !problem.centred)
+    return write([=](int64_t at) { return values(at) * r * weight(at); });
+  const DType early_rounding = problem.round_before_weight ? problem.terms.x.dtype : DType::float32;
+  write([=, out_scale = problem.out_scale](int64_t column) {
+    const Floats y = round_to(early_rounding, centred(column) * r) * weight(column);
+    return (biased ? y + bias(column) : y) * out_scale;
+  });
+}
+
 inline void run(const NormForward& problem, const Task& task) {
-  const int64_t width = problem.extent.width;
+  const Terms& terms = problem.terms;
+  const Sink& sink = problem.sink;
   const Buffer values{task.buffer(0)}, scratch{task.buffer(1)};
   const Buffer weight{task.buffer(2)}, bias{task.buffer(3)};
-  const bool biased = static_cast<bool>(problem.bias);
-  const DType early_rounding = problem.round_before_weight ? problem.terms.x.dtype : DType::float32;
-  const float out_scale = problem.out_scale;
-  const bool usual = !problem.centred && !biased && !problem.round_before_weight && out_scale == 1;
   load_weight(problem, weight);
-  if (biased) Row{problem.extent, 0}.read_into(problem.bias, bias);
+  if (problem.bias) Row{problem.extent, 0}.read_into(problem.bias, bias);
+  const bool paired = sink.plain && !sink.fp8 &&
+                      PairedRow::takes(problem.extent, terms.x, terms.x2, terms.residual,
+                                       sink.plain, problem.new_residual);
+  if (paired) PairedRow::arrange(problem.extent, weight);
+  if (paired && problem.bias) PairedRow::arrange(problem.extent, bias);
 
+  const auto combine_terms = [&](const auto& row) {
+    combine(terms, row, values);
+    if (problem.new_residual) row.write(problem.new_residual, values);
+  };
   for (int64_t index = task.first_row; index < task.end_row; ++index) {
     const Row row{problem.extent, index};
-    combine(problem.terms, row, values);
-    if (problem.new_residual) row.write(problem.new_residual, values);
-
-    const float mean = problem.centred ? pairwise_sum(width, values, scratch) / problem.divisor : 0;
-    const auto centred = [=](int64_t column) { return values(column) - mean; };
-    const float r = problem.centred
-                        ? inverse_root(width, centred, problem.divisor, problem.eps, scratch)
-                        : inverse_root(width, values, problem.divisor, problem.eps, scratch);
-    if (problem.statistics != nullptr) {
-      problem.saved(index)[0] = r;
-      if (problem.centred) problem.saved(index)[1] = mean;
+    const PairedRow pairs{row};
+    const auto write = [&](auto result) { write_row(sink, row, result, values, scratch); };
+    const auto write_pairs = [&](auto result) { pairs.write(sink.plain, result); };
+    if (!paired) {
+      combine_terms(row);
+      if (sink.plain || sink.fp8) normalise<Row>(problem, task, index, values, write);
+    } else if (terms.residual || terms.x_scale != 1) {
+      combine_terms(pairs);
+      normalise<PairedRow>(problem, task, index, values, write_pairs);
+    } else {
+      normalise<PairedRow>(problem, task, index, pairs.view(terms.x), write_pairs);
     }
-
-    if (usual) {
-      write_row(
-          problem.sink, row, [=](int64_t at) { return values(at) * r * weight(at); }, values,
-          scratch);
-      continue;
-    }
-    const auto result = [=](int64_t column) {
-      const Floats y = round_to(early_rounding, centred(column) * r) * weight(column);
-      return (biased ? y + bias(column) : y) * out_scale;
-    };
-    write_row(problem.sink, row, result, values, scratch);
   }
 }
 

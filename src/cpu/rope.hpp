@@ -55,7 +55,7 @@ inline void run(const RopeForward& problem, const Task& task) {
     rotation.for_each_row(side, task, [&](const Row& row) {
       row.read_into(side.terms.x, values);
       if (problem.normalised) {
-        const float r = inverse_root(side.extent.width, values, side.divisor, problem.eps, scratch);
+        const float r = inverse_root(row, values, side.divisor, problem.eps, scratch);
         if (side.statistics != nullptr) *side.saved(row.row) = r;
         row.each([=](int64_t at) {
           values.put(at, round_to(dtype, round_to(early_rounding, values(at) * r) * weight(at)));

@@ -34,6 +34,9 @@ FUSENORM_INLINE void with_format(DType dtype, Function function) {
   function(E5M2{});
 }
 
+template <class Terms>
+float pairwise_sum(int64_t width, Terms terms, Buffer scratch);
+
 // Row `row` of a problem's streams.
 struct Row {
   const Extent& extent;
@@ -109,6 +112,11 @@ struct Row {
   FUSENORM_INLINE void each(Step step) const {
     const int64_t width = extent.width;
     for (int64_t column = 0; column < width; column += lanes) step(column);
+  }
+
+  template <class Terms>
+  [[nodiscard]] float sum(Terms terms, Buffer scratch) const {
+    return pairwise_sum(extent.width, terms, scratch);
   }
 };
 

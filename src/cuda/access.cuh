@@ -76,6 +76,23 @@ FUSENORM_DEVICE Packed<Type, Variant::vectors> fetch(const char* row, const Stre
   return packed;
 }
 
+// The same for a weight. That tends to be aligned even beside ragged rows, and eight narrow loads
+// take L1 as long as eight wide ones.
+template <class Variant, class Type>
+FUSENORM_DEVICE Packed<Type, Variant::vectors> fetch_weights(const char* row, const Stream& stream,
+                                                             const Tile& tile) {
+  if constexpr (Variant::ragged && !Variant::streamed) {
+    constexpr int size = sizeof(typename Type::Storage);
+    bool whole = stream.column_stride == size &&
+                 reinterpret_cast<std::uintptr_t>(row + tile.column * size) % 16 == 0;
+    FUSENORM_UNROLL
+    for (int j = 0; j < Variant::vectors; ++j)
+      whole &= tile.holds(j) == tile.holds(j, vector_width - 1);
+    if (whole) return fetch<cuda::Variant<void, Variant::vectors>, Type>(row, stream, tile);
+  }
+  return fetch<Variant, Type>(row, stream, tile);
+}
+
 template <int kBytes>
 FUSENORM_DEVICE void store_words(char* address, const uint32_t* words) {
   if constexpr (kBytes == 8) store_8_bytes(address, words);
@@ -130,20 +147,49 @@ FUSENORM_DEVICE void store_ragged(char* vector, int64_t stride, const Tile& tile
   }
 }
 
+// A vector of float32 takes two stores, each of which would fill half a sector of L2. So two
+// neighbouring lanes write the first one's vector together, and then the second one's. The whole
+// warp must call this.
+template <int kVectors>
+FUSENORM_DEVICE void store_in_pairs(char* first, const Tile& tile, const Values<kVectors>& values) {
+  const bool second = (thread_x() & 1) != 0;
+  const int theirs = reinterpret_bits<int>(shuffle_xor(reinterpret_bits<float>(tile.remaining), 1));
+  FUSENORM_UNROLL
+  for (int j = 0; j < kVectors; ++j) {
+    uint32_t halves[2][4];
+    FUSENORM_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float low = values.at[j][i], high = values.at[j][i + 4];
+      const float given = shuffle_xor(second ? low : high, 1);
+      halves[0][i] = reinterpret_bits<uint32_t>(second ? given : low);
+      halves[1][i] = reinterpret_bits<uint32_t>(second ? high : given);
+    }
+    const int64_t offset = int64_t{j} * tile.step * 4 - (second ? 16 : 0);
+    if (j * tile.step < (second ? theirs : tile.remaining))
+      store_16_bytes(first + offset, halves[0]);
+    if (j * tile.step < (second ? tile.remaining : theirs))
+      store_16_bytes(first + offset + 32, halves[1]);
+  }
+}
+
 template <class Variant, class Type>
 FUSENORM_DEVICE void store_as(const Extent& extent, const Stream& stream, const Tile& tile,
                               const Values<Variant::vectors>& values) {
   using Source = Packed<Type, Variant::vectors>;
-  const Source packed = Source::from(values);
+  [[maybe_unused]] const Source packed = Source::from(values);
   const int64_t stride = Variant::ragged ? stream.column_stride : Source::size;
   char* first = row_start<Variant>(extent, stream, tile.row) + tile.column * stride;
-  FUSENORM_UNROLL
-  for (int j = 0; j < Variant::vectors; ++j) {
-    char* vector = first + j * tile.step * stride;
-    if constexpr (Variant::ragged) {
-      store_ragged(vector, stride, tile, packed, j);
-    } else if (tile.holds(j)) {
-      store_words<vector_width * Source::size>(vector, packed.words[j]);
+  if constexpr (Variant::usual && !Variant::ragged && Source::size == 4) {
+    store_in_pairs(first, tile, values);
+  } else {
+    FUSENORM_UNROLL
+    for (int j = 0; j < Variant::vectors; ++j) {
+      char* vector = first + j * tile.step * stride;
+      if constexpr (Variant::ragged) {
+        store_ragged(vector, stride, tile, packed, j);
+      } else if (tile.holds(j)) {
+        store_words<vector_width * Source::size>(vector, packed.words[j]);
+      }
     }
   }
 }
@@ -191,9 +237,9 @@ struct TileAccess {
     }
   }
 
-  // start_load for the usual call's weight.
+  // start_load for a usual call's weight.
   [[nodiscard]] FUSENORM_DEVICE auto start_weight(const Stream& stream) const {
-    return fetch<Variant, typename Variant::Type>(stream.data, stream, tile);
+    return fetch_weights<Variant, typename Variant::Type>(stream.data, stream, tile);
   }
 
   // Replaces each value with function(value, its weight).
@@ -211,8 +257,8 @@ struct TileAccess {
       constexpr int count = smaller(Variant::vectors, std::is_same_v<Type, Float32> ? 2 : 4);
       FUSENORM_UNROLL
       for (int first = 0; first < Variant::vectors; first += count) {
-        using Part = cuda::Variant<void, count, Variant::ragged>;
-        const auto weights = fetch<Part, Type>(row, stream, tile.from(first)).unpack();
+        using Part = cuda::Variant<void, count, Form::any, Variant::ragged, Variant::streamed>;
+        const auto weights = fetch_weights<Part, Type>(row, stream, tile.from(first)).unpack();
         values.fill([&](int j, int i) {
           if (j < first || j >= first + count) return values.at[j][i];
           const float result = function(values.at[j][i], weights.at[j % count][i]);

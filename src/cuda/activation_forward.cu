@@ -63,7 +63,7 @@ void quantize_kernel(FUSENORM_PARAMETER ActivationForward problem,
 void launch_planned(const ActivationForward& problem, const Plan& plan, const DeviceScope& device) {
   const DType dtype = problem.gate.dtype;
   if (!problem.activated) {
-    constexpr Family family{.uniform = true, .four_vectors = true, .streamed = true};
+    constexpr Family family{.uniform = true, .streams = 1, .streamed = true};
     return with_variant<family>(plan, dtype, [&]<class Variant>(Variant) {
       launch(quantize_kernel<Variant>, plan.shape(), device, problem, plan.geometry);
     });

@@ -47,7 +47,7 @@ void column_sums_kernel(FUSENORM_PARAMETER ColumnSums sums, FUSENORM_PARAMETER i
   const int thread = thread_y() * (side / each) + thread_x();
   if (thread >= side || left + thread >= width) return;
 
-  using Single = Variant<void, 1, true>;
+  using Single = Variant<void, 1, Form::any, true>;
   const Values<1> result{{{pairwise<Sum, side>(square.at[thread])}}};
   const Tile tile{.row = 0, .column = left + thread, .step = 0, .remaining = 1, .last_pass = true};
   TileAccess<Single>{Extent{}, tile}.store(sum.total, result);

@@ -48,8 +48,11 @@ FUSENORM_DEVICE void let_next_kernel_start() {
 
 FUSENORM_DEVICE unsigned thread_x() { return threadIdx.x; }
 FUSENORM_DEVICE unsigned thread_y() { return threadIdx.y; }
+FUSENORM_DEVICE unsigned threads_x() { return blockDim.x; }
 FUSENORM_DEVICE unsigned block_x() { return blockIdx.x; }
 FUSENORM_DEVICE unsigned block_yz() { return blockIdx.z * gridDim.y + blockIdx.y; }
+
+FUSENORM_DEVICE void assume(bool fact) { __builtin_assume(fact); }
 
 FUSENORM_DEVICE float shuffle_xor(float value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);

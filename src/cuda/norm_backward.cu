@@ -21,16 +21,17 @@ void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
   using Floats = Values<Variant::vectors>;
   using State = Factors<Variant::vectors>;
   const Extent& extent = problem.extent;
-  const bool centred = Variant::rarely(problem.centred);
+  const bool centred = Variant::centres(problem);
   const auto saved = [&](int64_t row) { return problem.statistics + (centred ? 2 * row : row); };
-  Team<Variant> team(geometry, extent, Walk{}, problem.terms.x, problem.dy, problem.dnew_residual);
+  Team<Variant> team(geometry, extent, Walk{}, problem.terms.x, problem.dy);
   Accumulator<Variant> dweight(problem.sums.weight, problem.sums.pitch, team);
   Accumulator<Variant> dbias(problem.sums.bias, problem.sums.pitch, team);
 
-  // Without dbias, the registers have room for the weight.
+  // Without the rarer options, the registers have room for the weight.
   [[maybe_unused]] Floats weight;
   if constexpr (Variant::usual) {
-    weight = TileAccess<Variant>{extent, team.columns()}.start_weight(problem.weight).unpack();
+    using Untyped = cuda::Variant<void, Variant::vectors, Form::any, Variant::ragged>;
+    weight = TileAccess<Untyped>{extent, team.columns()}.load(problem.weight);
     weight.update([&](float value) { return value + problem.weight_offset; });
   }
 
@@ -44,8 +45,10 @@ void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
       State state;
       state.n = combine<Variant, false>(problem.terms, access, [&] {
         const auto dy = access.load_when_unpacked(problem.dy);
+        // Needed only after the reduction. Fetching it a row ahead instead is 6% slower.
+        access.prefetch(problem.dnew_residual);
         if (!Variant::streamed && team.has(next_row)) {
-          team.prefetch(next_row, problem.terms.x, problem.dy, problem.dnew_residual);
+          team.prefetch(next_row, problem.terms.x, problem.dy);
           if (!Variant::uniform) team.prefetch(next_row, problem.terms.residual);
           prefetch_to_l2(saved(next_row));
         }
@@ -55,10 +58,10 @@ void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
       state.n.scale(r);
       if (Variant::rarely(problem.out_scale != 1)) state.g.scale(problem.out_scale);
       dweight.add(tile, state.g, state.n);
+      if constexpr (Variant::form != Form::rms) dbias.add(tile, state.g);
       if constexpr (Variant::usual) {
         state.g.multiply(weight);
       } else {
-        dbias.add(tile, state.g);
         apply_weight(problem, access, state.g);
       }
       return state;
@@ -75,13 +78,13 @@ void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
     });
   });
   dweight.flush();
-  if constexpr (!Variant::usual) dbias.flush();
+  if constexpr (Variant::form != Form::rms) dbias.flush();
 }
 
 }  // namespace
 
 void launch_planned(const NormBackward& problem, const Plan& plan, const DeviceScope& device) {
-  constexpr Family family{.uniform = true, .usual = true, .streamed = true};
+  constexpr Family family{.uniform = true, .last_form = Form::layer, .streamed = true};
   with_variant<family>(plan, problem.terms.x.dtype, [&]<class Variant>(Variant) {
     launch(norm_backward_kernel<Variant>, plan.shape(), device, problem, plan.geometry);
   });

@@ -5,23 +5,22 @@
 #include "cuda/kernels.hpp"
 #include "cuda/norm.cuh"
 #include "cuda/sink.cuh"
+#include "cuda/small_batch.cuh"
 #include "cuda/terms.cuh"
 
 namespace fusenorm::cuda {
 namespace {
 
 template <class Variant, bool kResidual, bool kQuantized>
-FUSENORM_KERNEL(Variant::most_threads)
-void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
-                         FUSENORM_PARAMETER Geometry geometry) {
+FUSENORM_DEVICE void normalise(const NormForward& problem, const Geometry& geometry) {
   using Floats = Values<Variant::vectors>;
   // Where the registers have room, the weight is loaded alongside x.
-  constexpr bool weight_first = Variant::usual && Variant::vectors < 4;
-  constexpr bool latency_bound = Variant::uniform && Variant::vectors < 4;
+  constexpr bool weight_first = Variant::usual && Variant::vectors < 3;
+  constexpr bool latency_bound = Variant::uniform && Variant::vectors < 3;
   Team<Variant> team(geometry, problem.extent, Place{}, problem.terms.x,
                      kResidual ? problem.terms.residual : Stream{},
                      latency_bound ? problem.weight : Stream{},
-                     latency_bound && !Variant::usual ? problem.bias : Stream{});
+                     latency_bound && Variant::form != Form::rms ? problem.bias : Stream{});
   const int64_t row = team.first_row();
 
   [[maybe_unused]] std::conditional_t<
@@ -37,9 +36,11 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
     return sum;
   });
 
+  if (!kQuantized && Variant::rarely(!problem.sink.plain)) return;  // the sum alone was wanted
+
   const auto saves = [&] { return problem.statistics != nullptr && team.leads() && team.has(row); };
-  // Four vectors, FP8 and a mean do not fit the registers together, and are never planned.
-  const bool centres = Variant::rarely(problem.centred) && !(kQuantized && Variant::vectors == 4);
+  // No plan asks for four vectors, FP8 and a mean together: see `quantizes_four`.
+  const bool centres = Variant::centres(problem) && !(kQuantized && Variant::vectors == 4);
   float mean = 0;
   if (centres) {
     mean = combined.template reduce<Sum>([](const Floats& v) { return v; }) / problem.divisor;
@@ -49,7 +50,9 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
     if (centres) values.update([&](float value) { return value - mean; });
   });
   const float r = inverse_root(centred, problem, problem.eps);
-  constexpr bool saves_last = Variant::usual && !kQuantized;  // off the critical path
+  // Any earlier, and the next kernel's first instructions would delay our few.
+  if (Variant::small_batch) let_next_kernel_start();
+  constexpr bool saves_last = Variant::form == Form::rms && !kQuantized;  // off the critical path
   if (!saves_last && saves()) problem.saved(row)[0] = r;
 
   const auto result = centred.then([&](const Tile& tile, Floats& values) {
@@ -64,27 +67,61 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
     } else if (!Variant::rarely(!problem.weight)) {
       access.weigh(values, problem.weight, TimesWeight{problem.weight_offset});
     }
-    if (Variant::rarely(static_cast<bool>(problem.bias)))
-      access.weigh(values, problem.bias, Plus{});
+    if (Variant::form != Form::rms && problem.bias) access.weigh(values, problem.bias, Plus{});
     if (Variant::rarely(problem.out_scale != 1)) values.scale(problem.out_scale);
   });
   write_row<kQuantized>(problem.sink, team, result);
   if (saves_last && saves()) problem.statistics[row] = r;
 }
 
+template <class Variant, bool kResidual, bool kQuantized>
+FUSENORM_KERNEL(Variant::most_threads)
+void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
+                         FUSENORM_PARAMETER Geometry geometry) {
+  normalise<Variant, kResidual, kQuantized>(problem, geometry);
+}
+
+template <class Variant, bool kResidual, bool kQuantized>
+FUSENORM_KERNEL(small_batch_threads)
+void small_batch_kernel(FUSENORM_PARAMETER SmallBatch call) {
+  assume(block_x() == 0);
+  assume(thread_y() == 0);
+  const Geometry geometry{.warps = static_cast<int>(threads_x() / warp_lanes)};
+  assume(geometry.warps != 1);
+  normalise<Variant, kResidual, kQuantized>(call.unpack<kQuantized>(), geometry);
+}
+
+template <bool kResidual, bool kQuantized>
+void launch_for(const NormForward& problem, const Plan& plan, const DeviceScope& device) {
+  const DType dtype = problem.terms.x.dtype;
+  if (plan.small_batch) {
+    return launch(dtype == DType::bfloat16
+                      ? small_batch_kernel<SmallBatchVariant<BFloat16>, kResidual, kQuantized>
+                      : small_batch_kernel<SmallBatchVariant<Float16>, kResidual, kQuantized>,
+                  plan.shape(), device, SmallBatch::of(problem));
+  }
+  constexpr Family family{.uniform = true,
+                          .last_form = kResidual ? Form::rms : Form::layer,
+                          .streams = kResidual ? 2 : 1,
+                          .streamed = true};
+  with_variant<family>(plan, dtype, [&]<class Variant>(Variant) {
+    constexpr bool residual = kResidual && Variant::uniform;
+    // FP8 is left out of the variants that no plan gives it to.
+    constexpr bool planned = Variant::vectors == 4
+                                 ? quantizes_four(Variant::form, Variant::element_size)
+                                 : !(Variant::usual && Variant::ragged);
+    constexpr bool quantized = kQuantized && planned;
+    launch(norm_forward_kernel<Variant, residual, quantized>, plan.shape(), device, problem,
+           plan.geometry);
+  });
+}
+
 }  // namespace
 
 void launch_planned(const NormForward& problem, const Plan& plan, const DeviceScope& device) {
-  constexpr Family family{.uniform = true, .usual = true, .four_vectors = true, .streamed = true};
-  with_variant<family>(plan, problem.terms.x.dtype, [&]<class Variant>(Variant) {
-    with_flag(static_cast<bool>(problem.terms.residual), [&]<class Residual>(Residual) {
-      with_flag(static_cast<bool>(problem.sink.fp8), [&]<class Quantized>(Quantized) {
-        constexpr bool residual = Residual::value && Variant::uniform;
-        constexpr bool quantized =
-            Quantized::value && !(Variant::usual && Variant::ragged);  // never planned
-        launch(norm_forward_kernel<Variant, residual, quantized>, plan.shape(), device, problem,
-               plan.geometry);
-      });
+  with_flag(static_cast<bool>(problem.terms.residual), [&]<class Residual>(Residual) {
+    with_flag(static_cast<bool>(problem.sink.fp8), [&]<class Quantized>(Quantized) {
+      launch_for<Residual::value, Quantized::value>(problem, plan, device);
     });
   });
 }

@@ -2,70 +2,18 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
-#include <initializer_list>
 #include <utility>
+
+#include "cuda/classify.hpp"
 
 namespace fusenorm::cuda {
 namespace {
 
 constexpr int small_block = 128;  // threads; narrow rows are packed into blocks of this size
-constexpr int64_t short_limit = int64_t{1} << 31;
-
-using Streams = std::initializer_list<const Stream*>;
 
 int power_of_two_at_least(int64_t value) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(value)));
 }
-
-bool is_vectorisable(const Stream* stream) {
-  const int size = size_of(stream->dtype);
-  const int64_t offsets = reinterpret_cast<std::intptr_t>(stream->data) | stream->row_stride |
-                          stream->middle_carry | stream->outer_carry;
-  return !*stream || (stream->column_stride == size && offsets % (size == 1 ? 8 : 16) == 0);
-}
-
-bool has_short_strides(const Stream* stream) {
-  return stream->row_stride < short_limit && std::abs(stream->middle_carry) < short_limit &&
-         stream->outer_carry == 0;
-}
-
-// `others` are the streams that a uniform kernel takes in more than one dtype: FP8 data, and
-// weights, which it takes in float32 too.
-bool are_alike(const Extent& extent, DType dtype, Streams rows, Streams others) {
-  const auto matches = [&](const Stream* stream) {
-    return !*stream || (stream->dtype == dtype && has_short_strides(stream));
-  };
-  const auto is_taken = [&](const Stream* stream) {
-    return matches(stream) || (size_of(stream->dtype) != 2 && has_short_strides(stream));
-  };
-  return std::max(extent.rows, extent.width) < short_limit / 2 &&
-         std::ranges::all_of(rows, matches) && std::ranges::all_of(others, is_taken);
-}
-
-Access access_for(const Extent& extent, DType dtype, Streams rows, Streams others) {
-  if (extent.width % vector_width != 0 || !std::ranges::all_of(rows, is_vectorisable) ||
-      !std::ranges::all_of(others, is_vectorisable)) {
-    return Access::ragged;
-  }
-  return are_alike(extent, dtype, rows, others) ? Access::uniform : Access::mixed;
-}
-
-bool is_wider(const Stream& weight, DType dtype) { return weight && weight.dtype != dtype; }
-
-bool is_usual(const NormProblem& problem, Streams rows, Streams others) {
-  const Terms& terms = problem.terms;
-  return !problem.extent.nested && !problem.centred && problem.weight && !terms.x2 &&
-         terms.x_scale == 1 && problem.out_scale == 1 &&
-         are_alike(problem.extent, terms.x.dtype, rows, others);
-}
-
-bool is_usual(const Sink& sink) {
-  return !sink.fp8 ||
-         (sink.fp8.dtype == DType::float8_e4m3 && !sink.scales.fixed && !sink.scales.per_row);
-}
-
-Access at_most_mixed(Access access) { return std::max(access, Access::mixed); }
 
 // The smallest team that covers a row, with at most `most_warps` in a block.
 Geometry cover(int64_t width, int vectors, int most_warps, int block_threads) {
@@ -101,22 +49,43 @@ void join_segments(Plan& plan, const Gpu& gpu, int most_warps) {
   geometry.clustered = true;
 }
 
-// `most_vectors` is what the kernel is built for, and what its other inputs leave room for.
+// What a forward kernel is built for, and what its other inputs leave room for.
+struct Room {
+  int streams = 0;  // see `is_built`
+  int most_vectors = 4;
+};
+
+// The count with the fewest instructions. Empty places cost as much as full ones, and a thread's
+// fixed work about two vectors more.
+int vectors_for(int64_t width, DType dtype, Room room) {
+  const auto cost = [&](int vectors) {
+    const Geometry team = cover(width, vectors, warp_lanes, small_block);
+    return int64_t{team.lanes} * team.warps * team.segments * (vectors + 2);
+  };
+  const int64_t runs = divide_up<int64_t>(width, int64_t{warp_lanes} * vector_width);
+  int best = general_vectors;
+  for (int vectors = best + 1; vectors <= room.most_vectors; ++vectors) {
+    // Team::reduce has 32 slots for a team of three; one of four fills whole warps.
+    const bool suits = vectors == 3 ? runs <= 30 : runs > 2;
+    if (suits && is_built(vectors, room.streams, size_of(dtype)) && cost(vectors) <= cost(best))
+      best = vectors;
+  }
+  return best;
+}
+
 Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& sink, bool reduces,
-                  int most_vectors, const Gpu& gpu) {
+                  Room room, const Gpu& gpu) {
   const bool scaled = sink.fp8 && !sink.scales.fixed;
   const int64_t row_vectors = divide_up<int64_t>(extent.width, vector_width);
   const int64_t resident_threads = int64_t{gpu.multiprocessors} * forward_threads;
   reduces = reduces || (scaled && sink.scales.per_row);
-  // A batch that cannot fill the card is bound by latency, and wants more threads.
-  const bool small =
-      extent.rows * row_vectors <= resident_threads && row_vectors <= forward_threads;
+  // A batch of wide rows that cannot fill the card is bound by latency, and wants more threads.
+  const bool small = extent.rows * row_vectors <= resident_threads &&
+                     row_vectors > int64_t{3} * warp_lanes && row_vectors <= forward_threads;
 
   Plan plan{.access = access == Access::uniform && sink.rounding != dtype ? Access::mixed : access};
-  if (plan.access == Access::uniform && !small && size_of(dtype) == 2 &&
-      row_vectors > int64_t{2} * warp_lanes) {
-    plan.vectors = most_vectors;  // 64 bytes in flight a thread; float32 has that with two
-  }
+  if (plan.access == Access::uniform && !small)
+    plan.vectors = vectors_for(extent.width, dtype, room);
   const int most_warps =
       (reduces ? most_forward_threads(access == Access::ragged, false) : 256) / warp_lanes;
   Geometry& geometry = plan.geometry;
@@ -131,26 +100,18 @@ Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& 
   return plan;
 }
 
-// Even a uniform kernel finds the rows of cos and sin in 64 bits, so only their alignment counts.
-Stream alignment_of(Stream table) {
-  table.row_stride = (table.row_stride | table.middle_carry | table.outer_carry) & 15;
-  table.middle_carry = table.outer_carry = 0;
-  return table;
+// A block of several warps for each row, and few enough that they all start at once.
+bool is_small_batch(const Extent& extent, const Gpu& gpu) {
+  const int64_t threads = divide_up<int64_t>(extent.width, int64_t{general_vectors} * vector_width);
+  return threads > warp_lanes && threads <= small_batch_threads &&
+         extent.rows * std::max<int64_t>(threads, forward_threads / 4) <=
+             int64_t{gpu.multiprocessors} * forward_threads;
 }
 
-Access access_for(const RopeProblem& problem) {
-  Access access = problem.rotary_width % vector_width == 0 ? Access::uniform : Access::ragged;
-  const bool partners_in_warp =
-      problem.rotary_width % (int64_t{2} * vector_width) == 0 &&
-      problem.extent.width <= warp_lanes * general_vectors * int64_t{vector_width};
-  if (!problem.interleaved && !partners_in_warp) access = at_most_mixed(access);
-  for (const RopeSide& side : problem.sides) {
-    const Stream cos = alignment_of(side.cos), sin = alignment_of(side.sin);
-    access = std::max(
-        access, access_for(side.extent, side.terms.x.dtype, {&side.terms.x, &side.dy, &side.out},
-                           {&side.weight, &cos, &sin}));
-  }
-  return access;
+Plan plan_small_batch(const NormForward& problem) {
+  Geometry geometry = cover(problem.extent.width, general_vectors, warp_lanes, 0);
+  geometry.row_blocks = std::max(problem.extent.rows, problem.sink.scales.padded_rows);
+  return {.geometry = geometry, .access = Access::uniform, .form = Form::rms, .small_batch = true};
 }
 
 // A block for each few heads of q, and then of k.
@@ -159,7 +120,7 @@ Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
   const Access access = access_for(problem);
   // Planned as ragged, the general kernels get the smaller blocks that they are built for.
   Plan plan = plan_forward(problem.extent, access == Access::uniform ? access : Access::ragged,
-                           dtype, {.rounding = dtype}, reduces, general_vectors, gpu);
+                           dtype, {.rounding = dtype}, reduces, {}, gpu);
   plan.access = plan.streamed ? at_most_mixed(access) : access;
   plan.geometry.row_blocks = 0;
   for (const RopeSide& side : problem.sides) {
@@ -167,11 +128,6 @@ Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
   }
   plan.geometry.row_blocks = std::max<int64_t>(plan.geometry.row_blocks, 1);
   return plan;
-}
-
-Access access_for(const GatedNorm& problem, Streams rows, Streams others) {
-  if (problem.slice.width % vector_width != 0) return Access::ragged;
-  return access_for(problem.extent, problem.terms.x.dtype, rows, others);
 }
 
 Plan in_slices(Plan plan, const GatedNorm& problem) {
@@ -226,7 +182,9 @@ Geometry summing_geometry(int64_t rows, int64_t width) {
   }
   const int blocks = multiprocessors * (resident_warps * warp_lanes /
                                         (geometry.lanes * geometry.warps * geometry.teams));
-  const int wave = blocks / (geometry.segments <= 4 ? geometry.segments : 2);
+  // A cluster lies within one group of SMs, and clusters of four leave an eighth of them unused.
+  const int wave =
+      geometry.segments == 4 ? blocks / 4 * 7 / 8 : blocks / std::min(geometry.segments, 2);
   geometry.row_blocks = std::min<int64_t>(divide_up<int64_t>(rows, geometry.teams), wave);
   return geometry;
 }
@@ -237,14 +195,22 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const Streams rows{&x, &x2, &residual, &problem.new_residual, &sink.plain};
   const Streams others{&problem.weight, &problem.bias, &sink.fp8};
   const Access access = access_for(problem.extent, x.dtype, rows, others);
-  const bool usual = is_usual(problem, rows, others) && is_usual(sink) && !problem.bias &&
-                     sink.rounding == x.dtype &&
-                     (!sink.fp8 || (problem.weight_offset == 0 && access == Access::uniform));
+  const bool normalises = sink.plain || sink.fp8;
+  const bool usual_sink = normalises && is_usual(sink) && sink.rounding == x.dtype &&
+                          (!sink.fp8 || (problem.weight_offset == 0 && access == Access::uniform));
+  const Form form =
+      usual_sink ? form_of(problem, static_cast<bool>(problem.bias), rows, others) : Form::any;
   const bool wide_weight = is_wider(problem.weight, x.dtype) || is_wider(problem.bias, x.dtype);
-  const bool crowded = (wide_weight && !usual) || (problem.centred && sink.fp8);
-  Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink, true,
-                           crowded ? 2 : 4, gpu);
-  plan.usual = usual && !plan.streamed && (!wide_weight || plan.vectors == 4);
+
+  const bool lean = form == Form::rms && access == Access::uniform && size_of(x.dtype) == 2 &&
+                    !wide_weight && problem.statistics == nullptr;
+  if (lean && is_small_batch(problem.extent, gpu)) return plan_small_batch(problem);
+
+  const bool crowded = (wide_weight && !takes_wide_weight(form, 4)) ||
+                       (sink.fp8 && (problem.centred || !quantizes_four(form, size_of(x.dtype))));
+  Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
+                           normalises, {residual ? 2 : 1, crowded ? 3 : 4}, gpu);
+  if (!plan.streamed && (!wide_weight || takes_wide_weight(form, plan.vectors))) plan.form = form;
   return plan;
 }
 
@@ -254,9 +220,9 @@ Plan plan_for(const NormBackward& problem, const Gpu& gpu) {
       &x, &x2, &residual, &problem.dy, &problem.dnew_residual, &problem.dx, &problem.dresidual};
   const Access access = access_for(problem.extent, x.dtype, rows, {&problem.weight});
   Plan plan = plan_summing(problem.extent, residual ? at_most_mixed(access) : access, gpu);
-  plan.usual = is_usual(problem, rows, {}) && !plan.streamed &&
-               !is_wider(problem.weight, x.dtype) && !residual && problem.dx &&
-               problem.dx_scale == 1 && !problem.dresidual && !problem.sums.bias.total;
+  if (!plan.streamed && !residual && problem.dx && problem.dx_scale == 1 && !problem.dresidual) {
+    plan.form = form_of(problem, static_cast<bool>(problem.sums.bias.total), rows, {});
+  }
   return plan;
 }
 
@@ -273,9 +239,8 @@ Plan plan_for(const GatedNormForward& problem, const Gpu& gpu) {
   const Stream& x = problem.terms.x;
   const Access access = access_for(problem, {&x, &problem.gate, &problem.sink.plain},
                                    {&problem.weight, &problem.sink.fp8});
-  return in_slices(
-      plan_forward(problem.slice, access, x.dtype, problem.sink, true, general_vectors, gpu),
-      problem);
+  return in_slices(plan_forward(problem.slice, access, x.dtype, problem.sink, true, {}, gpu),
+                   problem);
 }
 
 Plan plan_for(const GatedNormBackward& problem, const Gpu& gpu) {
@@ -292,8 +257,8 @@ Plan plan_for(const ActivationForward& problem, const Gpu& gpu) {
   const Access access =
       access_for(problem.extent, dtype, {&problem.gate, &problem.up, &problem.sink.plain},
                  {&problem.bias, &problem.sink.fp8});
-  return plan_forward(problem.extent, access, dtype, problem.sink, false, problem.activated ? 2 : 4,
-                      gpu);
+  return plan_forward(problem.extent, access, dtype, problem.sink, false,
+                      {.streams = problem.activated ? 0 : 1}, gpu);
 }
 
 Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
@@ -314,8 +279,7 @@ Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
 Plan plan_for(const Dequantize& problem, const Gpu& gpu) {
   const DType dtype = problem.out.dtype;
   const Access access = access_for(problem.extent, dtype, {&problem.out}, {&problem.fp8});
-  return plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, general_vectors,
-                      gpu);
+  return plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, {}, gpu);
 }
 
 Plan plan_for(const TileCast& problem, const Gpu& /*gpu*/) {

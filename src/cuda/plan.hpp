@@ -10,10 +10,10 @@ inline constexpr int vector_width = 8;  // consecutive elements that one thread 
 inline constexpr int warp_lanes = 32;
 inline constexpr int forward_threads = 1024;  // the largest block, at 64 registers a thread
 inline constexpr int backward_threads = 512;  // at 128: the sums over rows live in registers
-inline constexpr int tile_threads = 256;      // 8 by 8 elements each
+inline constexpr int small_batch_threads = 512;
+inline constexpr int tile_threads = 256;  // 8 by 8 elements each
 inline constexpr int largest_cluster = 8;
-inline constexpr int general_vectors =
-    2;  // vectors a thread, in all but the forward kernels for wide 16-bit rows
+inline constexpr int general_vectors = 2;  // a thread's, in all but some forward kernels
 
 // Element-wise addresses and repeated passes do not fit in 64 registers.
 FUSENORM_INLINE constexpr int most_forward_threads(bool ragged, bool streamed) {
@@ -22,6 +22,32 @@ FUSENORM_INLINE constexpr int most_forward_threads(bool ragged, bool streamed) {
 
 FUSENORM_INLINE constexpr int most_rope_threads(bool uniform) {
   return most_forward_threads(!uniform, false);
+}
+
+// The usual calls: one dtype, one row stride, a weight and no rarer option. Testing for those
+// options at run time takes more instructions than a thread's arithmetic does.
+enum class Form : uint8_t {
+  any,
+  rms,
+  layer,  // without a residual, whose bytes would hide the instructions
+};
+
+// Whether a uniform forward kernel that loads one or two row streams at once exists with this many
+// vectors a thread. With no count of streams it has the general number only.
+FUSENORM_INLINE constexpr bool is_built(int vectors, int streams, int element_size) {
+  return vectors == general_vectors || streams == 1 ||
+         (streams == 2 && vectors == 4 && element_size == 2);
+}
+
+// Whether a uniform kernel also takes a float32 weight. A usual one with two vectors has no room,
+// since it loads its weight early; nor has any other with four.
+FUSENORM_INLINE constexpr bool takes_wide_weight(Form form, int vectors) {
+  return form == Form::any ? vectors < 4 : vectors > 2;
+}
+
+// Whether a norm has the registers for FP8 beside four vectors. None has for a mean as well.
+FUSENORM_INLINE constexpr bool quantizes_four(Form form, int element_size) {
+  return form == Form::rms || (form == Form::any && element_size == 2);
 }
 
 // A team of lanes * warps * segments threads shares a row. A warp holds an aligned run of
@@ -47,10 +73,9 @@ struct Plan {
   Geometry geometry;
   Access access = Access::ragged;
   int vectors = general_vectors;
-  // An RMSNorm in one dtype, with one row stride, a weight and no rarer option. Testing for
-  // those options at run time takes more instructions than a thread's arithmetic does.
-  bool usual = false;
-  bool streamed = false;  // the row does not fit its team's registers: each pass reads it again
+  Form form = Form::any;
+  bool small_batch = false;  // see small_batch.cuh
+  bool streamed = false;     // the row does not fit its team's registers: each pass reads it again
 
   [[nodiscard]] LaunchShape shape() const;
 };

@@ -79,4 +79,10 @@ FUSENORM_DEVICE float across_lanes(Partials<kVectors> partials, int lanes) {
   return butterfly<Operation, kVectors>(partial[0], lanes);
 }
 
+template <class Operation>
+FUSENORM_DEVICE float across_lanes(Partials<3> three, int lanes) {
+  const auto& [a, b, c] = three.at;
+  return across_lanes<Operation>(Partials<4>{{a, b, c, Operation::identity}}, lanes);
+}
+
 }  // namespace fusenorm::cuda

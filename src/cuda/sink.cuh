@@ -21,9 +21,9 @@ FUSENORM_DEVICE void scale_groups(const Scales& scales, const Team<Variant>& tea
   const int lanes = Variant::vectors == 4 ? group_lanes : smaller(group_lanes, team.lanes());
   float largest =
       across_lanes<Largest>(within_vectors<Largest, Variant>(tile, magnitudes(values)), lanes);
-  // In a narrow team, one group covers all of a thread's vectors.
+  // In a narrow team, a group covers several of a thread's vectors.
   if (Variant::vectors < 4 && lanes < group_lanes)
-    largest = butterfly<Largest>(largest, Variant::vectors);
+    largest = butterfly<Largest>(largest, 2 * lanes < group_lanes ? Variant::leaves : 2);
   const GroupScale mine = choose_scale(largest, scales);
   const unsigned place = thread_x() & (lanes - 1);
   const Index group = (static_cast<Index>(tile.column) + place * tile.step) >> scales.group_shift;
@@ -34,7 +34,7 @@ FUSENORM_DEVICE void scale_groups(const Scales& scales, const Team<Variant>& tea
   }
   FUSENORM_UNROLL
   for (int j = 0; j < Variant::vectors; ++j) {
-    const float multiplier = shuffle_from(mine.multiplier, j, Variant::vectors);
+    const float multiplier = shuffle_from(mine.multiplier, j, Variant::leaves);
     FUSENORM_UNROLL
     for (int i = 0; i < vector_width; ++i) values.at[j][i] *= multiplier;
   }

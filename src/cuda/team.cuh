@@ -37,7 +37,7 @@ class Team {
     }
     wait_for_previous_kernel();
     // Any earlier, and several waiting kernels would crowd their blocks onto the same SMs.
-    let_next_kernel_start();
+    if (!Variant::small_batch) let_next_kernel_start();
   }
 
   // The same threads, going on to other rows.
@@ -115,10 +115,13 @@ class Team {
   template <class Operation>
   FUSENORM_DEVICE float reduce(const Tile&, const Partials<Variant::vectors>& partials) {
     const auto in_warp = [&](int count) {
-      return butterfly<Operation>(across_lanes<Operation>(partials, count), Variant::vectors);
+      return butterfly<Operation>(across_lanes<Operation>(partials, count), Variant::leaves);
     };
     if (geometry.warps == 1) return in_warp(lanes());
-    float total = across_warps<Operation>(in_warp(warp_lanes));
+    // Three runs of 32 vectors are no whole branch of the tree, so each gets a slot of its own.
+    float total = Variant::vectors == 3
+                      ? across_warps<Operation, 3>(across_lanes<Operation>(partials, warp_lanes))
+                      : across_warps<Operation, 1>(in_warp(warp_lanes));
     if (geometry.clustered) total = across_blocks<Operation>(total);
     ++round_;
     return total;
@@ -145,18 +148,20 @@ class Team {
     return static_cast<Index>(first_row()) + turns * row_step();
   }
 
-  // Each thread adds 8 slots itself, which is quicker than three more shuffles.
-  template <class Operation>
+  // The first `kParts` lanes of each warp bring a total. Each thread adds 8 slots itself, which is
+  // quicker than three more shuffles.
+  template <class Operation, unsigned kParts>
   FUSENORM_DEVICE float across_warps(float total) const {
     constexpr unsigned each = 8;
-    const unsigned warps = geometry.warps;
+    const unsigned count = geometry.warps * kParts, lane = thread_x() % warp_lanes;
     float* slots = shared<Slots>().at[round_ & 1][thread_y()];
-    const bool pads = thread_x() - warps < warp_lanes - warps;  // the first warp fills the rest
-    if (pads || thread_x() % warp_lanes == 0) {
-      slots[pads ? thread_x() : thread_x() / warp_lanes] = pads ? Operation::identity : total;
+    const bool pads = thread_x() - count < warp_lanes - count;  // the first warp fills the rest
+    if (pads || lane < kParts) {
+      const unsigned own = thread_x() / warp_lanes * kParts + (kParts == 1 ? 0 : lane);
+      slots[pads ? thread_x() : own] = pads ? Operation::identity : total;
     }
     sync_block();
-    const bool many = warps > each;
+    const bool many = count > each;
     total = pairwise<Operation, each>(slots + (many ? thread_x() * each % warp_lanes : 0));
     return many ? butterfly<Operation>(total, warp_lanes / each) : total;
   }

@@ -104,8 +104,8 @@ void tile_cast_kernel(FUSENORM_PARAMETER TileCast problem) {
 
 void launch_planned(const TileCast& problem, const Plan& plan, const DeviceScope& device) {
   with_variant<Family{.uniform = true}>(plan, problem.x.dtype, [&]<class General>(General) {
-    launch(tile_cast_kernel<Variant<typename General::Type, 1, !General::uniform>>, plan.shape(),
-           device, problem);
+    launch(tile_cast_kernel<Variant<typename General::Type, 1, Form::any, !General::uniform>>,
+           plan.shape(), device, problem);
   });
 }
 

@@ -9,22 +9,30 @@
 namespace fusenorm::cuda {
 
 // `Element` is the type of every row stream, or void where dtypes are read at run time.
-template <class Element, int kVectors, bool kRagged = false, bool kStreamed = false,
-          bool kUsual = false>
+template <class Element, int kVectors, Form kForm = Form::any, bool kRagged = false,
+          bool kStreamed = false>
 struct Variant {
   static constexpr int vectors = kVectors;
+  static constexpr int leaves = kVectors == 3 ? 4 : kVectors;  // of the tree that sums them
+  static constexpr Form form = kForm;
+  static constexpr bool usual = kForm != Form::any;
   static constexpr bool uniform = !std::is_void_v<Element>;
   static constexpr bool ragged = kRagged;
   static constexpr bool streamed = kStreamed;
-  static constexpr bool usual = kUsual;  // see Plan
+  static constexpr bool small_batch = false;
   static constexpr int most_threads =
-      most_forward_threads(kRagged && (!kUsual || std::is_same_v<Element, Float32>), kStreamed);
+      most_forward_threads(kRagged && (!usual || std::is_same_v<Element, Float32>), kStreamed);
+  static constexpr int element_size = std::is_same_v<Element, Float32> ? 4 : 2;  // if uniform
   using Type = Element;
   // Uniform variants are bound by instructions as well as bytes, and count in 32 bits.
   using Index = std::conditional_t<uniform, uint32_t, int64_t>;
 
-  // An option that the usual call never has.
+  // An option that a usual call never has.
   static FUSENORM_DEVICE bool rarely(bool present) { return !usual && present; }
+
+  static FUSENORM_DEVICE bool centres(const NormProblem& problem) {
+    return kForm == Form::layer || rarely(problem.centred);
+  }
 
   // Four vectors a thread are for wide rows only, so their offsets are constants.
   static FUSENORM_DEVICE int lanes(const Geometry& geometry) {
@@ -45,11 +53,11 @@ struct Variant {
     }
   }
 
-  // The same for a weight, which may also be float32: in the usual call with four vectors, which
-  // has registers to spare, and in any other with two.
+  // The same for a weight, which may also be float32 where the registers have room.
   template <class Function>
   static FUSENORM_DEVICE void with_weight_type(DType dtype, Function function) {
-    if constexpr (uniform && usual == (kVectors == 4) && !std::is_same_v<Element, Float32>) {
+    if constexpr (uniform && takes_wide_weight(kForm, kVectors) &&
+                  !std::is_same_v<Element, Float32>) {
       if (dtype == DType::float32) return function(Float32{});
     }
     with_type(dtype, function);
@@ -65,29 +73,34 @@ void with_flag(bool flag, Function function) {
 // Which variants of a kernel exist, besides the mixed and the ragged one.
 struct Family {
   bool uniform = false;
-  bool usual = false;
-  bool four_vectors = false;  // uniform variants with 4 vectors too, for 16-bit types
+  Form last_form = Form::any;  // and those before it
+  int streams = 0;             // see `is_built`
   bool streamed = false;
 };
 
-template <Family kFamily, class Element, bool kUsual = kFamily.usual, class Function>
+template <Family kFamily, class Element, Form kForm = kFamily.last_form, class Function>
 void with_uniform_variant(const Plan& plan, Function function) {
-  if constexpr (kUsual) {
-    if (!plan.usual) return with_uniform_variant<kFamily, Element, false>(plan, function);
+  if constexpr (kForm != Form::any) {
+    constexpr Form next = kForm == Form::layer ? Form::rms : Form::any;
+    if (plan.form != kForm) return with_uniform_variant<kFamily, Element, next>(plan, function);
     if (plan.access == Access::ragged)
-      return function(Variant<Element, general_vectors, true, false, true>{});
+      return function(Variant<Element, general_vectors, kForm, true>{});
   }
-  if constexpr (kFamily.four_vectors && !std::is_same_v<Element, Float32>) {
-    if (plan.vectors == 4) return function(Variant<Element, 4, false, false, kUsual>{});
+  constexpr int size = sizeof(typename Element::Storage);
+  if constexpr (is_built(3, kFamily.streams, size)) {
+    if (plan.vectors == 3) return function(Variant<Element, 3, kForm>{});
   }
-  function(Variant<Element, general_vectors, false, false, kUsual>{});
+  if constexpr (is_built(4, kFamily.streams, size)) {
+    if (plan.vectors == 4) return function(Variant<Element, 4, kForm>{});
+  }
+  function(Variant<Element, general_vectors, kForm>{});
 }
 
 // Calls `function` with the Variant that a plan names.
 template <Family kFamily, class Function>
 void with_variant(const Plan& plan, DType dtype, Function function) {
   if constexpr (kFamily.uniform) {
-    if (plan.access == Access::uniform || plan.usual) {
+    if (plan.access == Access::uniform || plan.form != Form::any) {
       if (dtype == DType::bfloat16) {
         return with_uniform_variant<kFamily, BFloat16>(plan, function);
       }
@@ -99,9 +112,9 @@ void with_variant(const Plan& plan, DType dtype, Function function) {
   }
   with_flag(plan.access == Access::ragged, [&](auto ragged) {
     if constexpr (kFamily.streamed) {
-      if (plan.streamed) return function(Variant<void, general_vectors, ragged, true>{});
+      if (plan.streamed) return function(Variant<void, general_vectors, Form::any, ragged, true>{});
     }
-    function(Variant<void, general_vectors, ragged>{});
+    function(Variant<void, general_vectors, Form::any, ragged>{});
   });
 }
 

@@ -7,10 +7,15 @@ namespace fusenorm::testing {
 namespace {
 
 NormInputs random_inputs(Arena& arena) {
-  if (arena.chance(0.4)) {  // the usual call has kernels of its own
+  if (arena.chance(0.4)) {  // a usual call
     arena.reshape(arena.row_count, arena.row_count < 8 && arena.chance(0.3) ? 8200 : arena.width);
     NormInputs in{.x = arena.rows("x", arena.dtype), .weight = arena.columns("weight")};
-    if (arena.chance(0.5)) in.residual = arena.rows("residual", arena.dtype);
+    if (arena.chance(0.4)) {
+      in.kind = Norm::layer;
+      if (arena.chance(0.8)) in.bias = arena.columns("bias");
+    } else if (arena.chance(0.5)) {
+      in.residual = arena.rows("residual", arena.dtype);
+    }
     in.round_before_weight = arena.chance(0.5);
     return in;
   }
@@ -117,18 +122,56 @@ TEST_P(NormTest, FusedFp8IsTheSameEverywhere) {
   });
 }
 
-TEST_P(NormTest, TheUsualFp8CallIsTheSameEverywhere) {
+TEST_P(NormTest, ANanOfAnyPayloadInTheWeightStaysOne) {
+  for (const uint32_t nan : {0x7FFFFFFFU, 0xFFFFFFFFU, 0x7F800001U}) {
+    Arena arena(GetParam(), 0);
+    const auto uploaded = [&](auto value) {
+      const std::vector elements(64, value);
+      const auto* bytes = reinterpret_cast<const char*>(elements.data());
+      return GetParam().upload({bytes, bytes + sizeof value * elements.size()});
+    };
+    const auto weight = uploaded(nan), x = uploaded(uint16_t{0x3F80});
+    const View y = dense(arena.allocate("y", DType::bfloat16, 64), DType::bfloat16, {64});
+    norm_forward({.x = dense(x.get(), DType::bfloat16, {64}),
+                  .weight = dense(weight.get(), DType::float32, {64})},
+                 {.y = {y}}, arena.context());
+    for (const float value : arena.values(y)) ASSERT_TRUE(std::isnan(value)) << std::hex << nan;
+  }
+}
+
+TEST_P(NormTest, WithoutYTheResidualIsStillAdded) {
+  for (const unsigned seed : GetParam().seeds(60)) {
+    Arena arena(GetParam(), seed);
+    NormInputs in = random_inputs(arena);
+    if (!in.residual.present()) in.residual = arena.rows("residual", arena.dtype);
+    const View sum = arena.rows("new", in.residual.dtype);
+    const Expected expected = by_the_contract(arena, in, arena.dtype);
+    norm_forward(in, {.new_residual = sum}, arena.context());
+    ASSERT_TRUE(same_bits(arena.values(sum), expected.new_residual)) << "seed " << seed;
+  }
+}
+
+// The usual calls have kernels of their own, for each number of vectors a thread.
+TEST_P(NormTest, TheUsualCallsAreTheSameEverywhere) {
   expect_same_as_baseline(GetParam(), Match::exact, 40, [](Arena& arena) {
-    for (const int variant : {0, 1, 2, 3}) {
-      const std::string name = std::to_string(variant);
-      arena.reshape(2, variant < 2 ? 520 : 8200);
-      NormInputs in{.x = arena.rows("x", arena.dtype), .weight = arena.columns("weight")};
-      if (variant % 2 == 1) in.residual = arena.rows("residual", arena.dtype);
-      const std::size_t bytes = scale_bytes(2, arena.width, {});
-      const Fp8Tensor out{
-          arena.rows("fp8 " + name, DType::float8_e4m3),
-          arena.allocate("scales " + name, DType::float8_e4m3, static_cast<int64_t>(bytes)), bytes};
-      norm_forward(in, {.y = {.fp8 = out}}, arena.context());
+    int count = 0;
+    const auto name = [&] { return std::to_string(count++); };
+    for (const int64_t width : {64, 136, 520, 8200}) {
+      arena.reshape(2, width);
+      for (const int call : {0, 1, 2, 3, 4, 5}) {
+        NormInputs in{.x = arena.rows(name(), arena.dtype), .weight = arena.columns(name())};
+        if (call % 3 == 1) in.residual = arena.rows(name(), arena.dtype);
+        if (call % 3 == 2) in.kind = Norm::layer, in.bias = arena.columns(name());
+        Output y;
+        if (call < 3) {
+          y.plain = arena.rows(name(), arena.dtype);
+        } else {
+          const std::size_t bytes = scale_bytes(2, width, {});
+          y.fp8 = {arena.rows(name(), DType::float8_e4m3),
+                   arena.allocate(name(), DType::float8_e4m3, static_cast<int64_t>(bytes)), bytes};
+        }
+        norm_forward(in, {.y = y}, arena.context());
+      }
     }
   });
 }

@@ -39,6 +39,14 @@ TEST(PlanTest, OtherRowsFallBack) {
   EXPECT_TRUE(plan_rms_norm(64, 65536, a100).streamed);
 }
 
+TEST(PlanTest, AWidthJustPastAPowerOfTwoLeavesAtMostAThirdOfThePlacesEmpty) {
+  for (const int64_t width : {72, 136, 264, 520, 1032, 2056, 4104}) {
+    const Plan plan = plan_rms_norm(100000, width, h100);
+    const int places = plan.geometry.lanes * plan.geometry.warps * plan.vectors;
+    EXPECT_GE(3 * width, 2 * places * vector_width) << width;
+  }
+}
+
 TEST(PlanTest, TheGridCoversAnyNumberOfRows) {
   const LaunchShape shape = plan_rms_norm(10'000'019, 4096, h100).shape();
   EXPECT_LE(shape.grid_y, 65535U);

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("width", [64, 128, 512, 576, 1536, 4096, 7168, 32768, 131072, 4099])
+@pytest.mark.parametrize("width", [64, 72, 264, 512, 576, 1536, 4096, 7168, 32768, 131072, 4099])
 def test_large_batches_have_the_cpu_s_bits(dtype, width):
     call = sample_call("add_layer_norm", "cuda", dtype, (3_000_000 // width,), width)
     x, residual, weight, bias = call.values()
@@ -24,6 +24,8 @@ def test_large_batches_have_the_cpu_s_bits(dtype, width):
         return [
             [
                 fusenorm.rms_norm(x, weight, quant=quant),
+                fusenorm.rms_norm(x[:100], weight, quant=quant),
+                fusenorm.layer_norm(x, weight.float(), bias, quant=quant),
                 fusenorm.add_layer_norm(x, residual, weight, bias, quant=quant),
                 fusenorm.quantize(x, quant or Fp8(64)),
             ]

@@ -175,7 +175,7 @@ void run_cluster(const cuda::LaunchShape& shape, unsigned first_block, unsigned 
   for (unsigned index = 0; index < threads; ++index) {
     Fiber& fiber = *machine.fibers[index];
     const unsigned thread = index % block_threads;
-    fiber.place = {thread % shape.block_x, thread / shape.block_x,
+    fiber.place = {thread % shape.block_x, thread / shape.block_x, shape.block_x,
                    first_block + index / block_threads, block_yz};
     fiber.lane = index % warp_lanes;
     fiber.warp = &warps[index / warp_lanes];

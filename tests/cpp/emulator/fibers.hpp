@@ -12,7 +12,7 @@
 namespace fusenorm::emulator {
 
 struct Place {
-  unsigned thread_x, thread_y, block_x, block_yz;
+  unsigned thread_x, thread_y, threads_x, block_x, block_yz;
 };
 
 void run_grid(const cuda::LaunchShape& shape, const std::function<void()>& kernel);

@@ -27,8 +27,13 @@ inline void let_next_kernel_start() {}
 
 inline unsigned thread_x() { return emulator::place().thread_x; }
 inline unsigned thread_y() { return emulator::place().thread_y; }
+inline unsigned threads_x() { return emulator::place().threads_x; }
 inline unsigned block_x() { return emulator::place().block_x; }
 inline unsigned block_yz() { return emulator::place().block_yz; }
+
+inline void assume(bool fact) {
+  if (!fact) std::abort();
+}
 
 inline float shuffle_xor(float value, int mask) {
   return emulator::exchange(value, emulator::lane() ^ mask);
