@@ -203,6 +203,14 @@ def test_compiled_whole(device, name, fp8):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+def test_norms_adds_and_activations_are_our_kernels(device):
+    layer = MAKERS["TransformerLayer"](device=device)
+    with fusenorm.trace() as calls:
+        layer(torch.randn(5, 2, 128, device=device))
+    assert [call.op for call in calls][-3:] == ["add_layer_norm", "activation", "add"]
+    assert {call.backend for call in calls} == {device}
+
+
 @pytest.mark.parametrize("name", MAKERS)
 def test_autocast_meta_and_no_tokens(device, name):
     module = MAKERS[name](device="meta")

@@ -30,7 +30,7 @@ from support import (
 
 # Between them, these reach every operator.
 OPCHECKED = ["add_layer_norm", "silu_and_mul", "bias_gelu", "qk_norm_rope", "gated_rms_norm"]
-OPCHECKED += ["quantize", "dequantize", "quantize_tiles"]
+OPCHECKED += ["quantize", "dequantize", "quantize_tiles", "add"]
 LAYOUTS = ["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 
 
@@ -68,9 +68,10 @@ def first(result):
 
 def operator_calls(name, device):
     """What reaches the registered operators when `name` is used in each of its ways."""
-    if name == "quantize_tiles":
+    private = {"quantize_tiles": (True, True, 1e-4), "add": (torch.randn(5, 136, device=device),)}
+    if name in private:
         with Recorder() as recorder:
-            _layer_ops.quantize_tiles(torch.randn(5, 136, device=device), True, True, 1e-4)
+            getattr(_layer_ops, name)(torch.randn(5, 136, device=device), *private[name])
         return recorder.calls
     function = getattr(fusenorm, name)
     call = sample_call(name, device, gradients=True)

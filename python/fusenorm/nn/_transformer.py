@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import dropout
 
-from fusenorm import _checks
+from fusenorm import _checks, _layer_ops
 from fusenorm.nn import _base
 from fusenorm.nn._attention import Rotary, SelfAttention, Window, check_masking
 from fusenorm.nn._base import Initializer, LoadsTransformerEngine
@@ -154,8 +154,7 @@ class TransformerLayer(LoadsTransformerEngine):
         y, h = self.layernorm_mlp(
             dropout(attended, self.hidden_dropout, self.training), _residual=x
         )
-        result: Tensor = h + dropout(y, self.hidden_dropout, self.training)
-        return result
+        return _layer_ops.add(dropout(y, self.hidden_dropout, self.training), h)
 
 
 def _head_sizes(hidden: int, heads: int, groups: int | None, size: int | None) -> tuple[int, int]:
