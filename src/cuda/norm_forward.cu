@@ -29,6 +29,11 @@ FUSENORM_DEVICE void normalise(const NormForward& problem, const Geometry& geome
     const TileAccess<Variant> access{problem.extent, tile};
     const Floats sum = combine<Variant, kResidual>(problem.terms, access, [&] {
       if constexpr (weight_first) early_weight = access.start_weight(problem.weight);
+      // Memory would idle while this block reduces, so it calls for a later block's row.
+      if (!Variant::streamed && geometry.rows_ahead != 0) {
+        team.prefetch(row + geometry.rows_ahead, problem.terms.x,
+                      kResidual ? problem.terms.residual : Stream{});
+      }
     });
     if ((kResidual || !Variant::uniform) && problem.new_residual && tile.last_pass) {
       access.store(problem.new_residual, sum);
@@ -81,24 +86,30 @@ void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
   normalise<Variant, kResidual, kQuantized>(problem, geometry);
 }
 
-template <class Variant, bool kResidual, bool kQuantized>
+// A branch among the loads would put the weight's off until x has come, so none is left there.
+template <class Element, bool kResidual, bool kQuantized, bool kRoundSum>
 FUSENORM_KERNEL(small_batch_threads)
 void small_batch_kernel(FUSENORM_PARAMETER SmallBatch call) {
+  NormForward problem = call.unpack<kQuantized>();
+  problem.terms.round_sum = kRoundSum;
+  const Geometry geometry{.warps = static_cast<int>(threads_x() / warp_lanes)};
+  assume(!kResidual || problem.new_residual.data != nullptr);
   assume(block_x() == 0);
   assume(thread_y() == 0);
-  const Geometry geometry{.warps = static_cast<int>(threads_x() / warp_lanes)};
   assume(geometry.warps != 1);
-  normalise<Variant, kResidual, kQuantized>(call.unpack<kQuantized>(), geometry);
+  normalise<SmallBatchVariant<Element>, kResidual, kQuantized>(problem, geometry);
 }
 
 template <bool kResidual, bool kQuantized>
 void launch_for(const NormForward& problem, const Plan& plan, const DeviceScope& device) {
   const DType dtype = problem.terms.x.dtype;
   if (plan.small_batch) {
-    return launch(dtype == DType::bfloat16
-                      ? small_batch_kernel<SmallBatchVariant<BFloat16>, kResidual, kQuantized>
-                      : small_batch_kernel<SmallBatchVariant<Float16>, kResidual, kQuantized>,
-                  plan.shape(), device, SmallBatch::of(problem));
+    return with_flag(problem.terms.round_sum, [&]<class RoundSum>(RoundSum) {
+      constexpr bool rounds = kResidual && RoundSum::value;
+      launch(dtype == DType::bfloat16 ? small_batch_kernel<BFloat16, kResidual, kQuantized, rounds>
+                                      : small_batch_kernel<Float16, kResidual, kQuantized, rounds>,
+             plan.shape(), device, SmallBatch::of(problem));
+    });
   }
   constexpr Family family{.uniform = true,
                           .last_form = kResidual ? Form::rms : Form::layer,

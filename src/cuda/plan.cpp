@@ -114,6 +114,17 @@ Plan plan_small_batch(const NormForward& problem) {
   return {.geometry = geometry, .access = Access::uniform, .form = Form::rms, .small_batch = true};
 }
 
+// About half of the bytes in flight. Much further ahead, L2 drops rows before their turn.
+unsigned rows_ahead(const NormForward& problem, const Gpu& gpu) {
+  constexpr int64_t bytes_per_multiprocessor = 32768;
+  const Terms& terms = problem.terms;
+  const int column_bytes =
+      size_of(terms.x.dtype) + (terms.residual ? size_of(terms.residual.dtype) : 0);
+  const int64_t rows =
+      gpu.multiprocessors * bytes_per_multiprocessor / (problem.extent.width * column_bytes);
+  return rows < problem.extent.rows ? static_cast<unsigned>(rows) : 0;
+}
+
 // A block for each few heads of q, and then of k.
 Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
   const DType dtype = problem.sides[0].terms.x.dtype;
@@ -203,7 +214,8 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const bool wide_weight = is_wider(problem.weight, x.dtype) || is_wider(problem.bias, x.dtype);
 
   const bool lean = form == Form::rms && access == Access::uniform && size_of(x.dtype) == 2 &&
-                    !wide_weight && problem.statistics == nullptr;
+                    !wide_weight && problem.statistics == nullptr &&
+                    (!residual || problem.new_residual);
   if (lean && is_small_batch(problem.extent, gpu)) return plan_small_batch(problem);
 
   const bool crowded = (wide_weight && !takes_wide_weight(form, 4)) ||
@@ -211,6 +223,7 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
                            normalises, {residual ? 2 : 1, crowded ? 3 : 4}, gpu);
   if (!plan.streamed && (!wide_weight || takes_wide_weight(form, plan.vectors))) plan.form = form;
+  plan.geometry.rows_ahead = rows_ahead(problem, gpu);
   return plan;
 }
 

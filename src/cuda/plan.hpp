@@ -61,6 +61,7 @@ struct Geometry {
   unsigned slices = 1;      // parts of a row that are normalised apart, each by blocks of its own
   bool clustered = false;   // the segments can reduce together
   unsigned first_wave = 0;  // row blocks that may start before the kernel before has finished
+  unsigned rows_ahead = 0;  // from a team's row to the one that it prefetches, if any
 };
 
 enum class Access : uint8_t {

@@ -26,7 +26,7 @@ struct SmallBatch {
   Rows x, residual;
   char* weight;
   uint32_t width;
-  bool round_sum, round_before_weight;
+  bool round_before_weight;
   Rows new_residual, y;
   float divisor, eps, weight_offset;
   Rows fp8;
@@ -38,7 +38,6 @@ struct SmallBatch {
             rows(problem.terms.residual),
             problem.weight.data,
             static_cast<uint32_t>(problem.extent.width),
-            problem.terms.round_sum,
             problem.round_before_weight,
             rows(problem.new_residual),
             rows(problem.sink.plain),
@@ -54,7 +53,7 @@ struct SmallBatch {
   [[nodiscard]] FUSENORM_DEVICE NormForward unpack() const {
     NormForward problem;
     problem.extent = {.rows = kQuantized ? scales.rows : block_yz() + 1, .width = width};
-    problem.terms = {.x = x, .residual = residual, .round_sum = round_sum};
+    problem.terms = {.x = x, .residual = residual};
     problem.weight = {weight};
     problem.divisor = divisor;
     problem.weight_offset = weight_offset;

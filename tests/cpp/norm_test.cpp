@@ -17,6 +17,7 @@ NormInputs random_inputs(Arena& arena) {
       in.residual = arena.rows("residual", arena.dtype);
     }
     in.round_before_weight = arena.chance(0.5);
+    in.round_sum = arena.chance(0.5);
     return in;
   }
   NormInputs in{.kind = arena.one_of({Norm::rms, Norm::rms, Norm::layer, Norm::l2}),
@@ -162,6 +163,8 @@ TEST_P(NormTest, TheUsualCallsAreTheSameEverywhere) {
         NormInputs in{.x = arena.rows(name(), arena.dtype), .weight = arena.columns(name())};
         if (call % 3 == 1) in.residual = arena.rows(name(), arena.dtype);
         if (call % 3 == 2) in.kind = Norm::layer, in.bias = arena.columns(name());
+        const View sum = call % 3 == 1 ? arena.rows(name(), arena.dtype) : View{};
+        in.round_sum = arena.chance(0.5);
         Output y;
         if (call < 3) {
           y.plain = arena.rows(name(), arena.dtype);
@@ -170,7 +173,7 @@ TEST_P(NormTest, TheUsualCallsAreTheSameEverywhere) {
           y.fp8 = {arena.rows(name(), DType::float8_e4m3),
                    arena.allocate(name(), DType::float8_e4m3, static_cast<int64_t>(bytes)), bytes};
         }
-        norm_forward(in, {.y = y}, arena.context());
+        norm_forward(in, {.y = y, .new_residual = sum}, arena.context());
       }
     }
   });

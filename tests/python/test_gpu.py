@@ -25,6 +25,8 @@ def test_large_batches_have_the_cpu_s_bits(dtype, width):
             [
                 fusenorm.rms_norm(x, weight, quant=quant),
                 fusenorm.rms_norm(x[:100], weight, quant=quant),
+                fusenorm.add_rms_norm(x[:50], residual[:50], weight, quant=quant),
+                fusenorm.add_rms_norm(x[:50], residual[:50], weight, quant=quant, round_sum=False),
                 fusenorm.layer_norm(x, weight.float(), bias, quant=quant),
                 fusenorm.add_layer_norm(x, residual, weight, bias, quant=quant),
                 fusenorm.quantize(x, quant or Fp8(64)),
