@@ -58,6 +58,19 @@ def is_transformed() -> bool:
     return not is_dynamo_compiling() and _transforms_are_active()
 
 
+@fixed_when_traced
+def _is_exporting() -> bool:
+    """Traced, PyTorch 2.11's function is true under `torch.compile` as well."""
+    return torch.compiler.is_exporting()
+
+
+def compiles_plain_training(tensors: Iterable[Tensor | None]) -> bool:
+    """While Dynamo traces: whether the graph is for ordinary autograd on ordinary tensors."""
+    if not torch.is_grad_enabled() or _is_exporting() or _transforms_are_active():
+        return False
+    return all(tensor is None or type(tensor) in (Tensor, Parameter) for tensor in tensors)
+
+
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents for forward-mode differentiation."""
     return forward_ad._current_level >= 0

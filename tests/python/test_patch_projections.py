@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 from fusenorm._patch.projections import project
 
@@ -35,6 +36,30 @@ def test_first_and_second_derivatives_are_the_modules_own(device, frozen, used):
     results = project(x, modules)
     assert shares(results)
     torch.testing.assert_close(derivatives(results), derivatives([module(x) for module in modules]))
+
+
+def test_compiled_products_accumulate_too(device):
+    torch.compiler.reset()
+    modules = maps(device, torch.float32)
+    compiled = torch.compile(project, fullgraph=True, dynamic=True)
+    leaves = [p for module in modules for p in module.parameters()]
+
+    def gradients(function, x):
+        loss = sum(result.sin().sum() for result in function(x, modules))
+        return torch.autograd.grad(loss, [x, *leaves])
+
+    x = torch.randn(7, 2, 6, device=device, requires_grad=True)
+    got, code = run_and_get_code(gradients, compiled, x)
+    assert "fusenorm.sum_of_products" in code[-1]
+    torch.testing.assert_close(got, gradients(lambda x, modules: [m(x) for m in modules], x))
+
+
+def test_a_compiled_transform_gets_the_modules_themselves(device):
+    torch.compiler.reset()
+    modules, x = maps(device), torch.randn(7, 6, device=device, dtype=torch.float64)
+    gradient = torch.func.grad(lambda x: sum(y.sin().sum() for y in project(x, modules)))
+    compiled = torch.compile(gradient, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), gradient(x))
 
 
 def test_backward_inside_an_autocast_that_forward_was_outside(device):

@@ -30,7 +30,7 @@ from support import (
 
 # Between them, these reach every operator.
 OPCHECKED = ["add_layer_norm", "silu_and_mul", "bias_gelu", "qk_norm_rope", "gated_rms_norm"]
-OPCHECKED += ["quantize", "dequantize", "quantize_tiles", "add"]
+OPCHECKED += ["quantize", "dequantize", "quantize_tiles", "add", "sum_of_products"]
 LAYOUTS = ["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 
 
@@ -68,6 +68,9 @@ def first(result):
 
 def operator_calls(name, device):
     """What reaches the registered operators when `name` is used in each of its ways."""
+    if name == "sum_of_products":
+        left, right = (list(torch.randn(2, 4, 4, device=device)) for _ in range(2))
+        return [(torch.ops.fusenorm.sum_of_products.default, (left, right))]
     private = {"quantize_tiles": (True, True, 1e-4), "add": (torch.randn(5, 136, device=device),)}
     if name in private:
         with Recorder() as recorder:

@@ -182,7 +182,7 @@ class Kernel(abc.ABC, Generic[Arguments]):
             tensors = with_placeholders(outputs, like)
             return tensors if count > 1 else tensors[0]
 
-        operator = _define_operator(
+        operator = define_operator(
             f"{self.name}({self.parameters}) -> ({returns})",
             lambda *values: pack(self.compute(values, count), values[0]),
             lambda *values: pack(self._allocate(values, count), values[0]),
@@ -197,10 +197,10 @@ class Kernel(abc.ABC, Generic[Arguments]):
         names = zip("abcdefgh", self.outputs[: self.writable], strict=False)
         written = ", ".join(f"Tensor({alias}!)? {name}" for alias, name in names)
         schema = f"{self.name}_into({self.parameters}, {written}) -> ()"
-        return _define_operator(schema, self._compute_into, lambda *_: None)
+        return define_operator(schema, self._compute_into, lambda *_: None)
 
 
-def _define_operator(schema: str, real: Any, fake: Any) -> Any:
+def define_operator(schema: str, real: Any, fake: Any) -> Any:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     for device in ("CPU", "CUDA"):
         _LIBRARY.impl(name, real, device)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Linear, Module, functional
 
 from fusenorm import _C, _torch
+from fusenorm._kernels.products import sum_of_products
 
 
 def project(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
@@ -18,13 +19,17 @@ def project(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
     if (
         x.requires_grad
         and len(modules) > 1
-        and not (_torch.is_dynamo_compiling() or _torch.is_autocast(x))
+        and not _torch.is_autocast(x)
         and all(map(_is_bare, modules))
     ):
-        parameters = [module.weight for module in modules] + [module.bias for module in modules]
-        if _C.plain_and_differentiated(x, *parameters):
-            results: Sequence[Tensor] = _apply(x, *parameters)
-            return results
+        tensors = [x, *[module.weight for module in modules], *[module.bias for module in modules]]
+        apply: Any = None
+        if not _torch.is_dynamo_compiling():
+            apply = _apply if _C.plain_and_differentiated(*tensors) else None
+        elif _torch.compiles_plain_training(tensors):
+            apply = SharedInput.apply
+        if apply is not None:
+            return apply(*tensors)  # type: ignore[no-any-return]
     return [module(x) for module in modules]
 
 
@@ -39,7 +44,8 @@ class SharedInput(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         count = len(parameters) // 2
         weights, biases = parameters[:count], parameters[count:]
-        ctx.set_materialize_grads(False)
+        if not _torch.is_dynamo_compiling():
+            ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if any(w.requires_grad for w in weights) else None, *weights)
         ctx.shape = x.shape
         return tuple(functional.linear(x, *pair) for pair in zip(weights, biases, strict=True))
@@ -47,19 +53,19 @@ class SharedInput(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        dx = None
+        used = {
+            i: g.reshape(-1, weights[i].shape[0]) for i, g in enumerate(gradients) if g is not None
+        }
         sums: list[Tensor | None] = [None] * (2 * len(weights))
-        for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
-            if gradient is None:
-                continue
-            dy = gradient.reshape(-1, weight.shape[0])
-            # `to`: a backward pass under autocast narrows the first product, but not the others.
-            dx = (dy @ weight).to(weight.dtype) if dx is None else dx.addmm_(dy, weight)
+        for index, dy in used.items():
             if ctx.needs_input_grad[1 + index]:
-                sums[index] = dy.t() @ x.reshape(-1, weight.shape[1])
+                sums[index] = dy.t() @ x.reshape(-1, ctx.shape[-1])
             if ctx.needs_input_grad[1 + len(weights) + index]:
                 sums[len(weights) + index] = dy.sum(0)
-        return None if dx is None else dx.view(ctx.shape), *sums
+        if not used:
+            return None, *sums
+        dx = sum_of_products(list(used.values()), [weights[index] for index in used])
+        return dx.view(ctx.shape), *sums
 
 
 _apply = _torch.direct_apply(SharedInput)
