@@ -67,6 +67,7 @@ def main() -> None:
             print(
                 f"step {step:2}: loss {total.item():.4f}, norm on the {calls[0].backend} back end"
             )
+    dist.barrier()  # or gloo may still be releasing a tensor as Python exits, and abort
     dist.destroy_process_group()
 
 
