@@ -1,3 +1,5 @@
+import collections
+import itertools
 import json
 import os
 import subprocess
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 import fusenorm
-from fusenorm._bench import cases, contenders
+from fusenorm._bench import cases, contenders, steps
 from fusenorm._cli import main
 
 SMALL = ["bench", "--shape", "64x256", "--peers", "aten"]
@@ -83,6 +85,15 @@ def test_bench_of_whole_steps(option, line, tmp_path, capsys):
     )
     assert json.loads(file.read_text())["steps"][line]["step, ms"] > 0
     assert f"| {line} " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("count", range(2, 8))
+def test_each_contender_follows_each_other_one_equally_often(count):
+    names = list("abcdefg"[:count])
+    orders = steps.balanced_orders(names)
+    assert all(sorted(order) == names for order in orders)
+    pairs = collections.Counter(pair for order in orders for pair in itertools.pairwise(order))
+    assert pairs == dict.fromkeys(itertools.permutations(names, 2), 2)
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):

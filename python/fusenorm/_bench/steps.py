@@ -63,10 +63,18 @@ def check(steps: Mapping[str, Training], allowed: float) -> None:
 def milliseconds(
     steps: Mapping[str, Callable[[], Any]], device: torch.device, calls: int
 ) -> dict[str, float]:
-    """Median wall times. Contenders take turns, since a GPU's clock follows its temperature."""
+    """Median wall times. Contenders take turns, since a GPU's clock follows its recent load."""
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in tqdm(range(5), "timing", leave=False, disable=None):
-        for name, step in steps.items():
-            seconds_a_call(step, 1, device)
-            times[name].append(1e3 * seconds_a_call(step, calls, device))
+    for order in tqdm(balanced_orders(list(steps)), "timing", leave=False, disable=None):
+        for name in order:
+            seconds_a_call(steps[name], 1, device)
+            times[name].append(1e3 * seconds_a_call(steps[name], calls, device))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def balanced_orders(names: list[str]) -> list[list[str]]:
+    """A Williams design: each name comes twice at each place, and twice after each other name."""
+    count = len(names)
+    zigzag = [(place + 1) // 2 * (-1) ** place for place in range(count)]
+    orders = [[names[(start + shift) % count] for shift in zigzag] for start in range(count)]
+    return orders + [order[::-1] for order in orders]
