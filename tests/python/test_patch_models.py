@@ -214,7 +214,7 @@ def test_compiled_whole_with_one_graph_for_all_layers(pair, device):
     graphs = []
 
     def backend(graph, inputs):
-        graphs.append(graph.code)
+        graphs.append(graph.print_readable(print_output=False))
         return torch._inductor.compile(graph, inputs)
 
     for layer in patched.model.layers:

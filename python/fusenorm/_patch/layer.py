@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from fusenorm._checks import FLOAT_DTYPES
 from fusenorm._patch import forward, probe
+from fusenorm._patch.fork import fork
 from fusenorm._patch.norm import NormPatch
 
 _PARTS = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
@@ -35,7 +36,8 @@ class LayerPatch(forward.Patch[LayerMatch]):
         module, match, x = self.module, self.match, arguments.get("hidden_states")
         if not isinstance(x, Tensor) or x.dtype not in match.dtypes:
             return None
-        options = {**dict(match.defaults), **arguments, "hidden_states": module.input_layernorm(x)}
+        normalised, x = fork(module.input_layernorm, x)
+        options = {**dict(match.defaults), **arguments, "hidden_states": normalised}
         attended = module.self_attn(**options)[0]
         if match.sandwich:
             attended = module.post_attention_layernorm(attended)
