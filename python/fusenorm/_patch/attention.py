@@ -22,7 +22,7 @@ from fusenorm._patch.projections import project
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _NORMS = ("q_norm", "k_norm")
-_ARGUMENTS = {"hidden_states", "position_embeddings", "attention_mask", "past_key_values"}
+_ARGUMENTS = {"hidden_states", "position_embeddings", "attention_mask"}  # and the cache
 _PROBE = "fusenorm_probe"
 # The settings that a model may hand its attention function, each with a value that gives it away.
 _MARKED = {"scaling": 0.375, "sliding_window": 5, "attn_logit_softcapping": 13.0}
@@ -35,6 +35,8 @@ class AttentionMatch:
     normalises: bool
     # For each keyword of the attention function: its attribute, and whether that is the config's.
     options: tuple[tuple[str, str, bool], ...]
+    cache: str = "past_key_values"  # the parameter's name
+    cache_gets_keywords: bool = False  # those of the call, as `kwargs=`
     dtypes: frozenset[torch.dtype] = frozenset(FLOAT_DTYPES)
 
     def __str__(self) -> str:
@@ -56,11 +58,13 @@ class AttentionPatch(forward.Patch[AttentionMatch]):
             for heads in project(x, (module.q_proj, module.k_proj, module.v_proj))
         ]
         q, k, v = [tensor.transpose(1, 2) for tensor in (*self._rotated(q, k, *tables), v)]
-        cache = arguments.get("past_key_values")
-        if cache is not None:
-            k, v = cache.update(k, v, module.layer_idx)
-
         options = {name: value for name, value in arguments.items() if name not in _ARGUMENTS}
+        cache = options.pop(match.cache, None)
+        if cache is not None:
+            keywords = {"kwargs": options} if match.cache_gets_keywords else {}
+            k, v = cache.update(k, v, module.layer_idx, **keywords)
+
+        options = dict(options)  # the cache may have kept them
         options["dropout"] = module.attention_dropout if module.training else 0.0
         for keyword, name, in_config in match.options:
             options[keyword] = getattr(module.config if in_config else module, name, None)
@@ -124,9 +128,10 @@ def match(module: Any) -> AttentionMatch:
         hasattr(sys.modules.get(home), name)
         for name in ("ALL_ATTENTION_FUNCTIONS", "eager_attention_forward")
     )
+    cache = _cache_name(module)
     if (
         not known
-        or set(forward.parameter_names(module)) != _ARGUMENTS
+        or set(forward.parameter_names(module)) != {*_ARGUMENTS, cache}
         or not hasattr(module, "config")
     ):
         raise probe.Mismatch("it does not take the arguments of Llama's attention")
@@ -140,7 +145,8 @@ def match(module: Any) -> AttentionMatch:
 
     log: probe.Log = {}
     with _recorded_attention(home, log):
-        found = AttentionMatch(home, normalises, _options(module, log))
+        options, cache_gets_keywords = _options(module, log), _cache_gets_keywords(module, log)
+        found = AttentionMatch(home, normalises, options, cache, cache_gets_keywords)
         for training, cached in itertools.product((False, True), repeat=2):
             if where := _difference(module, found, log, torch.float32, training, cached):
                 raise probe.Mismatch(f"it differs from Llama's attention in {where}")
@@ -148,6 +154,11 @@ def match(module: Any) -> AttentionMatch:
             d for d in FLOAT_DTYPES[1:] if not _difference(module, found, log, d, False, True)
         ]
     return dataclasses.replace(found, dtypes=frozenset([torch.float32, *covered]))
+
+
+def _cache_name(module: Module) -> str:
+    names = forward.parameter_names(module)
+    return next((name for name in forward.CACHE_NAMES if name in names), "cache")
 
 
 @contextlib.contextmanager
@@ -182,14 +193,14 @@ def _set_up(
     copy = probe.twin(module, dtype, training, stand_ins)
     copy.config, copy.attention_dropout = _Config(module.config), 0.125
     size = getattr(module, "head_dim", 2)
-    update = probe.StandIn("the cache", log, lambda k, v, *_: (k.flip(2), v.flip(2)))
+    update = probe.StandIn("the cache", log, lambda k, v, *_, **__: (k.flip(2), v.flip(2)))
     return copy, {
         "hidden_states": probe.rows("x", (module.q_proj.in_features,), dtype),
         "position_embeddings": tuple(
             probe.random(name, (*probe.TOKENS, size)).sin().to(dtype) for name in ("cos", "sin")
         ),
         "attention_mask": probe.random("mask", (3, 1, 4, 4)),
-        "past_key_values": SimpleNamespace(update=update) if cached else None,
+        _cache_name(module): SimpleNamespace(update=update) if cached else None,
         "position_ids": torch.arange(12).view(probe.TOKENS) << 20,  # some scale q far out
     }
 
@@ -209,6 +220,12 @@ def _options(module: Module, log: probe.Log) -> tuple[tuple[str, str, bool], ...
         for keyword, value in passed
         if isinstance(value, (int, float)) and value in sources
     )
+
+
+def _cache_gets_keywords(module: Module, log: probe.Log) -> bool:
+    copy, arguments = _set_up(module, log, torch.float32, False, True)
+    calls = probe.logged(log, probe.run_original, copy, **arguments).get("the cache", [])
+    return any("kwargs" in keywords for _, keywords in calls)
 
 
 def _difference(
