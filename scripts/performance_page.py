@@ -45,9 +45,9 @@ def main() -> int:
     if sys.argv[1:] == ["--check"]:
         return int(new != old)
     page.write_text(new)
-    record = load("h100.json")
+    record = load("widths.json")
     rows = [report.Row(**row) for row in record["rows"]]
-    report.plot(rows, record["title"], DOCS / "images" / "h100.svg", sweep=False)
+    report.plot(rows, record["title"], DOCS / "images" / "widths.svg", sweep=True)
     return 0
 
 
