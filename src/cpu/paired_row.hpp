@@ -47,12 +47,7 @@ struct PairedRow {
 
   template <class Use>
   FUSENORM_INLINE void read(const Stream& stream, Use use) const {
-    const auto values = view(stream);
-    const int64_t width = plain.extent.width;
-    for (int64_t column = 0; column < width; column += step) {
-      use(column, values(column));
-      use(column + lanes, values(column + lanes));
-    }
+    each([=, values = view(stream)](int64_t column) { use(column, values(column)); });
   }
 
   template <class Source>
@@ -67,7 +62,11 @@ struct PairedRow {
 
   template <class Step>
   FUSENORM_INLINE void each(Step visit) const {
-    plain.each(visit);
+    const int64_t width = plain.extent.width;
+    for (int64_t column = 0; column < width; column += step) {
+      visit(column);
+      visit(column + lanes);
+    }
   }
 
   template <class Terms>
