@@ -145,8 +145,10 @@ def match(module: Any) -> AttentionMatch:
 
     log: probe.Log = {}
     with _recorded_attention(home, log):
-        options, cache_gets_keywords = _options(module, log), _cache_gets_keywords(module, log)
-        found = AttentionMatch(home, normalises, options, cache, cache_gets_keywords)
+        to_attention, to_cache = _keywords(module, log)
+        found = AttentionMatch(
+            home, normalises, _options(to_attention), cache, "kwargs" in to_cache
+        )
         for training, cached in itertools.product((False, True), repeat=2):
             if where := _difference(module, found, log, torch.float32, training, cached):
                 raise probe.Mismatch(f"it differs from Llama's attention in {where}")
@@ -205,27 +207,24 @@ def _set_up(
     }
 
 
-def _options(module: Module, log: probe.Log) -> tuple[tuple[str, str, bool], ...]:
-    copy, arguments = _set_up(module, log, torch.float32, False, False)
+def _keywords(module: Module, log: probe.Log) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the original, with marked settings, passes to its attention function and its cache."""
+    copy, arguments = _set_up(module, log, torch.float32, False, True)
     vars(copy).update(_MARKED)
     vars(copy.config).update(_MARKED_IN_CONFIG)
-    calls = probe.logged(log, probe.run_original, copy, **arguments).get(
-        "the attention call", [((), {})]
-    )
+    seen = probe.logged(log, probe.run_original, copy, **arguments)
+    uncalled: list[Any] = [((), {})]
+    return seen.get("the attention call", uncalled)[0][1], seen.get("the cache", uncalled)[0][1]
+
+
+def _options(passed: dict[str, Any]) -> tuple[tuple[str, str, bool], ...]:
     sources = {value: (name, False) for name, value in _MARKED.items()}
     sources |= {value: (name, True) for name, value in _MARKED_IN_CONFIG.items()}
-    passed = calls[0][1].items()
     return tuple(
         (keyword, *sources[value])
-        for keyword, value in passed
+        for keyword, value in passed.items()
         if isinstance(value, (int, float)) and value in sources
     )
-
-
-def _cache_gets_keywords(module: Module, log: probe.Log) -> bool:
-    copy, arguments = _set_up(module, log, torch.float32, False, True)
-    calls = probe.logged(log, probe.run_original, copy, **arguments).get("the cache", [])
-    return any("kwargs" in keywords for _, keywords in calls)
 
 
 def _difference(

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fusenorm import _torch
 from fusenorm._kernels.cast import cast_of
-from fusenorm._kernels.norm import NORM, NORM_BACKWARD
+from fusenorm._kernels.norm import NORM, NORM_BACKWARD, input_gradients, save_for_backward
+from fusenorm._kernels.results import Tensors
 from fusenorm._native.norm import RMS
 from fusenorm._norms import RMS_NORM
 from fusenorm._patch import forward
@@ -27,26 +28,21 @@ def fork(norm: Any, x: Tensor) -> Any:
         ((centred, eps, offset, early), dtype), weight, _ = found
         usual = not centred and dtype == x.dtype and _torch.compiles_plain_training((x, weight))
         if usual and RMS_NORM.select(x, weight) in ("cuda", "cpu"):
-            return Fork.apply(x, weight, eps, offset, early)  # type: ignore[no-untyped-call]
+            options = RMS, eps, None, offset, 1.0, early, True, dtype, *cast_of(None)
+            return Fork.apply(x, None, None, weight, None, options)  # type: ignore[no-untyped-call]
     return norm(x), x
 
 
 class Fork(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, offset: float, early: bool
-    ) -> tuple[Tensor, Tensor]:
-        options = RMS, eps, None, offset, 1.0, early, True, x.dtype, *cast_of(None)
-        y, *_, statistics = NORM.operate(x, None, None, weight, None, *options)
-        ctx.save_for_backward(x, weight, statistics)
-        ctx.options = RMS, eps, None, offset, 1.0, True, 1.0
-        return y, x.view_as(x)
+    """Takes the five tensors of the operator `norm`, then its other arguments in a tuple."""
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, dresidual: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, statistics = ctx.saved_tensors
-        dtypes = x.dtype, None, weight.dtype if ctx.needs_input_grad[1] else None, None
-        dx, _, dweight, _ = NORM_BACKWARD(
-            dy, dresidual, x, None, None, weight, statistics, *ctx.options, *dtypes
-        )
-        return dx, dweight, None, None, None
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        values = *arguments[:-1], *arguments[-1]
+        y, *_, statistics = NORM.operate(*values)
+        save_for_backward(ctx, values, None, statistics)
+        return y, values[0].view_as(values[0])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dresidual: Tensor) -> Tensors:
+        return *input_gradients(ctx, dy, dresidual, NORM_BACKWARD), None

@@ -24,13 +24,10 @@ CACHE_NAMES = ("cache", "past_key_values", "past_key_value")
 class Patch(abc.ABC, Generic[Match]):
     """A fused `forward`. `match` is what the probe found, and prints as a line of the report."""
 
-    aliases: tuple[str, ...] = ()  # keywords that only the original understands
-
     def __init__(self, module: Module, match: Match) -> None:
         self.module: Any = module
         self.match = match
         self.names = parameter_names(module)
-        self.aliases = tuple(name for name in CACHE_NAMES if name not in self.names)
 
     def __init_subclass__(cls) -> None:
         # torch.compile keeps only a few variants of one code object, so each kind gets its own.
@@ -39,7 +36,7 @@ class Patch(abc.ABC, Generic[Match]):
         cls.forward = own  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        aliased = kwargs and any(name in kwargs for name in self.aliases)
+        aliased = kwargs and any(name in kwargs and name not in self.names for name in CACHE_NAMES)
         if len(args) <= len(self.names) and not aliased:
             named = dict(zip(self.names, args, strict=False))
             result = self.fused({**named, **kwargs})
