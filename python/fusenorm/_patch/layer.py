@@ -10,7 +10,6 @@ from torch.nn import Module
 
 from fusenorm._checks import FLOAT_DTYPES
 from fusenorm._patch import forward, probe
-from fusenorm._patch.fork import fork
 from fusenorm._patch.norm import NormPatch
 
 _PARTS = {"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"}
@@ -36,8 +35,7 @@ class LayerPatch(forward.Patch[LayerMatch]):
         module, match, x = self.module, self.match, arguments.get("hidden_states")
         if not isinstance(x, Tensor) or x.dtype not in match.dtypes:
             return None
-        normalised, x = fork(module.input_layernorm, x)
-        options = {**dict(match.defaults), **arguments, "hidden_states": normalised}
+        options = {**dict(match.defaults), **arguments, "hidden_states": module.input_layernorm(x)}
         attended = module.self_attn(**options)[0]
         if match.sandwich:
             attended = module.post_attention_layernorm(attended)

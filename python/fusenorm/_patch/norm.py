@@ -59,29 +59,17 @@ class NormPatch(forward.Patch[NormMatch]):
                 return None
         return rule, weight, bias
 
-    @property
-    def rank(self) -> int:
-        """How many trailing dimensions are normalised together."""
-        return 1 if self.match.shape is None else len(self.match.shape)
-
-    def covering_call(self, x: Tensor) -> tuple[Rule, Any, Any] | None:
-        """`covering`, if x's shape is covered too."""
-        shape, rank, found = self.match.shape, self.rank, self.covering(x.dtype, x)
+    def normalise(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        """y, or with a residual of x's dtype also the sum; None if the call is not covered."""
+        shape, found = self.match.shape, self.covering(x.dtype, x)
+        rank = 1 if shape is None else len(shape)
         if found is None or x.dim() - rank not in self.match.leading_ranks or x.is_nested:
             return None
-        weight = found[1]
+        ((centred, eps, offset, early), dtype), weight, bias = found
         if shape is not None and (
             x.shape[-rank:] != shape or (weight is not None and weight.shape != shape)
         ):
             return None
-        return found
-
-    def normalise(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        """y, or with a residual of x's dtype also the sum; None if the call is not covered."""
-        found, rank = self.covering_call(x), self.rank
-        if found is None:
-            return None
-        ((centred, eps, offset, early), dtype), weight, bias = found
         options: dict[str, Any] = {"weight_offset": offset, "round_before_weight": early}
         if dtype != x.dtype:
             options["out_dtype"] = dtype
