@@ -85,13 +85,34 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def require_dense_columns(*tensors: Tensor | None) -> None:
+    """For the shortcuts."""
+    for tensor in tensors:
+        if tensor is not None and tensor.stride(-1) != 1:
+            raise ValueError("the general route copies such a tensor, for the faster kernel")
+
+
 def empty_rows(rows: Tensor) -> Tensor:
     """For the shortcuts: a dense tensor like `rows`."""
     if rows.is_contiguous():
         return torch.empty_like(rows)  # a keyword argument would add a third to its cost
-    if rows.stride(-1) != 1:
-        raise ValueError("the general route copies such a tensor, for the faster kernel")
+    require_dense_columns(rows)
     return torch.empty_like(rows, memory_format=torch.contiguous_format)
+
+
+def empty_vector(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """`like.new_empty(0)`, sooner for a real tensor."""
+    if type(like) is Tensor:
+        if like.is_cuda and like.get_device() == current_gpu():
+            return empty_on_current_gpu((0,), (1,), dtype)
+        if like.is_cpu:
+            return empty_on_cpu((0,), (1,), dtype)
+    return like.new_empty((0,), dtype=dtype)
+
+
+def key_below_autograd(keys: Any) -> Any:
+    """The dispatch key that a call with these keys goes to after its autograd kernel."""
+    return (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
 
 
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:

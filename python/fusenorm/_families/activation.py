@@ -8,7 +8,7 @@ from fusenorm import _C, _checks
 from fusenorm._families import sink
 from fusenorm._families.family import Family
 from fusenorm._fp8 import Fp8
-from fusenorm._kernels.activation import ACTIVATION, result_shape
+from fusenorm._kernels.activation import ACTIVATION, activate, result_shape
 from fusenorm._kernels.cast import cast_of
 from fusenorm._kernels.results import Tensors
 from fusenorm._native import activation as native
@@ -61,11 +61,10 @@ class Activations(Family[ActivationCall]):
         x, up, bias, kind, gated, limit, quant, out = fields
         if quant is not None or out is not None:
             return None
-        if _C.plain_and_differentiated(x, up, bias) is not False or x.stride(-1) != 1:
-            return None
-        y = x.new_empty(result_shape(x, up, gated))
-        _C.activation_forward(kind, gated, x, up, bias, limit, y, None, None)
-        return y
+        trains = _C.plain_and_differentiated(x, up, bias)
+        if trains:
+            return ACTIVATION.training_shortcut(*fields[:6], *cast_of(None))[0]
+        return None if trains is None else activate(x, up, bias, kind, gated, limit)
 
 
 ACTIVATIONS = Activations()

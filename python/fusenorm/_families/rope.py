@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusenorm import _C, _checks, _torch
+from fusenorm import _C, _checks
 from fusenorm._families.family import Family
 from fusenorm._kernels.results import Tensors
 from fusenorm._kernels.rope import ROPE, RopeCall
@@ -46,16 +46,13 @@ class Rope(Family[RopeCall]):
         return q.to(call.q.dtype).contiguous(), k.to(call.q.dtype).contiguous()
 
     def shortcut(self, fields: tuple[Any, ...]) -> Any:
-        q, k, q_weight, k_weight, cos, sin, normalise, eps, offset, early, interleaved = fields
-        if _C.plain_and_differentiated(*fields[:6]) is not False:
+        q, k, q_weight, k_weight, cos, sin, *options = fields
+        trains = _C.plain_and_differentiated(q, k, q_weight, k_weight, cos, sin)
+        if trains is None or (trains and (cos.requires_grad or sin.requires_grad)):
             return None
         cos, sin = _for_each_token(cos, q), _for_each_token(sin, q)
-        q_out, k_out = _torch.empty_rows(q), _torch.empty_rows(k)
-        _C.rope_forward(
-            q, k, q_weight, k_weight, cos, sin, eps, offset, early, interleaved, bool(normalise),
-            q_out, k_out, None, None,
-        )  # fmt: skip
-        return q_out, k_out
+        values = q, k, q_weight, k_weight, cos, sin, *options
+        return (ROPE.training_shortcut(*values) if trains else ROPE.shortcut(values, False))[:2]
 
 
 def _check_table(name: str, table: Tensor, q: Tensor) -> None:

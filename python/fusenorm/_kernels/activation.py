@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusenorm import _C
+from fusenorm import _C, _torch
 from fusenorm._kernels.backward import BackwardKernel, dtype_if, pulled_back, workspace
-from fusenorm._kernels.cast import CAST_COUNT, CAST_PARAMETERS, Cast
+from fusenorm._kernels.cast import CAST_COUNT, CAST_PARAMETERS, Cast, is_cast
 from fusenorm._kernels.kernel import Kernel
 from fusenorm._kernels.results import Result, Role, Tensors, optional
 from fusenorm._native import activation as native
@@ -37,6 +37,16 @@ def result_shape(x: Tensor, up: Tensor | None, gated: bool) -> tuple[int, ...]:
     return (*x.shape[:-1], x.shape[-1] // 2) if gated and up is None else x.shape
 
 
+def activate(
+    x: Tensor, up: Tensor | None, bias: Tensor | None, kind: int, gated: bool, limit: float | None
+) -> Tensor:
+    """For the shortcuts: the result without FP8."""
+    _torch.require_dense_columns(x, up)
+    y = x.new_empty(result_shape(x, up, gated)) if up is None else _torch.empty_rows(x)
+    _C.activation_forward(kind, gated, x, up, bias, limit, y, None, None)
+    return y
+
+
 class ActivationKernel(Kernel[tuple[Inputs, Cast]]):
     name = "activation"
     parameters = f"{_INPUT_PARAMETERS}, {CAST_PARAMETERS}"
@@ -58,6 +68,9 @@ class ActivationKernel(Kernel[tuple[Inputs, Cast]]):
         y, data, scale = outputs
         with cast.target(data, scale) as fp8:
             _C.activation_forward(*inputs.for_binding(), y, fp8, None)
+
+    def shortcut(self, values: Sequence[Any], for_backward: bool) -> Tensors | None:
+        return None if is_cast(values) else (activate(*values[:-CAST_COUNT]), None, None)
 
     def save(self, ctx: Any, values: Sequence[Any], outputs: Tensors) -> None:
         inputs, _ = self.unpack(values)

@@ -69,6 +69,12 @@ class Cast(NamedTuple):
 CAST_COUNT = len(Cast._fields)
 
 
+def is_cast(values: Sequence[Any]) -> bool:
+    """Whether a forward operator's arguments ask for anything but the plain result."""
+    keep_unquantized, fp8_dtype, _ = values[-3:]
+    return fp8_dtype is not None or not keep_unquantized
+
+
 def cast_of(spec: Fp8 | None) -> Cast:
     if spec is None:
         return Cast()

@@ -7,14 +7,14 @@ several times as much host time.
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from fusenorm import _C, _torch
-from fusenorm._kernels import batching, sharding
+from fusenorm._kernels import batching, library, sharding
 from fusenorm._kernels.results import (
     PER_ROW,
     Result,
@@ -25,8 +25,6 @@ from fusenorm._kernels.results import (
 )
 
 Arguments = TypeVar("Arguments")
-
-_LIBRARY = torch.library.Library("fusenorm", "DEF")
 
 
 class Kernel(abc.ABC, Generic[Arguments]):
@@ -47,7 +45,14 @@ class Kernel(abc.ABC, Generic[Arguments]):
     def __init__(self) -> None:
         self.operator = self._define()
         self.operator_into: Any = self._define_into() if self.writable else None
-        self._direct_function, self._transformable_function = _functions(self)
+        self.training_shortcut = _under_autograd(self, self.shortcut)
+        self._train = _under_autograd(self, self.compute)
+        self._transformable_function = _function(
+            self,
+            forward=staticmethod(self.operate),
+            setup_context=staticmethod(self.setup_context),
+            generate_vmap_rule=True,
+        )
         sharding.enrol(self)
 
     @abc.abstractmethod
@@ -66,6 +71,10 @@ class Kernel(abc.ABC, Generic[Arguments]):
     def launch(self, arguments: Arguments, outputs: Tensors) -> None:
         """Call the binding."""
 
+    def shortcut(self, values: Sequence[Any], for_backward: bool) -> Tensors | None:
+        """`compute` for the usual arguments, with less Python. For others, None or an error."""
+        return None
+
     def save(self, ctx: Any, values: Sequence[Any], outputs: Tensors) -> None:
         """Keep what `backward` needs. A kernel with no differentiable result has neither."""
 
@@ -77,8 +86,8 @@ class Kernel(abc.ABC, Generic[Arguments]):
         if not _is_direct(values):
             return self._call_operator(values)
         if _torch.needs_gradient(value for value in values if isinstance(value, Tensor)):
-            return self._direct_function.apply(*values)  # type: ignore[no-any-return]
-        return self.compute(values, len(self.outputs) - self.for_backward)
+            return self._train(*values)
+        return self.compute(values, for_backward=False)
 
     def into(self, values: Sequence[Any], given: Tensors) -> Tensors:
         """The writable outputs, in the given tensors where there are any. For inference only."""
@@ -98,8 +107,14 @@ class Kernel(abc.ABC, Generic[Arguments]):
         (self._compute_into if direct else self.operator_into)(*values, *outputs)
         return outputs
 
-    def compute(self, values: Sequence[Any], count: int) -> Tensors:
-        """The first `count` outputs, on real tensors and below autograd."""
+    def compute(self, values: Sequence[Any], for_backward: bool = True) -> Tensors:
+        """The outputs, on real tensors and below autograd."""
+        try:
+            if outputs := self.shortcut(values, for_backward):
+                return outputs
+        except (ValueError, RuntimeError, BufferError):
+            pass  # nothing was written, and the way below copes or explains
+        count = len(self.outputs) - (0 if for_backward else self.for_backward)
         outputs = self._allocate(values, count)
         self._run(values, outputs)
         return outputs
@@ -178,34 +193,26 @@ class Kernel(abc.ABC, Generic[Arguments]):
         count = len(self.outputs)
         returns = ", ".join(f"Tensor {name}" for name in self.outputs)
 
-        def pack(outputs: Tensors, like: Tensor) -> Any:
-            tensors = with_placeholders(outputs, like)
+        def real(*values: Any) -> Any:
+            tensors = with_placeholders(self.compute(values), values[0])
             return tensors if count > 1 else tensors[0]
 
-        operator = define_operator(
-            f"{self.name}({self.parameters}) -> ({returns})",
-            lambda *values: pack(self.compute(values, count), values[0]),
-            lambda *values: pack(self._allocate(values, count), values[0]),
+        def fake(*values: Any) -> Any:
+            tensors = with_placeholders(self._allocate(values, count), values[0])
+            return tensors if count > 1 else tensors[0]
+
+        operator = library.define_operator(
+            f"{self.name}({self.parameters}) -> ({returns})", real, fake
         )
-        torch.library.register_autograd(
-            operator, self.differentiate, setup_context=self.setup_context, lib=_LIBRARY
-        )
-        torch.library.register_vmap(operator, functools.partial(batching.rule, self), lib=_LIBRARY)
+        library.register_autograd(operator, real, self.differentiate, self.setup_context)
+        library.register_vmap(operator, functools.partial(batching.rule, self))
         return operator
 
     def _define_into(self) -> Any:
         names = zip("abcdefgh", self.outputs[: self.writable], strict=False)
         written = ", ".join(f"Tensor({alias}!)? {name}" for alias, name in names)
         schema = f"{self.name}_into({self.parameters}, {written}) -> ()"
-        return define_operator(schema, self._compute_into, lambda *_: None)
-
-
-def define_operator(schema: str, real: Any, fake: Any) -> Any:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    for device in ("CPU", "CUDA"):
-        _LIBRARY.impl(name, real, device)
-    torch.library.register_fake(f"fusenorm::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.fusenorm, name).default
+        return library.define_operator(schema, self._compute_into, lambda *_: None)
 
 
 def _as_tuple(output: Any) -> tuple[Tensor, ...]:
@@ -223,20 +230,21 @@ def _can_mutate(x: Tensor) -> bool:
     return not (_torch.is_transformed() or _torch.is_dtensor(x))
 
 
-def _functions(kernel: Kernel[Any]) -> tuple[Any, Any]:
+def _function(kernel: Kernel[Any], **members: Any) -> Any:
+    name = "Fused" + kernel.name.title().replace("_", "")
+    members["backward"] = staticmethod(kernel.differentiate)
+    return type(name, (torch.autograd.Function,), members)
+
+
+def _under_autograd(
+    kernel: Kernel[Any], compute: Callable[[Sequence[Any], bool], Tensors | None]
+) -> Callable[..., Tensors]:
     # A forward that takes ctx costs half the host time of one with setup_context.
-    def direct_forward(ctx: Any, *values: Any) -> Tensors:
-        outputs = kernel.compute(values, len(kernel.outputs))
+    def forward(ctx: Any, *values: Any) -> Tensors:
+        outputs = compute(values, True)
+        if outputs is None:
+            raise ValueError("the shortcut does not take these arguments")
         kernel.setup_context(ctx, values, outputs)
         return outputs
 
-    def function(**members: Any) -> Any:
-        name = "Fused" + kernel.name.title().replace("_", "")
-        members["backward"] = staticmethod(kernel.differentiate)
-        return type(name, (torch.autograd.Function,), members)
-
-    return function(forward=staticmethod(direct_forward)), function(
-        forward=staticmethod(kernel.operate),
-        setup_context=staticmethod(kernel.setup_context),
-        generate_vmap_rule=True,
-    )
+    return _torch.direct_apply(_function(kernel, forward=staticmethod(forward)))

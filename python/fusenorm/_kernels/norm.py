@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusenorm import _C
+from fusenorm import _C, _torch
 from fusenorm._checks import FLOAT_DTYPES
 from fusenorm._kernels.backward import BackwardKernel, dtype_if, workspace
-from fusenorm._kernels.cast import CAST_COUNT, CAST_PARAMETERS, Cast
+from fusenorm._kernels.cast import CAST_COUNT, CAST_PARAMETERS, Cast, is_cast
 from fusenorm._kernels.kernel import Kernel
 from fusenorm._kernels.results import Result, Role, Tensors, optional
 from fusenorm._native import norm as native
@@ -88,6 +88,16 @@ class NormKernel(Kernel[NormArguments]):
                 a.eps, a.x_scale, a.weight_offset, a.out_scale, a.round_before_weight, a.round_sum,
                 y, fp8, FLOAT_DTYPES.index(a.out_dtype), new_residual, statistics,
             )  # fmt: skip
+
+    def shortcut(self, values: Sequence[Any], for_backward: bool) -> Tensors | None:
+        x, x2, residual, weight, bias, kind, *options, out_dtype = values[:-CAST_COUNT]
+        if not for_backward or out_dtype != x.dtype or is_cast(values):
+            return None
+        _torch.require_dense_columns(x2)
+        y, new_residual, statistics = _C.norm_training_shortcut(
+            kind, x, x2, residual, weight, bias, *options
+        )
+        return y, None, None, new_residual, statistics
 
     def save(self, ctx: Any, values: Sequence[Any], outputs: Tensors) -> None:
         save_for_backward(ctx, values, *outputs[3:])
@@ -169,6 +179,10 @@ class NormBackwardKernel(BackwardKernel[GradientArguments]):
             a.dy, a.dnew_residual, a.statistics.contiguous(), dx, dresidual, dweight, dbias,
             a.dx_scale, workspace(a.dy, dweight, dbias),
         )  # fmt: skip
+
+    def shortcut(self, values: Sequence[Any], for_backward: bool) -> Tensors | None:
+        _torch.require_dense_columns(*values[2:5])
+        return _C.norm_backward_shortcut(*values)
 
     def formula(self, arguments: GradientArguments) -> Tensors:
         a = arguments

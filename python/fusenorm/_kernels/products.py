@@ -6,7 +6,7 @@ Shown the steps, the compiler would make each accumulation a copy and a product.
 from torch import Tensor
 
 from fusenorm import _torch
-from fusenorm._kernels.kernel import define_operator
+from fusenorm._kernels.library import define_operator
 
 
 def sum_of_products(left: list[Tensor], right: list[Tensor]) -> Tensor:

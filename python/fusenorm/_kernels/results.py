@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusenorm import _torch
 from fusenorm._scales import ScaleLayout
 
 Tensors = tuple[Tensor | None, ...]
@@ -41,7 +42,7 @@ def optional(role: Role, shape: tuple[int, ...], dtype: torch.dtype | None) -> R
 
 def with_placeholders(outputs: Tensors, like: Tensor) -> tuple[Tensor, ...]:
     """Operators cannot return None. No real output is boolean, so an empty one stands for it."""
-    return tuple(like.new_empty((0,), dtype=torch.bool) if t is None else t for t in outputs)
+    return tuple([_torch.empty_vector(like, torch.bool) if t is None else t for t in outputs])
 
 
 def without_placeholders(outputs: Tensors) -> Tensors:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusenorm import _C
+from fusenorm import _C, _torch
 from fusenorm._kernels.backward import BackwardKernel, dtype_if, pulled_back, workspace
 from fusenorm._kernels.kernel import Kernel
 from fusenorm._kernels.results import Result, Role, Tensors, optional
@@ -77,6 +77,20 @@ class RopeKernel(Kernel[RopeCall]):
 
     def launch(self, arguments: RopeCall, outputs: Tensors) -> None:
         _C.rope_forward(*arguments.for_binding(), *outputs)
+
+    def shortcut(self, values: Sequence[Any], for_backward: bool) -> Tensors:
+        q, k, q_weight, k_weight, cos, sin, normalise, eps, offset, early, interleaved = values
+        _torch.require_dense_columns(cos, sin)
+        outputs: Tensors = _torch.empty_rows(q), _torch.empty_rows(k)
+        if for_backward and normalise:
+            outputs += tuple([x.new_empty((*x.shape[:-1], 1), dtype=torch.float32) for x in (q, k)])
+        else:
+            outputs += None, None
+        _C.rope_forward(
+            q, k, q_weight, k_weight, cos, sin, eps, offset, early, interleaved, bool(normalise),
+            *outputs,
+        )  # fmt: skip
+        return outputs
 
     def save(self, ctx: Any, values: Sequence[Any], outputs: Tensors) -> None:
         sides = values[:2] if self.unpack(values).normalise else (None, None)
