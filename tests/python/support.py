@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import contract
 import fusenorm
@@ -157,6 +158,17 @@ DIFFERENTIABLE = list(filter(is_differentiable, OPS))
 
 def takes(name, parameter):
     return parameter in inspect.signature(getattr(fusenorm, name)).parameters
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "fusenorm":
+            self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))
 
 
 def outputs_and_gradients(function, call):

@@ -5,11 +5,10 @@ import inspect
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusenorm
 from fusenorm._kernels.kernel import Kernel
-from support import DIFFERENTIABLE, assert_same_bits, outputs_and_gradients, sample_call
+from support import DIFFERENTIABLE, Recorder, assert_same_bits, outputs_and_gradients, sample_call
 
 CHANGES = {
     "none": lambda _: None,
@@ -26,11 +25,6 @@ CHANGES = {
     "strided columns": lambda t: torch.stack([t, t], -1)[..., 0],
 }
 SETTINGS = [True, 1, 2, 0.0, -1.0, 0.5, torch.nan, torch.inf, "1", None]
-
-
-class Observer(TorchDispatchMode):
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        return operator(*args, **(kwargs or {}))
 
 
 def variations(name, device, gradients):
@@ -60,7 +54,7 @@ def outcome(name, call, context=contextlib.nullcontext, **options):
 @pytest.mark.parametrize("gradients", [False, True])
 def test_routes_agree_on_sound_and_unsound_calls(device, name, gradients):
     for call in variations(name, device, gradients):
-        expected = outcome(name, call, Observer)
+        expected = outcome(name, call, Recorder)
         with fusenorm.trace():  # this turns the shortcut off
             direct = outcome(name, call)
         for got in (outcome(name, call), direct):

@@ -8,7 +8,6 @@ import torch
 from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import exact
@@ -18,6 +17,7 @@ from support import (
     DIFFERENTIABLE,
     NORMS,
     OPS,
+    Recorder,
     assert_quantized,
     assert_rounded,
     assert_same_bits,
@@ -37,17 +37,6 @@ LAYOUTS = ["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "fusenorm":
-            self.calls.append((operator, args))
-        return operator(*args, **(kwargs or {}))
 
 
 def compiled_once(function):

@@ -193,14 +193,14 @@ class Kernel(abc.ABC, Generic[Arguments]):
         count = len(self.outputs)
         returns = ", ".join(f"Tensor {name}" for name in self.outputs)
 
-        def real(*values: Any) -> Any:
-            tensors = with_placeholders(self.compute(values), values[0])
-            return tensors if count > 1 else tensors[0]
+        def packing(make: Callable[[Sequence[Any]], Tensors]) -> library.Function:
+            def function(*values: Any) -> Any:
+                tensors = with_placeholders(make(values), values[0])
+                return tensors if count > 1 else tensors[0]
 
-        def fake(*values: Any) -> Any:
-            tensors = with_placeholders(self._allocate(values, count), values[0])
-            return tensors if count > 1 else tensors[0]
+            return function
 
+        real, fake = packing(self.compute), packing(functools.partial(self._allocate, count=count))
         operator = library.define_operator(
             f"{self.name}({self.parameters}) -> ({returns})", real, fake
         )
