@@ -1,0 +1,141 @@
+"""Exported programs and pickles as users saved them, and the script that stored them.
+
+`python tests/python/saved.py` adds what is missing from `stored/`, and never changes what is there.
+"""
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+import fusenorm
+import promises
+import small_models
+from fusenorm import Fp8, nn
+from fusenorm.compat import transformer_engine as te
+from support import randomised
+
+PROGRAMS = promises.STORED / "programs-1"
+PICKLES = promises.STORED / "pickles-1"
+
+
+def functions(x, residual, weight):
+    heads = x.unflatten(-1, (4, -1))
+    table, per_head = residual[:, :32], weight[:32]
+    quantized = fusenorm.quantize(x.detach(), Fp8(32, layout="column"))
+    return (
+        fusenorm.rms_norm(x, weight, x_scale=1.5, weight_offset=1.0),
+        fusenorm.add_layer_norm(x, residual, weight, weight, round_sum=False),
+        fusenorm.l2_norm(x),
+        fusenorm.silu_and_mul(x, limit=1.0),
+        fusenorm.bias_gelu(x, weight),
+        fusenorm.qk_norm_rope(heads, heads[:, :2], per_head, None, table.cos(), table.sin()),
+        fusenorm.gated_rms_norm(x, residual, weight, group=64),
+        fusenorm.dequantize(quantized),
+    )
+
+
+def gradients(*inputs):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    outputs = [y for y in pytree.tree_leaves(functions(*inputs)) if y.requires_grad]
+    return torch.autograd.grad(outputs, inputs, outputs)
+
+
+def in_place(x, residual, weight):
+    first, second = (fusenorm.quantize(x, Fp8(64, layout="column")) for _ in range(2))
+    fusenorm.add_rms_norm(x, residual, weight, out=x, residual_out=residual)
+    fusenorm.gelu_and_mul(x, residual, quant=first.spec, out=first)
+    fusenorm.quantize(residual, second.spec, out=second)
+    return x + 0, residual + 0, first, second
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, residual, weight):
+        return self.function(x, residual, weight)
+
+
+class InFp8(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = randomised(nn.Linear(128, 128, dtype=torch.bfloat16))
+
+    def forward(self, x):
+        with fusenorm.fp8_autocast():
+            return self.linear(x)
+
+
+def _programs():
+    """By name: a module, its arguments, and whether the program is made functional."""
+    rows = torch.randn(5, 128), torch.randn(5, 128), torch.randn(128)
+    layer = randomised(nn.TransformerLayer(8, 4, 2)).eval()
+
+    def products(x, residual, weight):
+        return torch.ops.fusenorm.sum_of_products([x, residual], [x.t(), residual.t()])
+
+    return {
+        "functions": (Calls(functions), rows, False),
+        "gradients": (make_fx(gradients)(*rows), rows, False),
+        "in-place": (Calls(in_place), rows, False),
+        "in-place-functional": (Calls(in_place), rows, True),
+        "layer": (layer, (torch.randn(3, 2, 8), None, torch.randn(3, 1, 1, 4)), False),
+        "fp8": (InFp8(), (rows[0].bfloat16(),), False),
+        "products": (Calls(products), rows, False),
+    }
+
+
+def _pickles():
+    """By name: modules, each with its arguments."""
+    x = torch.randn(3, 2, 8)
+    layers = {name: (build(), (x,)) for name, build in promises.MODULES.items()}
+    layers["te.LayerNorm"] = te.LayerNorm(8), (x,)
+    layers["te.TransformerLayer"] = te.TransformerLayer(8, 4, 2), (x,)
+    layers["te.RotaryPositionEmbedding"] = te.RotaryPositionEmbedding(8, 0.5, 2.0, 4, 500.0), (9,)
+    layers["patched"] = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.RMSNorm(8)), (x,)
+    fusenorm.patch(layers["patched"][0])
+    found = {"layers": {name: (randomised(m).eval(), args) for name, (m, args) in layers.items()}}
+    for name in ("qwen3", "gemma2", "mamba2"):
+        sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+        model = small_models.build(name, "cpu", **sizes)
+        fusenorm.patch(model)
+        found[name] = {name: (model, (small_models.tokens("cpu"),))}
+    return found
+
+
+def run(module, arguments):
+    """Its output tensors, and the operations that it called."""
+    with torch.no_grad(), fusenorm.trace() as calls:
+        result = module(*pytree.tree_map_only(torch.Tensor, torch.clone, arguments))
+    return pytree.tree_leaves(getattr(result, "logits", result)), sorted({c.op for c in calls})
+
+
+def _export(module, arguments, functional):
+    with torch.no_grad():
+        program = torch.export.export(
+            module, pytree.tree_map_only(torch.Tensor, torch.clone, arguments)
+        )
+    program = program.run_decompositions({}) if functional else program
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it names this machine's files
+    program.example_inputs = None
+    return program
+
+
+def record():
+    for folder in (PROGRAMS, PICKLES):
+        folder.mkdir(exist_ok=True)
+    for name, (module, arguments, functional) in _programs().items():
+        if not (file := PROGRAMS / f"{name}.pt2").exists():
+            torch.export.save(_export(module, arguments, functional), file)
+            torch.save((arguments, run(module, arguments)[0]), file.with_suffix(".pt"))
+    for name, modules in _pickles().items():
+        if not (file := PICKLES / f"{name}.pt").exists():
+            torch.save({key: (*entry, *run(*entry)) for key, entry in modules.items()}, file)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    record()
