@@ -25,16 +25,21 @@ set(host_options -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-fi
                  $<$<BOOL:${FUSENORM_WERROR}>:-Werror>)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
 
-# The checks and the CPU back end.
+# Each folder of src/ops is an operation, and its files are known by their names.
+foreach(part IN ITEMS problem.cpp cpu.cpp plan.cpp binding.cpp *.cu)
+  string(REGEX REPLACE "^\\*\\.|\\.cpp$" "" kind ${part})
+  file(GLOB ${kind}_sources CONFIGURE_DEPENDS src/ops/*/${part})
+endforeach()
+
+# What needs no GPU. The tests' emulator shares these objects.
 add_library(fusenorm_host OBJECT
-  src/core/interface.cpp src/core/operands.cpp src/core/overlap.cpp src/core/prepare.cpp
-  src/core/prepare_model.cpp src/cpu/backend.cpp src/cpu/instruction_set.cpp)
-target_compile_definitions(fusenorm_host PRIVATE FUSENORM_VERSION="${PROJECT_VERSION}")
+  src/core/operands.cpp src/core/overlap.cpp src/cpu/threads.cpp src/cpu/instruction_set.cpp
+  src/cuda/classify.cpp src/cuda/plan.cpp ${plan_sources})
 target_link_libraries(fusenorm_host PRIVATE OpenMP::OpenMP_CXX)
 set(host_objects $<TARGET_OBJECTS:fusenorm_host>)
 
 function(add_instruction_set name)
-  add_library(fusenorm_${name} OBJECT src/cpu/kernels.cpp)
+  add_library(fusenorm_${name} OBJECT src/cpu/column_sums.cpp ${cpu_sources})
   target_compile_definitions(fusenorm_${name} PRIVATE FUSENORM_ISA=${name})
   target_compile_options(fusenorm_${name} PRIVATE ${ARGN})
   set(host_objects ${host_objects} $<TARGET_OBJECTS:fusenorm_${name}> PARENT_SCOPE)
@@ -48,23 +53,21 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
                       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
 endif()
 
-# The CUDA back end. The tests' emulator compiles these two lists again, as C++.
-set(cuda_host_sources src/cuda/backend.cpp src/cuda/classify.cpp src/cuda/plan.cpp)
-set(cuda_kernel_sources
-  src/cuda/norm_forward.cu src/cuda/gated_norm.cu src/cuda/rope.cu src/cuda/activation_forward.cu
-  src/cuda/norm_backward.cu src/cuda/activation_backward.cu src/cuda/column_sums.cu
-  src/cuda/dequantize.cu src/cuda/tile_cast.cu)
+# The emulator compiles these two lists again, the kernels as C++.
+list(APPEND problem_sources ${PROJECT_SOURCE_DIR}/src/core/backend.cpp)
+list(APPEND cu_sources ${PROJECT_SOURCE_DIR}/src/cuda/column_sums.cu)
+add_compile_definitions(FUSENORM_VERSION="${PROJECT_VERSION}")
 
-add_library(fusenorm STATIC ${host_objects})
+add_library(fusenorm STATIC ${host_objects} ${problem_sources})
 add_library(fusenorm::fusenorm ALIAS fusenorm)
 target_include_directories(fusenorm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(fusenorm PUBLIC cxx_std_20)
 target_link_libraries(fusenorm PRIVATE OpenMP::OpenMP_CXX)
 if(with_cuda)
-  target_sources(fusenorm PRIVATE ${cuda_kernel_sources} ${cuda_host_sources} src/cuda/device.cu)
+  target_sources(fusenorm PRIVATE ${cu_sources} src/cuda/device.cu)
   configure_cuda_target(fusenorm)
 else()
-  target_sources(fusenorm PRIVATE src/cuda/absent.cpp)
+  target_compile_definitions(fusenorm PRIVATE FUSENORM_WITHOUT_CUDA)
 endif()
 
 if(FUSENORM_PYTHON)

@@ -9,8 +9,8 @@ namespace fusenorm {
 // With n the norm's output in q's dtype, the result is n * cos + rotate(n) * sin.
 struct RopeInputs {
   ConstView q, k;                // [..., heads, head_dim]; only their head counts may differ
-  ConstView q_weight, k_weight;  // optional; [head_dim]
-  ConstView cos, sin;            // [..., rotary_dim] with q's `...`; strides of 0 broadcast
+  ConstView q_weight, k_weight;  // optional; [head_dim], or [heads, head_dim]
+  ConstView cos, sin;            // [..., rotary_dim], where `...` broadcasts to q's
   float eps = 1e-6F;
   float weight_offset = 0.0F;
   bool round_before_weight = false;
@@ -25,14 +25,17 @@ struct RopeOutputs {
       k_statistics;  // optional, for the backward pass: dense float32 [..., heads, 1]
 };
 
-// Absent outputs are not computed. The weights' gradients need a workspace for the rows of q or of
-// k, whichever has more.
+// Absent outputs are not computed. The weights' gradients need a workspace.
 struct RopeGradients {
   ConstView dq_out, dk_out;  // either may be absent, and then the gradients of that side too
   ConstView q_statistics, k_statistics;
   View dq, dk;
   View dq_weight, dk_weight;
 };
+
+// Enough for both weights' gradients. For weights of one dimension, so is `workspace_bytes` with
+// the rows of q or of k, whichever has more.
+std::size_t rope_workspace_bytes(Device device, const RopeInputs& inputs);
 
 void rope_forward(const RopeInputs& inputs, const RopeOutputs& outputs,
                   const Context& context = {});

@@ -49,8 +49,6 @@ Stream stream_of(const ConstView& view) {
           .dtype = view.dtype};
 }
 
-int64_t partial_pitch(int64_t width) { return round_up(width, 16); }
-
 }  // namespace
 
 void refuse(const char* name, const std::string& expected, const std::string& got) {
@@ -127,16 +125,17 @@ void require_valid(const Fp8Options& options) {
   }
 }
 
-std::size_t workspace_bytes(Device device, int64_t rows, int64_t width, int sums) {
-  if (rows <= 0 || width <= 0 || sums <= 0) return 0;
-  return backend_for(device).partial_rows(rows, width) * partial_pitch(width) * sums * 4;
+int64_t rows_of(const ConstView& view) {
+  int64_t rows = 1;
+  for (int axis = 0; axis < view.rank - 1; ++axis) rows *= view.shape[axis];
+  return rows;
 }
 
 Operands::Operands(const char* name, const ConstView& first) : first_(first) {
   require_present(name, first);
   require_well_formed(name, first);
   width_ = first.shape[first.rank - 1];
-  for (int axis = 0; axis < first.rank - 1; ++axis) rows_ *= first.shape[axis];
+  rows_ = rows_of(first);
 }
 
 void Operands::add(const char* name, const ConstView& view, Use use, Stream* row_stream) {
@@ -249,22 +248,31 @@ float* Operands::statistics(const ConstView& view, Use use, int64_t per_row) {
 
 void Operands::column_sums(const View& dweight, const View& dbias, const Context& context,
                            ColumnSums& sums, std::array<const char*, 2> names) {
-  columns(names[0], dweight, Use::write, sums.weight.total);
-  columns(names[1], dbias, Use::write, sums.bias.total);
+  const auto total = [&](const char* name, const View& view, Stream& stream) {
+    if (view.rank != 2) return columns(name, view, Use::write, stream);
+    require_floating(name, view.dtype);
+    require_well_formed(name, view);
+    require_shape(name, view, {.rank = 2, .shape = {sums.totals, width_}});
+    stream = stream_of(view);
+    stream.row_stride = view.strides[0] * size_of(view.dtype);
+    add(name, view, Use::write, nullptr);
+  };
+  total(names[0], dweight, sums.weight.total);
+  total(names[1], dbias, sums.bias.total);
   if (rows_ == 0 || width_ == 0) return;
   const int count = static_cast<int>(dweight.present()) + static_cast<int>(dbias.present());
-  const std::size_t needed = workspace_bytes(context.device, rows_, width_, count);
+  const std::size_t needed = partial_bytes(context.device, rows_, width_, sums.totals) * count;
   if (context.workspace_bytes < needed) {
     refuse("workspace", std::to_string(needed) + " bytes", std::to_string(context.workspace_bytes));
   }
   add_bytes("workspace", context.workspace, static_cast<int64_t>(needed), 16, Use::write);
-  sums.partial_rows = backend_for(context.device).partial_rows(rows_, width_);
+  sums.partial_rows = partial_rows(context.device, rows_, width_, sums.totals);
   sums.pitch = partial_pitch(width_);
   auto* next = static_cast<float*>(context.workspace);
   for (ColumnSum* sum : {&sums.weight, &sums.bias}) {
     if (!sum->total) continue;
     sum->partials = next;
-    next += sums.partial_rows * sums.pitch;
+    next += sums.partial_rows * sums.totals * sums.pitch;
   }
 }
 

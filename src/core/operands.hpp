@@ -19,6 +19,8 @@ void require_eps(float eps);
 void require_shape(const char* name, const ConstView& view, const ConstView& like);
 void require_valid(const Fp8Options& options);
 
+int64_t rows_of(const ConstView& view);
+
 enum class Use : uint8_t { read, write };
 
 // Name each operand, then call `finish`. Absent views are skipped and leave their stream empty.
@@ -41,6 +43,7 @@ class Operands {
   char* dense_tensor(const char* name, const ConstView& view, Use use, const ConstView& like,
                      int alignment);
   void fp8_rows(const char* name, const ConstView& view, Stream& stream);
+  // Each is [width], or [sums.totals, width].
   void column_sums(const View& dweight, const View& dbias, const Context& context, ColumnSums& sums,
                    std::array<const char*, 2> names = {"dweight", "dbias"});
 
@@ -66,7 +69,7 @@ class Operands {
   int64_t width_ = 0;
   // Left unset until added: clearing them all would take as long as checking a small call.
   union {
-    std::array<Operand, 20> operands_;
+    std::array<Operand, 24> operands_;
   };
   int count_ = 0;
 };

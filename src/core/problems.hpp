@@ -1,8 +1,7 @@
-// Checked calls, reduced to the plain structs that the kernels of both back ends take.
+// The parts of a problem: a checked call, reduced to the plain struct that both back ends take.
 #pragma once
 
 #include <fusenorm/fusenorm.hpp>
-#include <variant>
 
 #include "core/scales.hpp"
 
@@ -93,13 +92,6 @@ struct NormProblem {
   }
 };
 
-struct NormForward : NormProblem {
-  Stream bias, new_residual;
-  Sink sink;
-  float eps = 0;
-  bool round_before_weight = false;
-};
-
 // A gradient summed over the rows: kernels write partial rows of float32, and a second step adds
 // those in order.
 struct ColumnSum {
@@ -111,95 +103,10 @@ struct ColumnSums {
   ColumnSum weight, bias;
   int64_t partial_rows = 0;
   int64_t pitch = 0;  // floats from one partial row to the next
+  // Row r adds to total r % totals. Each total has `partial_rows` of its own, which alternate.
+  int64_t totals = 1;
+
+  FUSENORM_INLINE explicit operator bool() const { return weight.total || bias.total; }
 };
-
-struct NormBackward : NormProblem {
-  Stream dy, dnew_residual, dx, dresidual;
-  ColumnSums sums;
-  float dx_scale = 1;
-};
-
-// The heads of q, or of k, as rows. `out` is the result, or in a backward pass dx.
-struct RopeSide : NormProblem {
-  Stream cos, sin, dy, out;
-  ColumnSum dweight;
-  int64_t heads = 0;
-};
-
-struct RopeProblem {
-  Extent extent;  // of the side with more heads
-  RopeSide sides[2];
-  int64_t rotary_width = 0;
-  float eps = 0;
-  bool interleaved = false, normalised = true, round_before_weight = false;
-};
-
-struct RopeForward : RopeProblem {};
-
-struct RopeBackward : RopeProblem {
-  ColumnSums sums;  // the two sides' dweight
-};
-
-struct GatedNorm : NormProblem {
-  Stream gate;
-  Extent slice;  // the rows, with the width that is normalised together
-  int64_t slices = 1;
-  bool gate_first = false;
-
-  [[nodiscard]] FUSENORM_INLINE float* saved_slice(int64_t row, int64_t index) const {
-    return statistics + row * slices + index;
-  }
-};
-
-struct GatedNormForward : GatedNorm {
-  Sink sink;
-  float eps = 0;
-  bool round_before_weight = false;
-};
-
-struct GatedNormBackward : GatedNorm {
-  Stream dy, dx, dgate;
-  ColumnSums sums;
-};
-
-struct ActivationProblem {
-  Extent extent;
-  Stream gate, up, bias;
-  Activation kind = Activation::silu;
-  bool activated = true;  // false for `quantize`, which is the pipeline with nothing in the middle
-  bool limited = false;
-  float limit = 0;  // infinite unless limited
-};
-
-struct ActivationForward : ActivationProblem {
-  Sink sink;
-};
-
-struct ActivationBackward : ActivationProblem {
-  Stream dy, dgate, dup;
-  ColumnSums sums;
-};
-
-struct Dequantize {
-  Extent extent;
-  Stream fp8, out;
-  Scales scales;
-};
-
-struct TileCast {
-  static constexpr int side = 128;
-
-  Extent extent;  // the work, as one "row" a tile
-  Extent matrix;
-  Stream x, data, transposed;
-  Scales scales;  // in the row layout, with a row for each row of tiles
-  int64_t tiles_across = 0;
-  bool per_column = false;
-};
-
-using AnyProblem =
-    std::variant<const NormForward*, const NormBackward*, const RopeForward*, const RopeBackward*,
-                 const GatedNormForward*, const GatedNormBackward*, const ActivationForward*,
-                 const ActivationBackward*, const Dequantize*, const TileCast*>;
 
 }  // namespace fusenorm

@@ -18,23 +18,41 @@ struct Task {
   [[nodiscard]] FUSENORM_INLINE float* buffer(int which) const { return scratch + which * pitch; }
 };
 
-struct Kernels {
-  const char* instruction_set;
-  void (*run)(const AnyProblem& problem, const Task& task);
-  void (*column_sum)(const ColumnSum& sum, const ColumnSums& sums, int64_t width);
-};
-
+// Each operation's cpu.cpp is compiled once for each instruction set, which FUSENORM_ISA names, and
+// specialises `kernel` for its problems.
 namespace baseline {
-extern const Kernels kernels;
+template <class Problem>
+void kernel(const Problem& problem, const Task& task);
 }
 namespace avx2 {
-extern const Kernels kernels;
+template <class Problem>
+void kernel(const Problem& problem, const Task& task);
 }
 namespace avx512 {
-extern const Kernels kernels;
+template <class Problem>
+void kernel(const Problem& problem, const Task& task);
 }
 
-const Kernels& active_kernels();
+enum class InstructionSet : uint8_t { baseline, avx2, avx512 };
+
+InstructionSet active_instruction_set();
+
+template <class Problem>
+auto active_kernel() {
+  [[maybe_unused]] const InstructionSet active = active_instruction_set();
+#ifdef __x86_64__
+  if (active == InstructionSet::avx512) return avx512::kernel<Problem>;
+  if (active == InstructionSet::avx2) return avx2::kernel<Problem>;
+#endif
+  return baseline::kernel<Problem>;
+}
+
+// Adds up one gradient's partial rows; with none, it writes zeros. Its "rows" are the totals.
+struct Totals {
+  Extent extent;
+  const ColumnSum& sum;
+  const ColumnSums& sums;
+};
 
 // Switches the whole process to that instruction set; false if this processor lacks it.
 bool use_instruction_set(std::string_view name);

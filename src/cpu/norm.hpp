@@ -1,32 +1,13 @@
-// The norms, forward and backward. A row comes from memory once, and the later passes find it in
-// the cache. src/cuda/norm_backward.cu has the backward formulas.
+// The middle stages of every kernel with a norm in it, forward and backward.
 #pragma once
 
-#include "cpu/paired_row.hpp"
-#include "cpu/sink.hpp"
+#include "cpu/row.hpp"
 
 namespace fusenorm::cpu::FUSENORM_ISA {
 
-template <class AnyRow>
-void combine(const Terms& terms, const AnyRow& row, Buffer sum) {
-  const auto add = [&](const Stream& stream, DType rounding) {
-    row.read(stream, [=](int64_t column, Floats term) {
-      sum.put(column, round_to(rounding, sum(column) + term));
-    });
-  };
-  row.read(terms.x, [=](int64_t column, Floats x) { sum.put(column, x); });
-  if (terms.x_scale != 1) {
-    row.each([=, dtype = terms.x.dtype, scale = terms.x_scale](int64_t column) {
-      sum.put(column, round_to(dtype, sum(column) * scale));
-    });
-  }
-  if (terms.x2) add(terms.x2, terms.x.dtype);
-  if (terms.residual) add(terms.residual, terms.round_sum ? terms.residual.dtype : DType::float32);
-}
-
 // weight + weight_offset, or ones.
-inline void load_weight(const NormProblem& problem, Buffer weight) {
-  const Row row{problem.extent, 0};
+inline void load_weight(const NormProblem& problem, Buffer weight, int64_t index = 0) {
+  const Row row{problem.extent, index};
   if (!problem.weight) return row.each([=](int64_t column) { weight.put(column, splat(1)); });
   row.read(problem.weight, [=, offset = problem.weight_offset](int64_t column, Floats values) {
     weight.put(column, values + offset);
@@ -51,103 +32,6 @@ inline void through_norm(const NormProblem& problem, int64_t width, Buffer n, Bu
   const float along_ones = problem.centred ? pairwise_sum(width, g, scratch) / problem.divisor : 0;
   for (int64_t column = 0; column < width; column += lanes) {
     dv.put(column, (g(column) - (n(column) * along_n + along_ones)) * r);
-  }
-}
-
-// The steps after `combine`. write(result) takes the row that they give.
-template <class AnyRow, class Source, class Write>
-void normalise(const NormForward& problem, const Task& task, int64_t index, Source values,
-               Write write) {
-  const AnyRow row{problem.extent, index};
-  const Buffer scratch{task.buffer(1)}, weight{task.buffer(2)}, bias{task.buffer(3)};
-  const float mean = problem.centred ? row.sum(values, scratch) / problem.divisor : 0;
-  const auto centred = [=](int64_t column) { return values(column) - mean; };
-  const float r = problem.centred
-                      ? inverse_root(row, centred, problem.divisor, problem.eps, scratch)
-                      : inverse_root(row, values, problem.divisor, problem.eps, scratch);
-  if (problem.statistics != nullptr) {
-    problem.saved(index)[0] = r;
-    if (problem.centred) problem.saved(index)[1] = mean;
-  }
-
-  const bool biased = static_cast<bool>(problem.bias);
-  const bool rare = problem.round_before_weight || problem.out_scale != 1;
-  if (!rare && biased)
-    return write([=](int64_t at) { return centred(at) * r * weight(at) + bias(at); });
-  if (!rare && !problem.centred)
-    return write([=](int64_t at) { return values(at) * r * weight(at); });
-  const DType early_rounding = problem.round_before_weight ? problem.terms.x.dtype : DType::float32;
-  write([=, out_scale = problem.out_scale](int64_t column) {
-    const Floats y = round_to(early_rounding, centred(column) * r) * weight(column);
-    return (biased ? y + bias(column) : y) * out_scale;
-  });
-}
-
-inline void run(const NormForward& problem, const Task& task) {
-  const Terms& terms = problem.terms;
-  const Sink& sink = problem.sink;
-  const Buffer values{task.buffer(0)}, scratch{task.buffer(1)};
-  const Buffer weight{task.buffer(2)}, bias{task.buffer(3)};
-  load_weight(problem, weight);
-  if (problem.bias) Row{problem.extent, 0}.read_into(problem.bias, bias);
-  const bool paired = sink.plain && !sink.fp8 &&
-                      PairedRow::takes(problem.extent, terms.x, terms.x2, terms.residual,
-                                       sink.plain, problem.new_residual);
-  if (paired) PairedRow::arrange(problem.extent, weight);
-  if (paired && problem.bias) PairedRow::arrange(problem.extent, bias);
-
-  const auto combine_terms = [&](const auto& row) {
-    combine(terms, row, values);
-    if (problem.new_residual) row.write(problem.new_residual, values);
-  };
-  for (int64_t index = task.first_row; index < task.end_row; ++index) {
-    const Row row{problem.extent, index};
-    const PairedRow pairs{row};
-    const auto write = [&](auto result) { write_row(sink, row, result, values, scratch); };
-    const auto write_pairs = [&](auto result) { pairs.write(sink.plain, result); };
-    if (!paired) {
-      combine_terms(row);
-      if (sink.plain || sink.fp8) normalise<Row>(problem, task, index, values, write);
-    } else if (terms.residual || terms.x_scale != 1) {
-      combine_terms(pairs);
-      normalise<PairedRow>(problem, task, index, values, write_pairs);
-    } else {
-      normalise<PairedRow>(problem, task, index, pairs.view(terms.x), write_pairs);
-    }
-  }
-}
-
-inline void run(const NormBackward& problem, const Task& task) {
-  const int64_t width = problem.extent.width;
-  const Buffer n{task.buffer(0)}, g{task.buffer(1)};
-  const Buffer weight{task.buffer(2)}, scratch{task.buffer(3)};
-  const Buffer dweight = start_partial(problem.sums.weight, problem.sums, task);
-  const Buffer dbias = start_partial(problem.sums.bias, problem.sums, task);
-  const float out_scale = problem.out_scale;
-  const float dx_scale = problem.dx_scale;
-  load_weight(problem, weight);
-
-  for (int64_t index = task.first_row; index < task.end_row; ++index) {
-    const Row row{problem.extent, index};
-    const float r = problem.saved(index)[0];
-    const float mean = problem.centred ? problem.saved(index)[1] : 0;
-    combine(problem.terms, row, n);
-    row.read(problem.dy, [=](int64_t column, Floats dy) {
-      const Floats d = dy * out_scale;
-      const Floats normalised = (n(column) - mean) * r;
-      n.put(column, normalised);
-      g.put(column, d * weight(column));
-      if (dweight.data != nullptr) dweight.add(column, d * normalised);
-      if (dbias.data != nullptr) dbias.add(column, d);
-    });
-    if (!problem.dx && !problem.dresidual) continue;
-
-    through_norm(problem, width, n, g, r, g, scratch);
-    if (problem.dnew_residual) {
-      row.read(problem.dnew_residual, [=](int64_t column, Floats d) { g.add(column, d); });
-    }
-    if (problem.dresidual) row.write(problem.dresidual, g);
-    if (problem.dx) row.write(problem.dx, [=](int64_t column) { return g(column) * dx_scale; });
   }
 }
 

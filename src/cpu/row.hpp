@@ -167,11 +167,11 @@ float pairwise_sum(int64_t width, Terms terms, Buffer scratch) {
   return total[0];
 }
 
-// A task's partial row of a sum over rows, zeroed. Its data is null if that sum is not wanted.
+// A task's partial row for each total, zeroed. Its data is null if that sum is not wanted.
 inline Buffer start_partial(const ColumnSum& sum, const ColumnSums& sums, const Task& task) {
   if (!sum.total) return {nullptr};
-  const Buffer partial{sum.partials + task.index * sums.pitch};
-  __builtin_memset(partial.data, 0, sums.pitch * sizeof(float));
+  const Buffer partial{sum.partials + task.index * sums.totals * sums.pitch};
+  __builtin_memset(partial.data, 0, sums.totals * sums.pitch * sizeof(float));
   return partial;
 }
 

@@ -17,7 +17,7 @@ class Accumulator {
     if constexpr (Variant::streamed) {
       if (!wanted()) return;
       for (int64_t offset = 0; offset < team.extent.width; offset += team.span()) {
-        update(team.columns(offset), [](int, int, float) { return 0.0F; });
+        update(partial_row(), team.columns(offset), [](int, int, float) { return 0.0F; });
       }
     }
   }
@@ -30,7 +30,7 @@ class Accumulator {
       return Math::multiply_add(terms.at[j][i], (factor.at[j][i] * ... * 1.0F), total);
     };
     if constexpr (Variant::streamed) {
-      if (tile.last_pass) update(tile, step);
+      if (tile.last_pass) update(partial_row(), tile, step);
     } else {
       totals_.fill([&](int j, int i) { return step(j, i, totals_.at[j][i]); });
     }
@@ -55,6 +55,13 @@ class Accumulator {
         write_four(reinterpret_cast<const Four*>(staged + slot), slots / 4, column);
       }
     }
+  }
+
+  // With several totals a block's teams add to different ones, so each writes a partial row.
+  FUSENORM_DEVICE void flush_each_team() const {
+    if (Variant::streamed || !wanted()) return;
+    update(sum_.partials + team_.first_row() * pitch_, team_.columns(),
+           [&](int j, int i, float) { return totals_.at[j][i]; });
   }
 
  private:
@@ -92,8 +99,8 @@ class Accumulator {
   }
 
   template <class Step>
-  FUSENORM_DEVICE void update(const Tile& tile, Step step) const {
-    float* partial = partial_row() + tile.column;
+  FUSENORM_DEVICE void update(float* row, const Tile& tile, Step step) const {
+    float* partial = row + tile.column;
     FUSENORM_UNROLL
     for (int j = 0; j < Variant::vectors; ++j) {
       FUSENORM_UNROLL

@@ -15,15 +15,10 @@ using Streams = std::initializer_list<const Stream*>;
 // `others` are the streams that a uniform kernel takes in more than one dtype: FP8 data, and
 // weights, which it takes in float32 too.
 Access access_for(const Extent& extent, DType dtype, Streams rows, Streams others);
-Access access_for(const GatedNorm& problem, Streams rows, Streams others);
-Access access_for(const RopeProblem& problem);
+
+// Whether dtypes, strides and sizes suit a uniform kernel, whatever the alignment.
+bool are_alike(const Extent& extent, DType dtype, Streams rows, Streams others);
 
 inline Access at_most_mixed(Access access) { return std::max(access, Access::mixed); }
-
-// As far as the inputs go. A usual call also has usual outputs.
-Form form_of(const NormProblem& problem, bool biased, Streams rows, Streams others);
-bool is_usual(const Sink& sink);
-
-inline bool is_wider(const Stream& weight, DType dtype) { return weight && weight.dtype != dtype; }
 
 }  // namespace fusenorm::cuda

@@ -1,7 +1,9 @@
-// Which kernel serves a problem, and with which threads. No choice made here changes a forward bit.
+// Which kernel serves a problem, and with which threads: the steps that the operations' plans
+// share. No choice made here changes a forward bit.
 #pragma once
 
 #include "core/problems.hpp"
+#include "cuda/choice.hpp"
 #include "cuda/device.hpp"
 
 namespace fusenorm::cuda {
@@ -10,44 +12,12 @@ inline constexpr int vector_width = 8;  // consecutive elements that one thread 
 inline constexpr int warp_lanes = 32;
 inline constexpr int forward_threads = 1024;  // the largest block, at 64 registers a thread
 inline constexpr int backward_threads = 512;  // at 128: the sums over rows live in registers
-inline constexpr int small_batch_threads = 512;
-inline constexpr int tile_threads = 256;  // 8 by 8 elements each
 inline constexpr int largest_cluster = 8;
-inline constexpr int general_vectors = 2;  // a thread's, in all but some forward kernels
+inline constexpr int small_block = 128;  // threads; narrow rows are packed into blocks of this size
 
 // Element-wise addresses and repeated passes do not fit in 64 registers.
 FUSENORM_INLINE constexpr int most_forward_threads(bool ragged, bool streamed) {
   return ragged || streamed ? forward_threads / 2 : forward_threads;
-}
-
-FUSENORM_INLINE constexpr int most_rope_threads(bool uniform) {
-  return most_forward_threads(!uniform, false);
-}
-
-// The usual calls: one dtype, one row stride, a weight and no rarer option. Testing for those
-// options at run time takes more instructions than a thread's arithmetic does.
-enum class Form : uint8_t {
-  any,
-  rms,
-  layer,  // without a residual, whose bytes would hide the instructions
-};
-
-// Whether a uniform forward kernel that loads one or two row streams at once exists with this many
-// vectors a thread. With no count of streams it has the general number only.
-FUSENORM_INLINE constexpr bool is_built(int vectors, int streams, int element_size) {
-  return vectors == general_vectors || streams == 1 ||
-         (streams == 2 && vectors == 4 && element_size == 2);
-}
-
-// Whether a uniform kernel also takes a float32 weight. A usual one with two vectors has no room,
-// since it loads its weight early; nor has any other with four.
-FUSENORM_INLINE constexpr bool takes_wide_weight(Form form, int vectors) {
-  return form == Form::any ? vectors < 4 : vectors > 2;
-}
-
-// Whether a norm has the registers for FP8 beside four vectors. None has for a mean as well.
-FUSENORM_INLINE constexpr bool quantizes_four(Form form, int element_size) {
-  return form == Form::rms || (form == Form::any && element_size == 2);
 }
 
 // A team of lanes * warps * segments threads shares a row. A warp holds an aligned run of
@@ -72,28 +42,35 @@ enum class Access : uint8_t {
 
 struct Plan {
   Geometry geometry;
-  Access access = Access::ragged;
-  int vectors = general_vectors;
-  Form form = Form::any;
-  bool small_batch = false;  // see small_batch.cuh
-  bool streamed = false;     // the row does not fit its team's registers: each pass reads it again
+  Choice choice;
 
   [[nodiscard]] LaunchShape shape() const;
 };
 
-Plan plan_for(const NormForward& problem, const Gpu& gpu);
-Plan plan_for(const NormBackward& problem, const Gpu& gpu);
-Plan plan_for(const RopeForward& problem, const Gpu& gpu);
-Plan plan_for(const RopeBackward& problem, const Gpu& gpu);
-Plan plan_for(const GatedNormForward& problem, const Gpu& gpu);
-Plan plan_for(const GatedNormBackward& problem, const Gpu& gpu);
-Plan plan_for(const ActivationForward& problem, const Gpu& gpu);
-Plan plan_for(const ActivationBackward& problem, const Gpu& gpu);
-Plan plan_for(const Dequantize& problem, const Gpu& gpu);
-Plan plan_for(const TileCast& problem, const Gpu& gpu);
+// The general kernel for that access.
+Choice choose(Access access, DType dtype);
+
+// The smallest team that covers a row, with at most `most_warps` in a block.
+Geometry cover(int64_t width, int vectors, int most_warps, int block_threads);
+
+// What a forward kernel is built for, and what its other inputs leave room for.
+struct Room {
+  int streams = 0;  // see `has_room_for`
+  int most_vectors = 4;
+};
+
+// A team for each row. Only one that `reduces` must be able to talk across its blocks.
+Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& sink, bool reduces,
+                  Room room, const Gpu& gpu);
 
 // The threads of a kernel that sums over rows. They set the order of that sum, so they depend on
-// the shape alone.
-Geometry summing_geometry(int64_t rows, int64_t width);
+// the shape alone. With several `totals`, all the rows of a team add to the same one.
+Geometry summing_geometry(int64_t rows, int64_t width, int64_t totals = 1);
+int64_t partial_rows(int64_t rows, int64_t width, int64_t totals);
+Plan plan_summing(const Extent& extent, Access access, DType dtype, const Gpu& gpu,
+                  int64_t totals = 1);
+
+// Adds up the partial rows; with none, it writes zeros.
+void launch_column_sums(const ColumnSums& sums, int64_t width, const DeviceScope& device);
 
 }  // namespace fusenorm::cuda

@@ -1,29 +1,33 @@
 // The compile-time side of a plan: what each instantiation of a kernel knows.
 #pragma once
 
+#include <array>
+#include <stdexcept>
+#include <tuple>
 #include <type_traits>
+#include <utility>
 
 #include "cuda/hardware.cuh"
 #include "cuda/plan.hpp"
 
 namespace fusenorm::cuda {
 
-// `Element` is the type of every row stream, or void where dtypes are read at run time.
-template <class Element, int kVectors, Form kForm = Form::any, bool kRagged = false,
+// `Known` is the type of every row stream, or void where dtypes are read at run time.
+template <class Known, int kVectors, Form kForm = Form::any, bool kRagged = false,
           bool kStreamed = false>
 struct Variant {
   static constexpr int vectors = kVectors;
   static constexpr int leaves = kVectors == 3 ? 4 : kVectors;  // of the tree that sums them
   static constexpr Form form = kForm;
   static constexpr bool usual = kForm != Form::any;
-  static constexpr bool uniform = !std::is_void_v<Element>;
+  static constexpr bool uniform = !std::is_void_v<Known>;
   static constexpr bool ragged = kRagged;
   static constexpr bool streamed = kStreamed;
   static constexpr bool small_batch = false;
   static constexpr int most_threads =
-      most_forward_threads(kRagged && (!usual || std::is_same_v<Element, Float32>), kStreamed);
-  static constexpr int element_size = std::is_same_v<Element, Float32> ? 4 : 2;  // if uniform
-  using Type = Element;
+      most_forward_threads(kRagged && (!usual || std::is_same_v<Known, Float32>), kStreamed);
+  static constexpr int element_size = std::is_same_v<Known, Float32> ? 4 : 2;  // if uniform
+  using Type = Known;
   // Uniform variants are bound by instructions as well as bytes, and count in 32 bits.
   using Index = std::conditional_t<uniform, uint32_t, int64_t>;
 
@@ -43,7 +47,7 @@ struct Variant {
   template <class Function>
   static FUSENORM_DEVICE void with_type(DType dtype, Function function) {
     if constexpr (uniform) {
-      function(Element{});
+      function(Known{});
     } else if (dtype == DType::bfloat16) {
       function(BFloat16{});
     } else if (dtype == DType::float32) {
@@ -57,65 +61,67 @@ struct Variant {
   template <class Function>
   static FUSENORM_DEVICE void with_weight_type(DType dtype, Function function) {
     if constexpr (uniform && takes_wide_weight(kForm, kVectors) &&
-                  !std::is_same_v<Element, Float32>) {
+                  !std::is_same_v<Known, Float32>) {
       if (dtype == DType::float32) return function(Float32{});
     }
     with_type(dtype, function);
   }
 };
 
-template <class Function>
-void with_flag(bool flag, Function function) {
-  if (flag) return function(std::true_type{});
-  function(std::false_type{});
+template <Choice kChoice>
+using VariantOf = Variant<std::tuple_element_t<static_cast<int>(kChoice.element),
+                                               std::tuple<Float32, Float16, BFloat16, void>>,
+                          kChoice.vectors, kChoice.form, kChoice.ragged, kChoice.streamed>;
+
+// Every choice has a number, with these digits: element, vectors, form, ragged, streamed, options.
+inline constexpr unsigned choice_count = 4 * 4 * 3 * 2 * 2 << Choice::option_bits;
+
+constexpr Choice choice_number(unsigned number) {
+  const auto digit = [&](unsigned base) { return std::exchange(number, number / base) % base; };
+  return {static_cast<Element>(digit(4)),
+          static_cast<int>(digit(4)) + 1,
+          static_cast<Form>(digit(3)),
+          digit(2) != 0,
+          digit(2) != 0,
+          number};
 }
 
-// Which variants of a kernel exist, besides the mixed and the ragged one.
-struct Family {
-  bool uniform = false;
-  Form last_form = Form::any;  // and those before it
-  int streams = 0;             // see `is_built`
-  bool streamed = false;
+struct Built {
+  std::array<Choice, 128> choices;
+  std::size_t count = 0;
 };
 
-template <Family kFamily, class Element, Form kForm = kFamily.last_form, class Function>
-void with_uniform_variant(const Plan& plan, Function function) {
-  if constexpr (kForm != Form::any) {
-    constexpr Form next = kForm == Form::layer ? Form::rms : Form::any;
-    if (plan.form != kForm) return with_uniform_variant<kFamily, Element, next>(plan, function);
-    if (plan.access == Access::ragged)
-      return function(Variant<Element, general_vectors, kForm, true>{});
+constexpr Built built_choices(bool (*is_built)(Choice)) {
+  Built built;
+  for (unsigned number = 0; number < choice_count; ++number) {
+    if (is_built(choice_number(number))) built.choices.at(built.count++) = choice_number(number);
   }
-  constexpr int size = sizeof(typename Element::Storage);
-  if constexpr (is_built(3, kFamily.streams, size)) {
-    if (plan.vectors == 3) return function(Variant<Element, 3, kForm>{});
-  }
-  if constexpr (is_built(4, kFamily.streams, size)) {
-    if (plan.vectors == 4) return function(Variant<Element, 4, kForm>{});
-  }
-  function(Variant<Element, general_vectors, kForm>{});
+  return built;
 }
 
-// Calls `function` with the Variant that a plan names.
-template <Family kFamily, class Function>
-void with_variant(const Plan& plan, DType dtype, Function function) {
-  if constexpr (kFamily.uniform) {
-    if (plan.access == Access::uniform || plan.form != Form::any) {
-      if (dtype == DType::bfloat16) {
-        return with_uniform_variant<kFamily, BFloat16>(plan, function);
-      }
-      if (dtype == DType::float16) {
-        return with_uniform_variant<kFamily, Float16>(plan, function);
-      }
-      return with_uniform_variant<kFamily, Float32>(plan, function);
-    }
+template <bool (*kIsBuilt)(Choice)>
+inline constexpr Built built = built_choices(kIsBuilt);
+
+template <Choice kChoice>
+struct Chosen {
+  using Variant = VariantOf<kChoice>;
+  static constexpr bool has(unsigned option) { return kChoice.has(option); }
+};
+
+// Instantiates `function` for each choice that is built, and calls it with the plan's.
+template <bool (*kIsBuilt)(Choice), class Function, std::size_t... kIndex>
+bool look_up(const Choice& choice, Function function, std::index_sequence<kIndex...>) {
+  return ((choice == built<kIsBuilt>.choices[kIndex] &&
+           (function(Chosen<built<kIsBuilt>.choices[kIndex]>{}), true)) ||
+          ...);
+}
+
+template <bool (*kIsBuilt)(Choice), class Function>
+void with_choice(const Plan& plan, Function function) {
+  if (!look_up<kIsBuilt>(plan.choice, function,
+                         std::make_index_sequence<built<kIsBuilt>.count>{})) {
+    throw std::logic_error("fusenorm planned a kernel that is not built");
   }
-  with_flag(plan.access == Access::ragged, [&](auto ragged) {
-    if constexpr (kFamily.streamed) {
-      if (plan.streamed) return function(Variant<void, general_vectors, Form::any, ragged, true>{});
-    }
-    function(Variant<void, general_vectors, Form::any, ragged>{});
-  });
 }
 
 }  // namespace fusenorm::cuda

@@ -1,11 +1,9 @@
 find_package(GTest REQUIRED)
 
 # The library again, with the real kernel sources compiled as C++ against the emulator.
-list(TRANSFORM cuda_kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/)
-list(TRANSFORM cuda_host_sources PREPEND ${PROJECT_SOURCE_DIR}/)
-set_source_files_properties(${cuda_kernel_sources} PROPERTIES
+set_source_files_properties(${cu_sources} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-O1;-fno-strict-aliasing")
-add_library(fusenorm_emulated STATIC ${host_objects} ${cuda_kernel_sources} ${cuda_host_sources}
+add_library(fusenorm_emulated STATIC ${host_objects} ${cu_sources} ${problem_sources}
                                      emulator/device.cpp emulator/fibers.cpp)
 target_include_directories(fusenorm_emulated BEFORE PUBLIC emulator)
 target_compile_definitions(fusenorm_emulated PUBLIC FUSENORM_EMULATED)

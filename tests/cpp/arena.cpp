@@ -172,7 +172,10 @@ Fp8Tensor Arena::fp8() {
 }
 
 Context Arena::context(int sums) {
-  const std::size_t bytes = workspace_bytes(target_.device, row_count, width, sums);
+  return context_with(workspace_bytes(target_.device, row_count, width, sums));
+}
+
+Context Arena::context_with(std::size_t bytes) {
   workspace_ = target_.upload(std::vector<char>(bytes, '\xFF'));
   return {.device = target_.device,
           .threads = threads,

@@ -40,6 +40,7 @@ class Arena {
   char* allocate(const std::string& name, DType type, int64_t elements);
   Fp8Tensor fp8();
   Context context(int sums = 0);
+  Context context_with(std::size_t bytes);  // of workspace
 
   // A view's elements in order, and every buffer whole, gaps included.
   [[nodiscard]] std::vector<float> values(const ConstView& view) const;

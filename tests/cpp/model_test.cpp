@@ -28,7 +28,16 @@ ConstView table(Arena& arena, const std::string& name, int64_t width) {
   view.shape[view.rank - 1] = width;
   view.strides[view.rank - 1] = view.strides[view.rank];
   if (view.rank > 1 && arena.chance(0.3)) view.strides[0] = 0;
+  if (view.rank > 1 && arena.chance(0.2)) view.shape[0] = 1;
   return view;
+}
+
+// One for `each` of x's heads, or one for all.
+View head_weight(Arena& arena, const std::string& name, const ConstView& x, bool each) {
+  if (!each) return arena.columns(name);
+  const int64_t heads = x.shape[x.rank - 2];
+  const DType dtype = arena.some_dtype();
+  return dense(arena.allocate(name, dtype, heads * arena.width), dtype, {heads, arena.width});
 }
 
 RopeCall random_rope(Arena& arena) {
@@ -42,8 +51,10 @@ RopeCall random_rope(Arena& arena) {
   in.cos = table(arena, "cos", rotary);
   in.sin = table(arena, "sin", rotary);
   in.normalise = arena.chance(0.75);
-  if (in.normalise && arena.chance(0.8)) in.q_weight = arena.columns("q_weight");
-  if (in.normalise && arena.chance(0.8)) in.k_weight = arena.columns("k_weight");
+  if (in.normalise && arena.chance(0.8))
+    in.q_weight = head_weight(arena, "q_weight", in.q, arena.chance(0.3));
+  if (in.normalise && arena.chance(0.8))
+    in.k_weight = head_weight(arena, "k_weight", in.k, arena.chance(0.3));
   in.weight_offset = arena.one_of({0.0F, 1.0F});
   in.round_before_weight = arena.chance(0.5);
   in.interleaved = arena.chance(0.3);
@@ -85,13 +96,17 @@ TEST_P(ModelTest, RopeBackwardAgreesEverywhere) {
                             .q_statistics = call.out.q_statistics,
                             .k_statistics = call.out.k_statistics};
     if (arena.chance(0.8)) gradients.dq = arena.rows("dq", arena.dtype);
-    if (call.in.q_weight.present()) gradients.dq_weight = arena.columns("dq_weight");
+    if (call.in.q_weight.present())
+      gradients.dq_weight = head_weight(arena, "dq_weight", call.in.q, call.in.q_weight.rank == 2);
     if (arena.chance(0.8)) {
       gradients.dk_out = call.like_k(arena, "dk_out");
       gradients.dk = call.like_k(arena, "dk");
-      if (call.in.k_weight.present()) gradients.dk_weight = arena.columns("dk_weight");
+      if (call.in.k_weight.present())
+        gradients.dk_weight =
+            head_weight(arena, "dk_weight", call.in.k, call.in.k_weight.rank == 2);
     }
-    rope_backward(call.in, gradients, arena.context(2));
+    const std::size_t bytes = rope_workspace_bytes(arena.context().device, call.in);
+    rope_backward(call.in, gradients, arena.context_with(bytes));
   });
 }
 

@@ -1,8 +1,6 @@
-#include "cuda/plan.hpp"
-
 #include <gtest/gtest.h>
 
-#include "core/prepare.hpp"
+#include "ops/norm/plan.hpp"
 
 namespace fusenorm::cuda {
 namespace {
@@ -22,9 +20,10 @@ TEST(PlanTest, AlignedRowsAreReadOnceWithWholeVectors) {
     for (const int64_t rows : {1, 100000}) {
       const Plan plan = plan_rms_norm(rows, width, h100);
       const Geometry& team = plan.geometry;
-      ASSERT_EQ(plan.access, Access::uniform) << width;
-      ASSERT_FALSE(plan.streamed) << width;
-      ASSERT_GE(team.lanes * team.warps * team.segments * plan.vectors * vector_width, width);
+      ASSERT_EQ(plan.choice.element, Element::bfloat16) << width;
+      ASSERT_FALSE(plan.choice.streamed || plan.choice.ragged) << width;
+      ASSERT_GE(team.lanes * team.warps * team.segments * plan.choice.vectors * vector_width,
+                width);
       ASSERT_GE(team.row_blocks * team.teams, rows);
       ASSERT_LE(team.lanes * team.warps * team.teams, forward_threads);
     }
@@ -32,17 +31,17 @@ TEST(PlanTest, AlignedRowsAreReadOnceWithWholeVectors) {
 }
 
 TEST(PlanTest, OtherRowsFallBack) {
-  EXPECT_EQ(plan_rms_norm(64, 4096, h100, 2).access, Access::ragged);
-  EXPECT_EQ(plan_rms_norm(64, 4095, h100).access, Access::ragged);
-  EXPECT_EQ(plan_rms_norm(int64_t{1} << 32, 8, h100).access, Access::mixed);
-  EXPECT_TRUE(plan_rms_norm(64, 1 << 20, h100).streamed);
-  EXPECT_TRUE(plan_rms_norm(64, 65536, a100).streamed);
+  EXPECT_TRUE(plan_rms_norm(64, 4096, h100, 2).choice.ragged);
+  EXPECT_TRUE(plan_rms_norm(64, 4095, h100).choice.ragged);
+  EXPECT_EQ(plan_rms_norm(int64_t{1} << 32, 8, h100).choice, Choice{});
+  EXPECT_TRUE(plan_rms_norm(64, 1 << 20, h100).choice.streamed);
+  EXPECT_TRUE(plan_rms_norm(64, 65536, a100).choice.streamed);
 }
 
 TEST(PlanTest, AWidthJustPastAPowerOfTwoLeavesAtMostAThirdOfThePlacesEmpty) {
   for (const int64_t width : {72, 136, 264, 520, 1032, 2056, 4104}) {
     const Plan plan = plan_rms_norm(100000, width, h100);
-    const int places = plan.geometry.lanes * plan.geometry.warps * plan.vectors;
+    const int places = plan.geometry.lanes * plan.geometry.warps * plan.choice.vectors;
     EXPECT_GE(3 * width, 2 * places * vector_width) << width;
   }
 }

@@ -1,0 +1,74 @@
+// Gated:  dgate = dy * up * act'(gate)  and  dup = dy * act(gate), zero where `limit` clamped.
+// Else:   dx = dy * act'(x + bias)      and  dbias = sum over rows of dx.
+//
+// A thread has one tile of one row; with dbias it walks rows as the norms' backward pass does.
+#include "core/activations.hpp"
+#include "cuda/accumulator.cuh"
+#include "ops/activation/plan.hpp"
+
+namespace fusenorm::cuda {
+namespace {
+
+template <class Variant>
+FUSENORM_KERNEL(backward_threads)
+void gated_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
+                           FUSENORM_PARAMETER Geometry geometry) {
+  const Team<Variant> team(geometry, problem.extent, Place{});
+  const Tile tile = team.tile(team.first_row());
+  const TileAccess<Variant> access{problem.extent, tile};
+  const auto pending_gate = access.start_load(problem.gate);
+  const auto pending_up = access.start_load(problem.up);
+  const auto dy = access.load(problem.dy);
+  auto gate = pending_gate.unpack();
+  auto up = pending_up.unpack();
+  Activations<Math>::visit(problem.kind, [&](auto function) {
+    FUSENORM_UNROLL
+    for (int j = 0; j < Variant::vectors; ++j) {
+      FUSENORM_UNROLL
+      for (int i = 0; i < vector_width; ++i) {
+        Activations<Math>::to_gradients(function, problem.limit, dy.at[j][i], gate.at[j][i],
+                                        up.at[j][i]);
+      }
+    }
+  });
+  if (problem.dgate) access.store(problem.dgate, gate);
+  if (problem.dup) access.store(problem.dup, up);
+}
+
+template <class Variant>
+FUSENORM_KERNEL(backward_threads)
+void biased_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
+                            FUSENORM_PARAMETER Geometry geometry) {
+  using Floats = Values<Variant::vectors>;
+  const Team<Variant> team(geometry, problem.extent, Walk{}, problem.gate, problem.dy);
+  Accumulator<Variant> dbias(problem.sums.bias, problem.sums.pitch, team);
+  team.for_each_row([&](int64_t row, int64_t next_row) {
+    const Tile tile = team.tile(row);
+    const TileAccess<Variant> access{problem.extent, tile};
+    const auto pending_x = access.start_load(problem.gate);
+    const auto pending_dy = access.start_load(problem.dy);
+    team.prefetch(next_row, problem.gate, problem.dy);
+    Floats values = pending_x.unpack();
+    if (problem.bias) access.weigh(values, problem.bias, Plus{});
+    Activations<Math>::visit(problem.kind, [&](auto function) {
+      values.update([&](float x, float dy) { return dy * function(x).slope; }, pending_dy.unpack());
+    });
+    dbias.add(tile, values);
+    if (problem.dgate) access.store(problem.dgate, values);
+  });
+  dbias.flush();
+}
+
+}  // namespace
+
+void launch_planned(const ActivationBackward& problem, const Plan& plan,
+                    const DeviceScope& device) {
+  with_choice<activation::backward_is_built>(plan, [&]<class Chosen>(Chosen) {
+    using Variant = typename Chosen::Variant;
+    launch(Chosen::has(activation::gated) ? gated_backward_kernel<Variant>
+                                          : biased_backward_kernel<Variant>,
+           plan.shape(), device, problem, plan.geometry);
+  });
+}
+
+}  // namespace fusenorm::cuda

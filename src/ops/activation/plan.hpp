@@ -1,0 +1,29 @@
+// Which CUDA kernels of the activations are built, and which serves a call.
+#pragma once
+
+#include "cuda/plan.hpp"
+#include "ops/activation/problem.hpp"
+
+namespace fusenorm::cuda {
+namespace activation {
+
+enum Option : uint8_t { gated = 1, with_fp8 = 2 };
+
+// Only a scale for the whole row makes an activation stream.
+constexpr bool forward_is_built(Choice choice) {
+  return is_general(choice, gated | with_fp8) && (choice.has(with_fp8) || !choice.streamed);
+}
+
+constexpr bool backward_is_built(Choice choice) {
+  return is_general(choice, gated) && !choice.streamed;
+}
+
+}  // namespace activation
+
+Plan plan_for(const ActivationForward& problem, const Gpu& gpu);
+Plan plan_for(const ActivationBackward& problem, const Gpu& gpu);
+
+void launch_planned(const ActivationForward& problem, const Plan& plan, const DeviceScope& device);
+void launch_planned(const ActivationBackward& problem, const Plan& plan, const DeviceScope& device);
+
+}  // namespace fusenorm::cuda

@@ -1,0 +1,87 @@
+#include "ops/activation/problem.hpp"
+
+#include <limits>
+#include <utility>
+
+#include "core/backend.hpp"
+#include "core/operands.hpp"
+#include "ops/activation/plan.hpp"
+
+namespace fusenorm {
+namespace {
+
+bool is_packed(const ActivationInputs& in) { return in.gated && !in.up.present(); }
+
+// The gate's and up's views of a tensor, which are its halves if it is packed.
+std::pair<ConstView, ConstView> halves(const char* name, const ConstView& x, const ConstView& up,
+                                       bool packed) {
+  if (!packed || !x.present()) return {x, up};
+  require_well_formed(name, x);
+  const int last = x.rank - 1;
+  if (x.shape[last] % 2 != 0) refuse(name, "an even width", std::to_string(x.shape[last]));
+  ConstView first = x;
+  first.shape[last] /= 2;
+  ConstView second = first;
+  if (x.data != nullptr) {
+    second.data =
+        static_cast<const char*>(x.data) + first.shape[last] * x.strides[last] * size_of(x.dtype);
+  }
+  return {first, second};
+}
+
+void add_inputs(const ActivationInputs& in, const ConstView& gate, const ConstView& up,
+                Operands& operands, ActivationProblem& problem) {
+  if (in.kind > Activation::relu_squared) refuse("kind", "an Activation", "another value");
+  require_absent("up", !in.gated && in.up.present(), "unless gated");
+  require_absent("limit", !in.gated && in.limit, "unless gated");
+  require_absent("bias", in.gated && in.bias.present(), "when gated");
+  require_dtype("up", up, gate.dtype, gate.dtype);
+  if (in.limit && !(*in.limit > 0)) refuse("limit", "a number above 0", std::to_string(*in.limit));
+  operands.rows("x", gate, Use::read, problem.gate);
+  operands.rows("up", up, Use::read, problem.up);
+  operands.columns("bias", in.bias, Use::read, problem.bias);
+  problem.kind = in.kind;
+  problem.limited = in.limit.has_value();
+  problem.limit = in.limit.value_or(std::numeric_limits<float>::infinity());
+}
+
+}  // namespace
+
+ActivationForward prepare(const ActivationInputs& inputs, const Output& y) {
+  const auto [gate, up] = halves("x", inputs.x, inputs.up, is_packed(inputs));
+  ActivationForward problem;
+  Operands operands("x", gate);
+  add_inputs(inputs, gate, up, operands, problem);
+  operands.sink(y, gate.dtype, problem.sink);
+  problem.extent = operands.finish();
+  return problem;
+}
+
+ActivationBackward prepare(const ActivationInputs& inputs, const ActivationGradients& gradients,
+                           const Context& context) {
+  const auto [gate, up] = halves("x", inputs.x, inputs.up, is_packed(inputs));
+  const auto [dgate, dup] = halves("dx", gradients.dx, gradients.dup, is_packed(inputs));
+  ActivationBackward problem;
+  Operands operands("x", gate);
+  add_inputs(inputs, gate, up, operands, problem);
+  require_present("dy", gradients.dy);
+  require_absent("dup", gradients.dup.present() && !inputs.up.present(), "without up");
+  require_absent("dbias", gradients.dbias.present() && inputs.gated, "when gated");
+  operands.rows("dy", gradients.dy, Use::read, problem.dy);
+  operands.rows("dx", dgate, Use::write, problem.dgate);
+  operands.rows("dup", dup, Use::write, problem.dup);
+  operands.column_sums({}, gradients.dbias, context, problem.sums);
+  problem.extent = operands.finish();
+  return problem;
+}
+
+void activation_forward(const ActivationInputs& inputs, const Output& y, const Context& context) {
+  run(prepare(inputs, y), context);
+}
+
+void activation_backward(const ActivationInputs& inputs, const ActivationGradients& gradients,
+                         const Context& context) {
+  run(prepare(inputs, gradients, context), context);
+}
+
+}  // namespace fusenorm

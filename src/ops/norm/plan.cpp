@@ -1,0 +1,111 @@
+#include "ops/norm/plan.hpp"
+
+#include "cuda/classify.hpp"
+
+namespace fusenorm::cuda {
+namespace {
+
+// As far as the inputs go. A usual call also has usual outputs.
+Form form_of(const NormProblem& problem, bool biased, Streams rows, Streams others) {
+  const Terms& terms = problem.terms;
+  const bool usual = !problem.extent.nested && problem.weight && !terms.x2 && terms.x_scale == 1 &&
+                     problem.out_scale == 1 &&
+                     are_alike(problem.extent, terms.x.dtype, rows, others);
+  if (!usual) return Form::any;
+  if (problem.centred) return terms.residual ? Form::any : Form::layer;
+  return biased ? Form::any : Form::rms;
+}
+
+bool is_usual(const Sink& sink) {
+  return !sink.fp8 ||
+         (sink.fp8.dtype == DType::float8_e4m3 && !sink.scales.fixed && !sink.scales.per_row);
+}
+
+bool is_wider(const Stream& weight, DType dtype) { return weight && weight.dtype != dtype; }
+
+// The kernels for usual calls know the dtype even if the rows are ragged.
+void specialise(Choice& choice, Form form, DType dtype) {
+  choice.form = form;
+  if (form != Form::any) choice.element = element_of(dtype);
+}
+
+// A block of several warps for each row, and few enough that they all start at once.
+bool is_small_batch(const Extent& extent, const Gpu& gpu) {
+  const int64_t threads = divide_up<int64_t>(extent.width, int64_t{general_vectors} * vector_width);
+  return threads > warp_lanes && threads <= norm::small_batch_threads &&
+         extent.rows * std::max<int64_t>(threads, forward_threads / 4) <=
+             int64_t{gpu.multiprocessors} * forward_threads;
+}
+
+Plan plan_small_batch(const NormForward& problem) {
+  Geometry geometry = cover(problem.extent.width, general_vectors, warp_lanes, 0);
+  geometry.row_blocks = std::max(problem.extent.rows, problem.sink.scales.padded_rows);
+  const Terms& terms = problem.terms;
+  Choice choice{
+      .element = element_of(terms.x.dtype), .form = Form::rms, .options = norm::small_batch};
+  choice.set(norm::with_residual, static_cast<bool>(terms.residual));
+  choice.set(norm::rounds_sum, terms.residual && terms.round_sum);
+  choice.set(norm::with_fp8, static_cast<bool>(problem.sink.fp8));
+  return {geometry, choice};
+}
+
+// About half of the bytes in flight. Much further ahead, L2 drops rows before their turn.
+unsigned rows_ahead(const NormForward& problem, const Gpu& gpu) {
+  constexpr int64_t bytes_per_multiprocessor = 32768;
+  const Terms& terms = problem.terms;
+  const int column_bytes =
+      size_of(terms.x.dtype) + (terms.residual ? size_of(terms.residual.dtype) : 0);
+  const int64_t rows =
+      gpu.multiprocessors * bytes_per_multiprocessor / (problem.extent.width * column_bytes);
+  return rows < problem.extent.rows ? static_cast<unsigned>(rows) : 0;
+}
+
+}  // namespace
+
+Plan plan_for(const NormForward& problem, const Gpu& gpu) {
+  const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
+  const Sink& sink = problem.sink;
+  const Streams rows{&x, &x2, &residual, &problem.new_residual, &sink.plain};
+  const Streams others{&problem.weight, &problem.bias, &sink.fp8};
+  const Access access = access_for(problem.extent, x.dtype, rows, others);
+  const bool normalises = sink.plain || sink.fp8;
+  const bool usual_sink = normalises && is_usual(sink) && sink.rounding == x.dtype &&
+                          (!sink.fp8 || (problem.weight_offset == 0 && access == Access::uniform));
+  const Form form =
+      usual_sink ? form_of(problem, static_cast<bool>(problem.bias), rows, others) : Form::any;
+  const bool wide_weight = is_wider(problem.weight, x.dtype) || is_wider(problem.bias, x.dtype);
+
+  const bool lean = form == Form::rms && access == Access::uniform && size_of(x.dtype) == 2 &&
+                    !wide_weight && problem.statistics == nullptr &&
+                    (!residual || problem.new_residual);
+  if (lean && is_small_batch(problem.extent, gpu)) return plan_small_batch(problem);
+
+  const bool crowded =
+      (wide_weight && !takes_wide_weight(form, 4)) ||
+      (sink.fp8 && (problem.centred || !norm::quantizes_four(form, size_of(x.dtype))));
+  Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
+                           normalises, {residual ? 2 : 1, crowded ? 3 : 4}, gpu);
+  Choice& choice = plan.choice;
+  if (!choice.streamed && (!wide_weight || takes_wide_weight(form, choice.vectors)))
+    specialise(choice, form, x.dtype);
+  choice.set(norm::with_residual, residual && choice.is_typed());
+  choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
+  plan.geometry.rows_ahead = rows_ahead(problem, gpu);
+  return plan;
+}
+
+Plan plan_for(const NormBackward& problem, const Gpu& gpu) {
+  const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
+  const Streams rows{
+      &x, &x2, &residual, &problem.dy, &problem.dnew_residual, &problem.dx, &problem.dresidual};
+  const Access access = access_for(problem.extent, x.dtype, rows, {&problem.weight});
+  Plan plan = plan_summing(problem.extent, residual ? at_most_mixed(access) : access, x.dtype, gpu);
+  if (!plan.choice.streamed && !residual && problem.dx && problem.dx_scale == 1 &&
+      !problem.dresidual) {
+    specialise(plan.choice, form_of(problem, static_cast<bool>(problem.sums.bias.total), rows, {}),
+               x.dtype);
+  }
+  return plan;
+}
+
+}  // namespace fusenorm::cuda

@@ -1,0 +1,53 @@
+// Which CUDA kernels of the norms are built, and which serves a call.
+#pragma once
+
+#include "cuda/plan.hpp"
+#include "ops/norm/problem.hpp"
+
+namespace fusenorm::cuda {
+namespace norm {
+
+inline constexpr int small_batch_threads = 512;
+
+enum Option : uint8_t {
+  with_residual = 1,  // an untyped kernel looks for itself
+  with_fp8 = 2,
+  small_batch = 4,  // see small_batch.cuh
+  rounds_sum = 8,   // the others look for themselves
+};
+
+// Whether a norm has the registers for FP8 beside four vectors. None has for a mean as well.
+constexpr bool quantizes_four(Form form, int element_size) {
+  return form == Form::rms || (form == Form::any && element_size == 2);
+}
+
+constexpr bool forward_is_built(Choice choice) {
+  if (!choice.is_typed()) return is_general(choice, with_fp8);
+  const bool residual = choice.has(with_residual), fp8 = choice.has(with_fp8);
+  const bool narrow = choice.vectors == general_vectors;
+  if (choice.streamed || (residual && choice.form == Form::layer)) return false;
+  if (choice.has(small_batch)) {
+    return narrow && !choice.ragged && choice.form == Form::rms && choice.element_size() == 2 &&
+           (residual || !choice.has(rounds_sum));
+  }
+  if (choice.has(rounds_sum)) return false;
+  if (choice.ragged) return narrow && choice.form != Form::any && !fp8;
+  return has_room_for(choice.vectors, residual ? 2 : 1, choice.element_size()) &&
+         (!fp8 || choice.vectors < 4 || quantizes_four(choice.form, choice.element_size()));
+}
+
+constexpr bool backward_is_built(Choice choice) {
+  if (choice.form == Form::any) return is_general(choice);
+  return choice.is_typed() && choice.vectors == general_vectors && !choice.streamed &&
+         choice.options == 0;
+}
+
+}  // namespace norm
+
+Plan plan_for(const NormForward& problem, const Gpu& gpu);
+Plan plan_for(const NormBackward& problem, const Gpu& gpu);
+
+void launch_planned(const NormForward& problem, const Plan& plan, const DeviceScope& device);
+void launch_planned(const NormBackward& problem, const Plan& plan, const DeviceScope& device);
+
+}  // namespace fusenorm::cuda

@@ -1,0 +1,25 @@
+// The checked calls of the norms. `prepare` throws for a bad argument.
+#pragma once
+
+#include "core/problems.hpp"
+
+namespace fusenorm {
+
+struct NormForward : NormProblem {
+  Stream bias, new_residual;
+  Sink sink;
+  float eps = 0;
+  bool round_before_weight = false;
+};
+
+struct NormBackward : NormProblem {
+  Stream dy, dnew_residual, dx, dresidual;
+  ColumnSums sums;
+  float dx_scale = 1;
+};
+
+NormForward prepare(const NormInputs& inputs, const NormOutputs& outputs);
+NormBackward prepare(const NormInputs& inputs, const NormGradients& gradients,
+                     const Context& context);
+
+}  // namespace fusenorm

@@ -1,0 +1,62 @@
+#include "ops/rope/plan.hpp"
+
+#include "cuda/classify.hpp"
+
+namespace fusenorm::cuda {
+namespace {
+
+// Even a uniform kernel finds the rows of cos, sin and the weight in 64 bits, so only their
+// alignment counts.
+Stream alignment_of(Stream table) {
+  table.row_stride = (table.row_stride | table.middle_carry | table.outer_carry) & 15;
+  table.middle_carry = table.outer_carry = 0;
+  return table;
+}
+
+Access access_of(const RopeProblem& problem) {
+  Access access = problem.rotary_width % vector_width == 0 ? Access::uniform : Access::ragged;
+  const bool partners_in_warp =
+      problem.rotary_width % (int64_t{2} * vector_width) == 0 &&
+      problem.extent.width <= warp_lanes * general_vectors * int64_t{vector_width};
+  if (!problem.interleaved && !partners_in_warp) access = at_most_mixed(access);
+  for (const RopeSide& side : problem.sides) {
+    const Stream weight = alignment_of(side.weight);
+    const Stream cos = alignment_of(side.cos), sin = alignment_of(side.sin);
+    access =
+        std::max(access, access_for(side.extent, side.terms.x.dtype,
+                                    {&side.terms.x, &side.dy, &side.out}, {&weight, &cos, &sin}));
+  }
+  return access;
+}
+
+// A block for each few heads of q, and then of k.
+Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
+  const DType dtype = problem.sides[0].terms.x.dtype;
+  const Access access = access_of(problem);
+  // Planned as ragged, the general kernels get the smaller blocks that they are built for.
+  Plan plan = plan_forward(problem.extent, access == Access::uniform ? access : Access::ragged,
+                           dtype, {.rounding = dtype}, reduces, {}, gpu);
+  plan.choice.ragged = access == Access::ragged;
+  plan.geometry.row_blocks = 0;
+  for (const RopeSide& side : problem.sides) {
+    plan.geometry.row_blocks += divide_up<int64_t>(side.extent.rows, plan.geometry.teams);
+  }
+  plan.geometry.row_blocks = std::max<int64_t>(plan.geometry.row_blocks, 1);
+  return plan;
+}
+
+}  // namespace
+
+Plan plan_for(const RopeForward& problem, const Gpu& gpu) {
+  return plan_heads(problem, problem.normalised, gpu);
+}
+
+Plan plan_for(const RopeBackward& problem, const Gpu& gpu) {
+  if (!problem.normalised) return plan_heads(problem, false, gpu);
+  Plan plan = plan_summing(problem.extent, access_of(problem), problem.sides[0].terms.x.dtype, gpu,
+                           problem.sums.totals);
+  plan.choice.options = rope::with_norm;
+  return plan;
+}
+
+}  // namespace fusenorm::cuda

@@ -1,0 +1,30 @@
+// Which CUDA kernels of qk_norm_rope are built, and which serves a call.
+#pragma once
+
+#include "cuda/plan.hpp"
+#include "ops/rope/problem.hpp"
+
+namespace fusenorm::cuda {
+namespace rope {
+
+enum Option : uint8_t { with_norm = 1 };  // the forward kernel looks for itself
+
+FUSENORM_INLINE constexpr int most_threads(bool uniform) {
+  return most_forward_threads(!uniform, false);
+}
+
+constexpr bool forward_is_built(Choice choice) { return is_general(choice); }
+
+constexpr bool backward_is_built(Choice choice) {
+  return is_general(choice, with_norm) && (choice.has(with_norm) || !choice.streamed);
+}
+
+}  // namespace rope
+
+Plan plan_for(const RopeForward& problem, const Gpu& gpu);
+Plan plan_for(const RopeBackward& problem, const Gpu& gpu);
+
+void launch_planned(const RopeForward& problem, const Plan& plan, const DeviceScope& device);
+void launch_planned(const RopeBackward& problem, const Plan& plan, const DeviceScope& device);
+
+}  // namespace fusenorm::cuda
