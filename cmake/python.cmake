@@ -14,11 +14,8 @@ if(NOT dlpack_include)
 endif()
 
 function(add_binding name library)
-  add_library(${name} MODULE ${PROJECT_SOURCE_DIR}/src/python/module.cpp
-                             ${PROJECT_SOURCE_DIR}/src/python/operations.cpp
-                             ${PROJECT_SOURCE_DIR}/src/python/norm_shortcut.cpp
-                             ${PROJECT_SOURCE_DIR}/src/python/arguments.cpp
-                             ${PROJECT_SOURCE_DIR}/src/python/shortcut.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/python/*.cpp)
+  add_library(${name} MODULE ${sources} ${binding_sources})
   set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".abi3.so")
   target_compile_definitions(${name} PRIVATE Py_LIMITED_API=0x030A0000)
   target_include_directories(${name} SYSTEM PRIVATE ${dlpack_include})

@@ -1,14 +1,21 @@
 """Fused normalisation, gated-activation and FP8 kernels that give the same bits everywhere."""
 
+import sys
 import typing
 
-from fusenorm import _C, nn, ops
-from fusenorm._activations import bias_gelu, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
-from fusenorm._casts import dequantize, quantize
-from fusenorm._fp8 import Fp8, Quantized
-from fusenorm._model_ops import gated_rms_norm, qk_norm_rope
-from fusenorm._norms import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
-from fusenorm._steering import trace
+import torch as _torch  # noqa: F401 (first: it brings the OpenMP runtime that the binding links)
+
+from fusenorm import _C
+from fusenorm._base.formats import Fp8, Quantized
+from fusenorm._dispatch.steering import trace
+from fusenorm._ops.activation import bias_gelu, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
+from fusenorm._ops.cast import dequantize, quantize
+from fusenorm._ops.gated_norm import gated_rms_norm
+from fusenorm._ops.norm import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
+from fusenorm._ops.rope import qk_norm_rope
+
+# isort: split
+from fusenorm import nn, ops
 from fusenorm.nn._fp8_gemm import fp8_autocast
 
 if typing.TYPE_CHECKING:
@@ -49,3 +56,9 @@ __all__ = [
     "trace",
     "unpatch",
 ]
+
+# Pickles name a function by its module. Older ones name these, and new ones the public place.
+for _name in ("_activations", "_casts", "_model_ops", "_norms", "_steering"):
+    sys.modules[f"fusenorm.{_name}"] = sys.modules[__name__]
+for _name in {*__all__} & {*ops.__all__}:
+    globals()[_name].__module__ = __name__

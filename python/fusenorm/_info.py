@@ -7,7 +7,7 @@ import torch
 
 import fusenorm
 from fusenorm import _C
-from fusenorm._backends import gpu_has_kernels
+from fusenorm._dispatch.backends import gpu_has_kernels
 
 
 def facts() -> dict[str, str]:

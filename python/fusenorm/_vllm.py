@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm._backends import gpu_has_kernels
-from fusenorm._checks import FLOAT_DTYPES
+from fusenorm._base.checks import FLOAT_DTYPES
+from fusenorm._dispatch.backends import gpu_has_kernels
 
 PROVIDER = "fusenorm"
 

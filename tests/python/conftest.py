@@ -22,17 +22,7 @@ settings.load_profile("seeded")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EMULATOR = Path(__file__).parents[2] / "build/dev/tests/cpp/_emulated.abi3.so"
-KERNELS = [
-    "norm_shortcut",
-    "norm_training_shortcut",
-    "norm_backward_shortcut",
-    "norm_forward",
-    "norm_backward",
-    "activation_forward",
-    "activation_backward",
-]
-KERNELS += ["rope_forward", "rope_backward", "gated_norm_forward", "gated_norm_backward"]
-KERNELS += ["quantize", "dequantize", "quantize_tiles", "workspace_floats", "TooManyStrides"]
+KERNELS = ["plan", "signature", "replay", "replay_in_operator"]
 
 
 @dataclass(frozen=True)

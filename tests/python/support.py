@@ -1,5 +1,6 @@
 """Strategies and comparisons that the tests share."""
 
+import contextlib
 import inspect
 
 import numpy as np
@@ -169,6 +170,15 @@ class Recorder(TorchDispatchMode):
         if operator.namespace == "fusenorm":
             self.calls.append((operator, args))
         return operator(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def copies():
+    """List PyTorch's copies, without a mode, which would change the route."""
+    made = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield made
+    made += [event.name for event in profile.events() if event.name == "aten::copy_"]
 
 
 def outputs_and_gradients(function, call):

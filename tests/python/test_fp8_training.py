@@ -16,7 +16,9 @@ from torch.utils.checkpoint import checkpoint
 import contract
 import fusenorm
 import plain_layers as plain
-from fusenorm import Fp8, _layer_ops, nn
+from fusenorm import Fp8, nn
+from fusenorm._dispatch.op import OPS
+from fusenorm._ops import cast
 from fusenorm.nn import _fp8_gemm
 from support import assert_near, assert_same_bits, bits, dtypes, module_results, randomised, tensors
 
@@ -61,8 +63,8 @@ def test_tile_casts_have_the_bytes_of_the_contract(target, data, per_column, tra
     shape = [data.draw(st.sampled_from([1, 77, 128, 136, 300])) for _ in range(2)]
     x = data.draw(tensors(shape, data.draw(dtypes), target.device, writable=True))
     x[-1, 0] = data.draw(st.sampled_from([1.0, torch.inf, torch.nan]))
-    with _layer_ops.QUANTIZE_TILES.priority([target.backend or target.device]):
-        got, scales = _layer_ops.quantize_tiles(x, per_column, transposed, 1e-30)
+    with OPS["quantize_tiles"].priority([target.backend or target.device]):
+        got, scales = cast.quantize_tiles(x, per_column, transposed, 1e-30)
     expected, expected_scales = by_the_contract(x, 128, 1 if per_column else 128, 1e-30)
     np.testing.assert_array_equal(
         bits(got).numpy(), expected.T if transposed else expected[: len(x)]

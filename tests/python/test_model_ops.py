@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 import contract
 import exact
 import fusenorm
-from fusenorm import _layer_ops
+from fusenorm._ops import rope
 from support import (
     DTYPES,
     assert_quantized,
     assert_rounded,
     assert_same_bits,
+    copies,
     dtypes,
     fp8_specs,
     outputs_and_gradients,
@@ -120,7 +121,7 @@ def test_the_rotation_alone(kernels, width, used):
     call = sample_call("qk_norm_rope", kernels.device, width=width, gradients=True)
     call = {key: call[key] for key in ("q", "k", "cos", "sin")}
     wide = exact.widened(call)
-    got = _layer_ops.rope(**call)
+    got = rope.rope(**call)
     expected = [exact.embed(wide[key], wide["cos"], wide["sin"], False) for key in "qk"]
     for outputs in (got, expected):
         sum(outputs[index].square().sum() for index in used).backward()
@@ -131,14 +132,13 @@ def test_the_rotation_alone(kernels, width, used):
             assert_rounded(call[key].grad, wide[key].grad, 2e-5)
 
 
-def test_q_and_k_are_read_where_they_lie(kernels, monkeypatch):
+def test_q_and_k_are_read_where_they_lie(kernels):
     packed = torch.randn(2, 5, 8, 128, device=kernels.device).bfloat16()
     q, k, _ = packed.split([4, 2, 2], 2)
     tables = torch.randn(2, 1, 5, 128, device=kernels.device)
-    seen, launch = [], fusenorm._C.rope_forward
-    monkeypatch.setattr(fusenorm._C, "rope_forward", lambda *a: (seen.append(a[:2]), launch(*a)))
-    got = fusenorm.qk_norm_rope(q, k, None, None, *tables, backend=kernels.device)
-    assert [[t.data_ptr() for t in pair] for pair in seen] == [[q.data_ptr(), k.data_ptr()]]
+    with copies() as made:
+        got = fusenorm.qk_norm_rope(q, k, None, None, *tables, backend=kernels.device)
+    assert made == []
     assert_same_bits(got, contract.qk_norm_rope(q, k, None, None, *tables, 1e-6))
 
 

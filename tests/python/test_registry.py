@@ -6,7 +6,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import fusenorm
-from fusenorm import _backends
+from fusenorm._dispatch import backends as _backends
 from support import OPS, assert_same_bits, outputs_and_gradients, sample_call, takes
 
 op = fusenorm.ops.rms_norm

@@ -1,14 +1,28 @@
-"""The shortcut, the direct route and the operator agree, in results and in errors."""
+"""Which route a call takes, and that plans and operators agree in results and in errors."""
 
 import contextlib
+import gc
 import inspect
+import sys
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 import fusenorm
-from fusenorm._kernels.kernel import Kernel
-from support import DIFFERENTIABLE, Recorder, assert_same_bits, outputs_and_gradients, sample_call
+from fusenorm import Fp8
+from support import (
+    DIFFERENTIABLE,
+    OPS,
+    Recorder,
+    assert_same_bits,
+    copies,
+    outputs_and_gradients,
+    sample_call,
+    takes,
+)
 
 CHANGES = {
     "none": lambda _: None,
@@ -55,9 +69,7 @@ def outcome(name, call, context=contextlib.nullcontext, **options):
 def test_routes_agree_on_sound_and_unsound_calls(device, name, gradients):
     for call in variations(name, device, gradients):
         expected = outcome(name, call, Recorder)
-        with fusenorm.trace():  # this turns the shortcut off
-            direct = outcome(name, call)
-        for got in (outcome(name, call), direct):
+        for got in (outcome(name, call), outcome(name, call)):  # the second replays a plan
             if isinstance(expected, str) or isinstance(got, str):
                 assert got == expected
             else:
@@ -73,12 +85,152 @@ def test_rope_s_tables_get_no_gradient(device, only):
     assert only or torch.autograd.grad(q.sum(), call["cos"], allow_unused=True) == (None,)
 
 
+@contextlib.contextmanager
+def python_run():
+    """List the functions of the package that this thread enters."""
+    entered, package = [], str(Path(fusenorm.__file__).parent)
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            entered.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield entered
+    finally:
+        sys.setprofile(None)
+
+
+def options_of(name, device):
+    """By label: more arguments for a call."""
+    scale = torch.tensor([0.1], device=device)
+    specs = {
+        "fp8": Fp8(32),
+        "fp8 kept": Fp8(None, keep_unquantized=True),
+        "fp8 padded": Fp8(32, layout="packed_ue8m0", power_of_two=True),
+        "fp8 mx": Fp8(32, layout="mx", power_of_two=True),
+        "fp8 fixed": Fp8(scale=scale),
+    }
+    settings = {
+        "backend": device, "eps": 0.5, "x_scale": 0.5, "weight_offset": 1.0, "out_scale": 2.0,
+        "round_before_weight": True, "round_sum": False, "out_dtype": torch.float16, "limit": 1.0,
+        "interleaved": True, "gate_first": True, "group": 16, "dtype": torch.float16,
+    }  # fmt: skip
+    options = {"plain": {}} | {
+        key: {key: value} for key, value in settings.items() if takes(name, key)
+    }
+    if takes(name, "quant"):
+        options |= {label: {"quant": spec} for label, spec in specs.items()}
+    if takes(name, "group"):
+        options["fp8 across slices"] = {"group": 16, "quant": Fp8(32)}
+    return options
+
+
+def with_outputs(name, call):
+    result = getattr(fusenorm, name)(**call)
+    return call | dict(
+        zip(["out", "residual_out"], result if "add" in name else [result], strict=False)
+    )
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("default_device", [False, True])
+def test_every_option_replays_a_plan_whatever_the_number_of_rows(device, name, default_device):
+    function = getattr(fusenorm, name)
+    for label, options in options_of(name, device).items():
+        for writes in {False, takes(name, "out")}:
+            calls = [sample_call(name, device, rows=(rows,)) | options for rows in (7, 11)]
+            first, second = [with_outputs(name, call) if writes else call for call in calls]
+            with Recorder():
+                expected = pytree.tree_map(torch.clone, function(**calls[1]))
+            function(**first)
+            with (
+                torch.device(device) if default_device else contextlib.nullcontext(),
+                python_run() as entered,
+            ):
+                got = function(**second)
+            assert [name for name in entered if name != "_rebind"] == [name], (label, writes)
+            assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_training_replays_a_plan_in_both_directions(device, name):
+    function = getattr(fusenorm, name)
+    first, second = [sample_call(name, device, rows=(n,), gradients=True) for n in (7, 11)]
+    outputs_and_gradients(function, first)
+    with python_run() as entered:
+        got = outputs_and_gradients(function, second)
+    assert entered == [name, "_forward", "_backward"]
+    with Recorder():
+        assert_same_bits(got, outputs_and_gradients(function, second))
+
+
+def test_a_plan_serves_every_value_of_a_float(device):
+    call = sample_call("add_rms_norm", device, gradients=True)
+    half = 0.5
+    outputs_and_gradients(fusenorm.add_rms_norm, call | {"eps": half, "x_scale": half})
+    call |= {"eps": 0.25, "x_scale": 3.0}
+    with python_run() as entered:
+        got = outputs_and_gradients(fusenorm.add_rms_norm, call)
+    assert len(entered) == 3
+    with Recorder():
+        assert_same_bits(got, outputs_and_gradients(fusenorm.add_rms_norm, call))
+
+
+def test_a_plan_keeps_no_tensor_alive(device):
+    x, scale = torch.randn(3, 64, device=device, requires_grad=True), torch.ones(1, device=device)
+    result = fusenorm.rms_norm(x, quant=Fp8(scale=scale, keep_unquantized=True))
+    result.unquantized.sum().backward()
+    alive = [weakref.ref(tensor) for tensor in (x, scale, result.data, result.unquantized)]
+    del x, scale, result
+    gc.collect()
+    assert [reference() for reference in alive] == [None] * 4
+
+
+def test_a_known_signature_is_still_refused_for_its_sizes_and_overlaps(device):
+    x, spec = torch.randn(9, 64, device=device), Fp8(32, layout="column_aligned")
+    fusenorm.add_rms_norm(x[:5], x[4:])
+    with pytest.raises(ValueError, match=r"residual: expected shape \[5, 64\], got \[4, 64\]"):
+        fusenorm.add_rms_norm(x[:5], x[5:])
+    fusenorm.rms_norm(x[:4], out=x[5:])
+    with pytest.raises(ValueError, match="^out: .*x"):
+        fusenorm.rms_norm(x[:4], out=x[2:6])
+    out = fusenorm.quantize(x, spec)
+    fusenorm.quantize(x, spec, out=out)
+    short = torch.empty(21, device=device).as_strided((9, 2), (1, 12))
+    with pytest.raises(ValueError, match="out.scale: expected strides .* room for the padding"):
+        fusenorm.quantize(x, spec, out=fusenorm.Quantized(out.data, short, spec))
+
+
+def test_the_trace_names_the_route(device):
+    x = torch.randn(3, 64, device=device)
+    with fusenorm.trace() as calls:
+        fusenorm.rms_norm(x)
+        with fusenorm.ops.rms_norm.priority([device]):
+            fusenorm.rms_norm(x)
+        with Recorder():
+            fusenorm.rms_norm(x)
+        fusenorm.rms_norm(x, backend="native")
+    assert [call._route for call in calls] == ["plan", "plan", "operator", None]
+
+
+def test_many_dimensions_are_copied_only_past_three_strides(device):
+    whole = torch.randn(3, 3, 3, 3, 2, 64, device=device)
+    for x, copied in ((whole[:2, :2, :2], False), (whole[:2, :2, :2, :2], True)):
+        with copies() as made:
+            y = fusenorm.rms_norm(x)
+        assert bool(made) == copied
+        assert_same_bits(y, fusenorm.rms_norm(x.contiguous()))
+
+
 @pytest.mark.parametrize("name", ["add_rms_norm", "silu_and_mul", "qk_norm_rope"])
-def test_a_compiled_call_enters_python_once_and_takes_the_shortcut(device, name, monkeypatch):
+def test_a_compiled_call_enters_python_once_and_replays_a_plan(device, name):
     torch.compiler.reset()
     call = sample_call(name, device, gradients=True)
     compiled = torch.compile(getattr(fusenorm, name), fullgraph=True, backend="aot_eager")
-    expected = compiled(**call)
-    monkeypatch.delattr(torch._ops.OpOverload, "redispatch")
-    monkeypatch.delattr(Kernel, "_run")
-    assert_same_bits(compiled(**call), expected)
+    expected = [compiled(**call) for _ in range(2)][-1]
+    with python_run() as entered:
+        got = compiled(**call)
+    assert entered == [name, "autograd", "keys_below_autograd", "in_forward_mode", "real"]
+    assert_same_bits(got, expected)

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import exact
 import fusenorm
-from fusenorm import Fp8, _layer_ops
+from fusenorm import Fp8
+from fusenorm._ops import activation, cast, norm
 from support import (
     DIFFERENTIABLE,
     NORMS,
@@ -63,7 +64,9 @@ def operator_calls(name, device):
     private = {"quantize_tiles": (True, True, 1e-4), "add": (torch.randn(5, 136, device=device),)}
     if name in private:
         with Recorder() as recorder:
-            getattr(_layer_ops, name)(torch.randn(5, 136, device=device), *private[name])
+            getattr({"add": norm, "activation": activation}.get(name, cast), name)(
+                torch.randn(5, 136, device=device), *private[name]
+            )
         return recorder.calls
     function = getattr(fusenorm, name)
     call = sample_call(name, device, gradients=True)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from fusenorm import _checks
+from fusenorm._base import checks
 from fusenorm._patch import attention, forward, gated_norm, layer, mlp, norm, probe
 from fusenorm._patch.report import Report
 
@@ -56,7 +56,7 @@ def unpatch(model: Module) -> None:
 
 def _modules(model: Module) -> list[tuple[str, Module]]:
     if not isinstance(model, Module):
-        raise _checks.wrong_type("model", "a torch.nn.Module", model)
+        raise checks.wrong_type("model", "a torch.nn.Module", model)
     return list(model.named_modules())
 
 

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusenorm._checks import FLOAT_DTYPES
-from fusenorm._layer_ops import rope
-from fusenorm._model_ops import qk_norm_rope
+from fusenorm._base.checks import FLOAT_DTYPES
+from fusenorm._ops.rope import qk_norm_rope, rope
 from fusenorm._patch import forward, probe
 from fusenorm._patch.norm import NormPatch
 from fusenorm._patch.projections import project

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusenorm import _torch
+from fusenorm._base import internals
 
 Match = TypeVar("Match")
 
@@ -99,9 +99,9 @@ def remove(module: Module) -> None:
 def bypassable(module: Any, kind: type[Any]) -> Any:
     """The module's patch, if it is of this kind and nobody would notice a call being skipped."""
     found = _patch_in(module.forward)
-    return found if isinstance(found, kind) and not _torch.has_hooks(module) else None
+    return found if isinstance(found, kind) and not internals.has_hooks(module) else None
 
 
 def projected_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a linear layer answers x."""
-    return torch.get_autocast_dtype(x.device.type) if _torch.is_autocast(x) else x.dtype
+    return torch.get_autocast_dtype(x.device.type) if internals.is_autocast(x) else x.dtype

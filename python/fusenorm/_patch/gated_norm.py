@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusenorm._checks import FLOAT_DTYPES
-from fusenorm._model_ops import gated_rms_norm
+from fusenorm._base.checks import FLOAT_DTYPES
+from fusenorm._ops.gated_norm import gated_rms_norm
 from fusenorm._patch import forward, norm, probe
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusenorm._checks import FLOAT_DTYPES
+from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._patch import forward, probe
 from fusenorm._patch.norm import NormPatch
 

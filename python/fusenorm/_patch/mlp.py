@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusenorm import _activations, _torch
-from fusenorm._checks import FLOAT_DTYPES
+from fusenorm._base import internals
+from fusenorm._base.checks import FLOAT_DTYPES
+from fusenorm._ops import activation as activations
 from fusenorm._patch import forward, probe
 from fusenorm._patch.projections import project
 
@@ -53,7 +54,7 @@ class MlpPatch(forward.Patch[MlpMatch]):
             parts = parts[0].chunk(2, -1)[::-1]
         if parts[0].dtype != parts[-1].dtype:
             parts = [part.float() for part in parts]
-        activated = getattr(_activations, match.function)(*parts, limit=match.limit)
+        activated = getattr(activations, match.function)(*parts, limit=match.limit)
         return getattr(module, match.down)(activated)
 
     def _covers(self, x: Tensor) -> bool:
@@ -65,7 +66,7 @@ class MlpPatch(forward.Patch[MlpMatch]):
             child = getattr(module, name)
             if (
                 type(child) is not kind
-                or _torch.has_hooks(child)
+                or internals.has_hooks(child)
                 or (child.training and not match.trains)
             ):
                 return False

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from fusenorm import _torch
-from fusenorm._checks import FLOAT_DTYPES
-from fusenorm._norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from fusenorm._base import internals
+from fusenorm._base.checks import FLOAT_DTYPES
+from fusenorm._ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusenorm._patch import forward, probe
 from fusenorm._patch.formulas import Formula
 
@@ -52,7 +52,7 @@ class NormPatch(forward.Patch[NormMatch]):
         rule = match.rules.get((dtype, None if weight is None else weight.dtype))
         if rule is None or (bias is not None and (weight is None or bias.dtype != weight.dtype)):
             return None
-        if match.casts_under_autocast and rule[1] != torch.float32 and _torch.is_autocast(like):
+        if match.casts_under_autocast and rule[1] != torch.float32 and internals.is_autocast(like):
             return None
         for name, value in match.settings:
             if getattr(module, name) != value:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, functional
 
-from fusenorm import _C, _torch
-from fusenorm._kernels.products import sum_of_products
+from fusenorm._base import internals
+from fusenorm._ops.products import sum_of_products
 
 
 def project(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
@@ -19,14 +19,16 @@ def project(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
     if (
         x.requires_grad
         and len(modules) > 1
-        and not _torch.is_autocast(x)
+        and not internals.is_autocast(x)
         and all(map(_is_bare, modules))
     ):
         tensors = [x, *[module.weight for module in modules], *[module.bias for module in modules]]
         apply: Any = None
-        if not _torch.is_dynamo_compiling():
-            apply = _apply if _C.plain_and_differentiated(*tensors) else None
-        elif _torch.compiles_plain_training(tensors):
+        if not internals.is_dynamo_compiling():
+            plain = all(tensor is None or internals.is_plain(tensor) for tensor in tensors)
+            if plain and internals.needs_gradient(tensors) and not internals.is_observed():
+                apply = _apply
+        elif internals.compiles_plain_training(tensors):
             apply = SharedInput.apply
         if apply is not None:
             return apply(*tensors)  # type: ignore[no-any-return]
@@ -34,7 +36,9 @@ def project(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
 
 
 def _is_bare(module: Module) -> bool:
-    return type(module) is Linear and "forward" not in vars(module) and not _torch.has_hooks(module)
+    return (
+        type(module) is Linear and "forward" not in vars(module) and not internals.has_hooks(module)
+    )
 
 
 class SharedInput(torch.autograd.Function):
@@ -44,7 +48,7 @@ class SharedInput(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         count = len(parameters) // 2
         weights, biases = parameters[:count], parameters[count:]
-        if not _torch.is_dynamo_compiling():
+        if not internals.is_dynamo_compiling():
             ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if any(w.requires_grad for w in weights) else None, *weights)
         ctx.shape = x.shape
@@ -68,4 +72,4 @@ class SharedInput(torch.autograd.Function):
         return dx.view(ctx.shape), *sums
 
 
-_apply = _torch.direct_apply(SharedInput)
+_apply = internals.direct_apply(SharedInput)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm import _checks
-from fusenorm._fp8 import DATA_DTYPES, Fp8, Quantized
+from fusenorm._base import checks
+from fusenorm._base.formats import DATA_DTYPES, Fp8, Quantized
 
 __all__ = [
     "fused_add_rmsnorm",
@@ -153,9 +153,9 @@ def _add_in_place(
 
 
 def _fp8_target(out: Tensor, scale: float | Tensor) -> Quantized:
-    _checks.tensor("out", out, dtypes=tuple(DATA_DTYPES.values()))
+    checks.tensor("out", out, dtypes=tuple(DATA_DTYPES.values()))
     if not isinstance(scale, Tensor):
-        _checks.number("scale", scale)
+        checks.number("scale", scale)
         scale = torch.full((1,), scale, dtype=torch.float32, device=out.device)
     spec = Fp8(format="e4m3" if out.dtype == torch.float8_e4m3fn else "e5m2", scale=scale)
     return Quantized(out, scale, spec)

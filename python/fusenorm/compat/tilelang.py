@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm import _checks, _layer_ops
-from fusenorm._fp8 import Fp8, Layout, Quantized
-from fusenorm._scales import round_up
+from fusenorm._base import checks
+from fusenorm._base.formats import Fp8, Layout, Quantized
+from fusenorm._base.scales import round_up
 
 __all__ = ["layer_norm_fn", "per_token_cast"]
 
@@ -41,28 +41,23 @@ def layer_norm_fn(
     scales = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
     if fmt == "":
         if num_per_channels != 0:
-            raise _checks.wrong_value("num_per_channels", "0 without fmt", num_per_channels)
+            raise checks.wrong_value("num_per_channels", "0 without fmt", num_per_channels)
         options["out_dtype"] = (
             out.dtype if isinstance(out, Tensor) and out.dtype != x.dtype else None
         )
     elif out is not None:
-        raise _checks.wrong_value("out", "None, since fmt is given", "a tensor")
+        raise checks.wrong_value("out", "None, since fmt is given", "a tensor")
     else:
         options["quant"] = _spec(x, fmt, num_per_channels, *scales, keep=return_bf16)
     if residual is None and residual_out is not None:
-        raise _checks.wrong_value("residual_out", "None without a residual", "a tensor")
+        raise checks.wrong_value("residual_out", "None without a residual", "a tensor")
 
-    op = _OPS["layer" if not is_rms_norm else "rms" if bias is None else "biased"][
-        residual is not None
-    ]
-    if bias is not None:
-        options["bias"] = bias
     if residual is not None:
         options.update(
             residual=residual, residual_out=residual_out, round_sum=down_cast_before_norm
         )
-    options.update(weight=weight, eps=eps, out_scale=out_scale, out=out)
-    result = op._dispatch(op._bind((x,), options), None)
+    norm = _NORMS[bool(is_rms_norm)][residual is not None]
+    result = norm(x, weight=weight, bias=bias, eps=eps, out_scale=out_scale, out=out, **options)
 
     y, new_residual = (result, None) if residual is None else result
     returned = _pair(y) if isinstance(y, Quantized) else y
@@ -84,18 +79,17 @@ def per_token_cast(
     """Return `(data, scale)`, with a scale for each `num_per_channels` columns of a row."""
     if x_block_size is not None:
         expected = "None, since input that is already quantised is not supported"
-        raise _checks.wrong_value("x_block_size", expected, x_block_size)
-    _checks.tensor("x", x)
+        raise checks.wrong_value("x_block_size", expected, x_block_size)
+    checks.tensor("x", x)
     scales = use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0
     return _pair(fusenorm.quantize(x, _spec(x, fmt, num_per_channels, *scales)))
 
 
-# Without and with a residual.
-_OPS = {
-    "layer": (fusenorm.ops.layer_norm, fusenorm.ops.add_layer_norm),
-    "rms": (fusenorm.ops.rms_norm, fusenorm.ops.add_rms_norm),
-    "biased": (_layer_ops.BIASED_RMS_NORM, _layer_ops.ADD_BIASED_RMS_NORM),
-}
+# Each without and with a residual.
+_NORMS: Any = (
+    (fusenorm.layer_norm, fusenorm.add_layer_norm),
+    (fusenorm.rms_norm, fusenorm.add_rms_norm),
+)
 
 
 def _terms(x: Any) -> tuple[Tensor, dict[str, Any]]:
@@ -103,7 +97,7 @@ def _terms(x: Any) -> tuple[Tensor, dict[str, Any]]:
     if isinstance(x, tuple) and len(x) == 2:
         x, second = x
         options["x2" if isinstance(second, Tensor) else "x_scale"] = second
-    _checks.tensor("x", x)
+    checks.tensor("x", x)
     return x, options
 
 
@@ -116,13 +110,13 @@ def _spec(
     packed: bool,
     keep: bool = False,
 ) -> Fp8:
-    _checks.one_of("fmt", fmt, str, ("e4m3",))
+    checks.one_of("fmt", fmt, str, ("e4m3",))
     whole_row = group == x.shape[-1] and group not in (32, 64, 128)
     if not whole_row and group not in (32, 64, 128):
-        raise _checks.wrong_value("num_per_channels", "32, 64, 128 or x's width", group)
+        raise checks.wrong_value("num_per_channels", "32, 64, 128 or x's width", group)
     if packed and not (column_major and round_sf):
         expected = "False, unless use_tma_aligned_col_major_sf and round_sf are set"
-        raise _checks.wrong_value("use_packed_ue8m0", expected, packed)
+        raise checks.wrong_value("use_packed_ue8m0", expected, packed)
     layout: Layout = "packed_ue8m0" if packed else "column_aligned" if column_major else "row"
     return Fp8(
         None if whole_row else group, power_of_two=round_sf, layout=layout, keep_unquantized=keep

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import scaled_dot_product_attention
 
-from fusenorm import _checks
-from fusenorm._layer_ops import rope
+from fusenorm._base import checks
+from fusenorm._ops.rope import rope
 from fusenorm.nn._linear import LayerNormLinear, Linear
 
 Rotary = Tensor | tuple[Tensor, Tensor] | None
@@ -26,13 +26,13 @@ MASK_TYPES = (
 
 
 def check_masking(mask_type: str, window: Window) -> None:
-    _checks.one_of("self_attn_mask_type", mask_type, str, MASK_TYPES)
+    checks.one_of("self_attn_mask_type", mask_type, str, MASK_TYPES)
     if window is not None and not (
         isinstance(window, (tuple, list))
         and len(window) == 2
         and all(isinstance(side, int) and side >= -1 for side in window)
     ):
-        raise _checks.wrong_value("window_size", "(left, right), each a count or -1", window)
+        raise checks.wrong_value("window_size", "(left, right), each a count or -1", window)
 
 
 def _visible(q: Tensor, hidden: Tensor | None, mask_type: str, window: Window) -> Tensor | None:
@@ -43,7 +43,7 @@ def _visible(q: Tensor, hidden: Tensor | None, mask_type: str, window: Window) -
     right = 0 if causal else right
     if hidden is None:
         if "padding" in mask_type or mask_type == "arbitrary":
-            raise _checks.wrong_value("attention_mask", f"one for mask type {mask_type!r}", None)
+            raise checks.wrong_value("attention_mask", f"one for mask type {mask_type!r}", None)
         if left == -1 and (causal or right == -1):
             return None
     visible = torch.ones((tokens, tokens), dtype=torch.bool, device=q.device)
@@ -51,25 +51,25 @@ def _visible(q: Tensor, hidden: Tensor | None, mask_type: str, window: Window) -
     visible = visible if left == -1 else visible.triu(-left)
     if hidden is None:
         return visible
-    _checks.tensor("attention_mask", hidden, dtypes=(torch.bool,), device=q.device)
+    checks.tensor("attention_mask", hidden, dtypes=(torch.bool,), device=q.device)
     full = batch, heads, tokens, tokens
     if hidden.dim() != 4 or any(
         size not in (1, most) for size, most in zip(hidden.shape, full, strict=False)
     ):
         expected = f"4 dimensions that broadcast to {list(full)}"
-        raise _checks.wrong_value("attention_mask", expected, list(hidden.shape))
+        raise checks.wrong_value("attention_mask", expected, list(hidden.shape))
     return visible & ~hidden
 
 
 def _tables(angles: Tensor, x: Tensor, sequence_dim: int) -> tuple[Tensor, Tensor]:
     """The cosines and sines for the tokens of x."""
     tokens = x.shape[sequence_dim]
-    _checks.tensor("rotary_pos_emb", angles, device=x.device)
+    checks.tensor("rotary_pos_emb", angles, device=x.device)
     width = angles.shape[-1]
     if angles.shape[1:-1] != (1, 1) or angles.shape[0] < tokens or width > x.shape[-1] or width % 2:
         expected = f"shape [at least {tokens}, 1, 1, an even width of at most {x.shape[-1]}]"
-        raise _checks.wrong_value("rotary_pos_emb", expected, list(angles.shape))
-    _checks.no_gradient("rotary_pos_emb", {"it": angles}, "detach it")
+        raise checks.wrong_value("rotary_pos_emb", expected, list(angles.shape))
+    checks.no_gradient("rotary_pos_emb", {"it": angles}, "detach it")
     angles = angles[:tokens, 0].transpose(0, sequence_dim).float()
     return angles.cos(), angles.sin()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fusenorm import _checks, _torch
+from fusenorm._base import checks, internals
 from fusenorm.nn._norms import Device
 from fusenorm.nn._projection import NormStage, Staged, wanted_cast
 
@@ -31,16 +31,16 @@ class LoadsTransformerEngine(Module):
 
 def chosen_dtype(dtype: torch.dtype | None, params_dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype is not None and params_dtype not in (None, dtype):
-        raise _checks.wrong_value("params_dtype", f"None or {dtype}, like dtype", params_dtype)
+        raise checks.wrong_value("params_dtype", f"None or {dtype}, like dtype", params_dtype)
     return dtype or params_dtype
 
 
 def in_compute_dtype(x: Tensor, width: int, weight: Tensor) -> Tensor:
     """Check a layer's input. A layer computes in autocast's dtype, or else in its weights'."""
-    _checks.tensor("input", x, device=weight.device)
+    checks.tensor("input", x, device=weight.device)
     if x.shape[-1] != width:
-        raise _checks.wrong_value("input", f"a shape that ends in {width}", list(x.shape))
-    if _torch.is_autocast(x):
+        raise checks.wrong_value("input", f"a shape that ends in {width}", list(x.shape))
+    if internals.is_autocast(x):
         return x.to(torch.get_autocast_dtype(x.device.type))
     if x.dtype != weight.dtype:
         raise TypeError(f"input: expected the weights' {weight.dtype} or autocast, got {x.dtype}")
@@ -84,14 +84,14 @@ class Layer(LoadsTransformerEngine):
     def _add_linear(
         self, prefix: str, shape: tuple[int, int], bias: bool, initializer: Initializer | None
     ) -> None:
-        _checks.flag("bias", bias)
+        checks.flag("bias", bias)
         self._add(f"{prefix}weight", shape, initializer or _NORMAL)
         self._add(f"{prefix}bias", shape[:1], torch.nn.init.zeros_ if bias else None)
 
     def _add_norm(self, width: int, eps: float, normalization: str, zero_centered: bool) -> None:
-        _checks.one_of("normalization", normalization, str, ("LayerNorm", "RMSNorm"))
-        _checks.number("eps", eps, at_least=0)
-        _checks.flag("zero_centered_gamma", zero_centered)
+        checks.one_of("normalization", normalization, str, ("LayerNorm", "RMSNorm"))
+        checks.number("eps", eps, at_least=0)
+        checks.flag("zero_centered_gamma", zero_centered)
         self.eps, self.normalization, self.zero_centered_gamma = eps, normalization, zero_centered
         zeros = torch.nn.init.zeros_
         self._add("layer_norm_weight", (width,), zeros if zero_centered else torch.nn.init.ones_)

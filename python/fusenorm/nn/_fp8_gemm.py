@@ -14,11 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusenorm import _checks, _torch
-from fusenorm._casts import dequantize, quantize
-from fusenorm._fp8 import Fp8, Quantized
-from fusenorm._kernels.tiles import TILE
-from fusenorm._layer_ops import quantize_tiles
+from fusenorm._base import checks, internals
+from fusenorm._base.formats import Fp8, Quantized
+from fusenorm._ops.cast import TILE, dequantize, quantize, quantize_tiles
 
 _ROW_MULTIPLE = 16
 ACTIVATIONS = Fp8(TILE, layout="column")
@@ -35,7 +33,7 @@ def fp8_autocast(enabled: bool = True) -> Iterator[None]:
 
     A layer's backward pass follows its forward pass, wherever it runs.
     """
-    _checks.flag("enabled", enabled)
+    checks.flag("enabled", enabled)
     outer, state.enabled = state.enabled, enabled
     try:
         yield
@@ -94,7 +92,7 @@ def _multiplies_fp8(device: torch.device) -> bool:
     return _has_fp8_gemm(device.type, device.index)
 
 
-@_torch.fixed_when_traced
+@internals.fixed_when_traced
 def _has_fp8_gemm(kind: str, index: int | None) -> bool:
     return _look_for_fp8_gemm(kind, index)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from fusenorm import _checks
-from fusenorm._native import activation as kinds
+from fusenorm._base import checks
+from fusenorm._ops import activation as kinds
 from fusenorm.nn import _base
 from fusenorm.nn._base import Initializer, Layer
 from fusenorm.nn._norms import Device
@@ -32,10 +32,10 @@ def _parts(split: Split, features: int) -> dict[str, int]:
     if split is None:
         return {"": features}
     if isinstance(split, str) or not split:
-        raise _checks.wrong_value("parameters_split", "one or more names", repr(split))
+        raise checks.wrong_value("parameters_split", "one or more names", repr(split))
     sizes = split if isinstance(split, Mapping) else dict.fromkeys(split, features // len(split))
     if sum(sizes.values()) != features:
-        raise _checks.wrong_value(
+        raise checks.wrong_value(
             "parameters_split", f"parts that add up to {features}", dict(sizes)
         )
     return {f"{name.rstrip('_')}_": size for name, size in sizes.items()}
@@ -51,8 +51,8 @@ class _Projecting(Layer):
         init_method: Initializer | None,
         split: Split,
     ) -> None:
-        _checks.size("out_features", out_features)
-        _checks.flag("return_bias", return_bias)
+        checks.size("out_features", out_features)
+        checks.flag("return_bias", return_bias)
         self.in_features, self.out_features = in_features, out_features
         self.use_bias, self.return_bias = bias, return_bias
         parts = _parts(split, out_features)
@@ -108,7 +108,7 @@ class Linear(_Projecting):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(device, _base.chosen_dtype(dtype, params_dtype))
-        _checks.size("in_features", in_features)
+        checks.size("in_features", in_features)
         sizes = in_features, out_features
         self._add_projection(*sizes, bias, return_bias, init_method, parameters_split)
 
@@ -151,7 +151,7 @@ class LayerNormLinear(_Projecting):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(device, _base.chosen_dtype(dtype, params_dtype))
-        _checks.size("in_features", in_features)
+        checks.size("in_features", in_features)
         self.return_layernorm_output = return_layernorm_output
         self._add_norm(in_features, eps, normalization, zero_centered_gamma)
         sizes = in_features, out_features
@@ -202,10 +202,10 @@ class LayerNormMLP(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(device, _base.chosen_dtype(dtype, params_dtype))
-        _checks.size("hidden_size", hidden_size)
-        _checks.size("ffn_hidden_size", ffn_hidden_size)
-        _checks.one_of("activation", activation, str, tuple(_ACTIVATIONS))
-        _checks.flag("return_bias", return_bias)
+        checks.size("hidden_size", hidden_size)
+        checks.size("ffn_hidden_size", ffn_hidden_size)
+        checks.one_of("activation", activation, str, tuple(_ACTIVATIONS))
+        checks.flag("return_bias", return_bias)
         self.hidden_size, self.ffn_hidden_size = hidden_size, ffn_hidden_size
         self.activation, self.return_bias = activation, return_bias
         self.return_layernorm_output = return_layernorm_output

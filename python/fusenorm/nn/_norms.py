@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fusenorm import _checks
-from fusenorm._norms import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
+from fusenorm._base import checks
+from fusenorm._ops.norm import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
 
 Device = torch.device | str | int | None
 
@@ -20,9 +20,9 @@ def _shape_of(normalized_shape: Any) -> tuple[int, ...]:
     try:
         shape = tuple(map(operator.index, sizes))
     except TypeError:
-        raise _checks.wrong_type("normalized_shape", "an int or ints", normalized_shape) from None
+        raise checks.wrong_type("normalized_shape", "an int or ints", normalized_shape) from None
     if not shape or min(shape) < 0:
-        raise _checks.wrong_value("normalized_shape", "one or more sizes, none negative", shape)
+        raise checks.wrong_value("normalized_shape", "one or more sizes, none negative", shape)
     return shape
 
 
@@ -40,9 +40,9 @@ class _Norm(Module, abc.ABC):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        _checks.number("eps", eps, at_least=0)
-        _checks.flag("zero_centered_gamma", zero_centered_gamma)
-        _checks.flag("round_before_weight", round_before_weight)
+        checks.number("eps", eps, at_least=0)
+        checks.flag("zero_centered_gamma", zero_centered_gamma)
+        checks.flag("round_before_weight", round_before_weight)
         self.normalized_shape = _shape_of(normalized_shape)
         self.eps = eps
         self.elementwise_affine = parameters["weight"]
@@ -63,13 +63,13 @@ class _Norm(Module, abc.ABC):
         """Return y; or with a residual, the norm of `x + residual` and that sum."""
         rank = len(self.normalized_shape)
         if not isinstance(x, Tensor):
-            raise _checks.wrong_type("x", "a tensor", x)
+            raise checks.wrong_type("x", "a tensor", x)
         if x.shape[-rank:] != self.normalized_shape:
             expected = f"a shape that ends in {list(self.normalized_shape)}"
-            raise _checks.wrong_value("x", expected, list(x.shape))
+            raise checks.wrong_value("x", expected, list(x.shape))
         if rank == 1:
             return self._normalise(x, residual, *self._affine())
-        _checks.like("residual", residual, x, x.dtype, torch.float32)
+        checks.like("residual", residual, x, x.dtype, torch.float32)
         others = (None if t is None else t.flatten(-rank) for t in (residual, *self._affine()))
         result = self._normalise(x.flatten(-rank), *others)
         if residual is None:
@@ -177,7 +177,7 @@ class L2Norm(Module):
         self, eps: float = 1e-6, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
-        _checks.number("eps", eps, at_least=0)
+        checks.number("eps", eps, at_least=0)
         self.eps = eps
 
     def reset_parameters(self) -> None:

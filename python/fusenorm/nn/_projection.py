@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusenorm import _checks, _layer_ops, _norms
-from fusenorm._casts import quantize
-from fusenorm._fp8 import Fp8, Quantized
-from fusenorm._kernels.tiles import TILE
+from fusenorm._base import checks
+from fusenorm._base.formats import Fp8, Quantized
+from fusenorm._ops import norm as norms
+from fusenorm._ops.activation import activation
+from fusenorm._ops.cast import TILE, quantize
 from fusenorm.nn import _fp8_gemm
 
 
@@ -23,11 +24,11 @@ class NormStage(NamedTuple):
     weight_offset: float
 
     def apply(self, x: Tensor, *affine: Any, quant: Fp8 | None = None) -> Any:
-        function: Any = _norms.rms_norm if self.rms else _norms.layer_norm
+        function: Any = norms.rms_norm if self.rms else norms.layer_norm
         return function(x, *affine, eps=self.eps, weight_offset=self.weight_offset, quant=quant)
 
     def add_and_apply(self, x: Tensor, residual: Tensor, *affine: Any, quant: Fp8 | None) -> Any:
-        function: Any = _norms.add_rms_norm if self.rms else _norms.add_layer_norm
+        function: Any = norms.add_rms_norm if self.rms else norms.add_layer_norm
         offset = self.weight_offset
         return function(x, residual, *affine, eps=self.eps, weight_offset=offset, quant=quant)
 
@@ -37,7 +38,7 @@ class ActivationStage(NamedTuple):
     gated: bool
 
     def apply(self, x: Tensor, *, quant: Fp8 | None = None) -> Any:
-        return _layer_ops.activation(x, self.kind, self.gated, quant=quant)
+        return activation(x, self.kind, self.gated, quant=quant)
 
 
 Stage = NormStage | ActivationStage
@@ -76,7 +77,7 @@ def project(
     shape = sum([weight.shape[0] for weight in weights]), weights[0].shape[1]
     if quantized is not None and (shape[0] % TILE or shape[1] % TILE):
         expected = f"feature counts that are multiples of {TILE}, for fp8_autocast"
-        raise _checks.wrong_value("weight", expected, f"shape {list(shape)}")
+        raise checks.wrong_value("weight", expected, f"shape {list(shape)}")
     if not torch.is_grad_enabled():
         return _multiply(x.plain, quantized, _joined(weights, dtype), bias)
     fp8 = (None, None) if quantized is None else (quantized.data, quantized.scale)

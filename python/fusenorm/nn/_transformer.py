@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import dropout
 
-from fusenorm import _checks, _layer_ops
+from fusenorm._base import checks
+from fusenorm._ops.norm import add
 from fusenorm.nn import _base
 from fusenorm.nn._attention import Rotary, SelfAttention, Window, check_masking
 from fusenorm.nn._base import Initializer, LoadsTransformerEngine
@@ -72,7 +73,7 @@ class TransformerLayer(LoadsTransformerEngine):
         heads = num_attention_heads
         groups, size = _head_sizes(hidden_size, heads, num_gqa_groups, kv_channels)
         check_masking(self_attn_mask_type, window_size)
-        _checks.one_of("attn_input_format", attn_input_format, str, ("sbhd", "bshd"))
+        checks.one_of("attn_input_format", attn_input_format, str, ("sbhd", "bshd"))
         _check_probability("hidden_dropout", hidden_dropout)
         _check_probability("attention_dropout", attention_dropout)
         self.hidden_size, self.hidden_dropout = hidden_size, hidden_dropout
@@ -147,40 +148,40 @@ class TransformerLayer(LoadsTransformerEngine):
         """
         x = _base.in_compute_dtype(hidden_states, self.hidden_size, self.layernorm_mlp.fc1_weight)
         if x.dim() != 3:
-            raise _checks.wrong_value("hidden_states", "3 dimensions", list(x.shape))
+            raise checks.wrong_value("hidden_states", "3 dimensions", list(x.shape))
         masking = self_attn_mask_type or self.self_attn_mask_type, window_size or self.window_size
         check_masking(*masking)
         attended = self.self_attention(x, attention_mask, rotary_pos_emb, *masking)
         y, h = self.layernorm_mlp(
             dropout(attended, self.hidden_dropout, self.training), _residual=x
         )
-        return _layer_ops.add(dropout(y, self.hidden_dropout, self.training), h)
+        return add(dropout(y, self.hidden_dropout, self.training), h)
 
 
 def _head_sizes(hidden: int, heads: int, groups: int | None, size: int | None) -> tuple[int, int]:
-    _checks.size("hidden_size", hidden)
-    _checks.size("num_attention_heads", heads)
+    checks.size("hidden_size", hidden)
+    checks.size("num_attention_heads", heads)
     if size is None and hidden % heads:
         expected = f"a divisor of {hidden}, or else kv_channels"
-        raise _checks.wrong_value("num_attention_heads", expected, heads)
+        raise checks.wrong_value("num_attention_heads", expected, heads)
     groups, size = heads if groups is None else groups, hidden // heads if size is None else size
-    _checks.size("num_gqa_groups", groups)
-    _checks.size("kv_channels", size)
+    checks.size("num_gqa_groups", groups)
+    checks.size("kv_channels", size)
     if heads % groups:
-        raise _checks.wrong_value("num_gqa_groups", f"a divisor of {heads}", groups)
+        raise checks.wrong_value("num_gqa_groups", f"a divisor of {heads}", groups)
     return groups, size
 
 
 def _check_probability(name: str, value: float) -> None:
-    _checks.number(name, value, at_least=0)
+    checks.number(name, value, at_least=0)
     if value > 1:
-        raise _checks.wrong_value(name, "at most 1", value)
+        raise checks.wrong_value(name, "at most 1", value)
 
 
 def _qk_norms(
     kind: str | None, size: int, eps: float, placement: dict[str, Any]
 ) -> tuple[Module, Module] | None:
-    _checks.one_of("qk_norm_type", kind, str, (None, "RMSNorm", "LayerNorm", "L2Normalization"))
+    checks.one_of("qk_norm_type", kind, str, (None, "RMSNorm", "LayerNorm", "L2Normalization"))
     if kind is None:
         return None
     if kind == "L2Normalization":

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm import _checks, nn
+from fusenorm import nn
+from fusenorm._base import checks
 from fusenorm.compat.transformer_engine import jit
 from fusenorm.compat.transformer_engine._arguments import norm_arguments, supported, translated
 from fusenorm.nn._base import LoadsTransformerEngine
@@ -109,9 +110,9 @@ class RotaryPositionEmbedding(torch.nn.Module):
     ) -> None:
         super().__init__()
         supported(options, ())
-        _checks.size("dim", dim)
-        _checks.number("rotary_percent", rotary_percent, at_least=0)
-        _checks.number("rotary_base", rotary_base, at_least=1)
+        checks.size("dim", dim)
+        checks.number("rotary_percent", rotary_percent, at_least=0)
+        checks.number("rotary_base", rotary_base, at_least=1)
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         width = int(dim * min(rotary_percent, 1))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusenorm import _checks
+from fusenorm._base import checks
 from fusenorm.nn._base import chosen_dtype
 
 # Features that we lack, each with the value that turns it off.
@@ -42,7 +42,7 @@ def supported(options: dict[str, Any], known: Collection[str]) -> dict[str, Any]
             raise TypeError(f"{name}: fusenorm does not support this argument")
         if value != _OFF[name]:
             expected = f"{_OFF[name]!r}, since fusenorm does not support it"
-            raise _checks.wrong_value(name, expected, repr(value))
+            raise checks.wrong_value(name, expected, repr(value))
     return {name: value for name, value in options.items() if name in known}
 
 

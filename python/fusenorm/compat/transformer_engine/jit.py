@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm import _checks
-from fusenorm._kernels.activation import ACTIVATION_BACKWARD
-from fusenorm._kernels.cast import Cast
-from fusenorm._kernels.norm import NORM, NORM_BACKWARD
-from fusenorm._native.activation import GELU_TANH
-from fusenorm._native.norm import L2
+from fusenorm._base import checks
+from fusenorm._dispatch.record import Route
+from fusenorm._dispatch.routes import planned
+from fusenorm._ops.activation import GELU_TANH, ActivationGradients
+from fusenorm._ops.norm import Norm, NormGradients
+from fusenorm._ops.norm_formulas import L2
 
 __all__ = [
     "bgrad_dgelu_fused",
@@ -42,13 +42,7 @@ def dgelu_fused_(grad: Tensor, x: Tensor) -> Tensor:
 
 def bgrad_dgelu_fused(grad: Tensor, x: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor]:
     """The gradients of the bias and of x, given that of `gelu(x + bias)`."""
-    bias = _unless_empty(bias)
-    _check_gradient(grad, x)
-    _checks.per_column("bias", bias, x)
-    dx, _, dbias = ACTIVATION_BACKWARD(
-        grad, x, None, bias, GELU_TANH, False, None, True, False, True
-    )
-    return dbias, dx  # type: ignore[return-value]
+    return _gelu_gradients(grad, x, _unless_empty(bias))
 
 
 def l2normalization_fused(x: Tensor, eps: float) -> Tensor:
@@ -58,20 +52,45 @@ def l2normalization_fused(x: Tensor, eps: float) -> Tensor:
 
 def l2normalization_fwd_fused(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """That, and the factor `r = 1 / sqrt(sum(x * x) + eps)` as float32 `[..., 1]`."""
-    _checks.tensor("x", x)
-    _checks.number("eps", eps, at_least=0)
-    options = eps, None, 0.0, 1.0, False, True, x.dtype
-    y, *_, r = NORM.operate(x, None, None, None, None, L2, *options, *Cast())
-    return y, r
+    return _l2_norm(x, eps)
 
 
 def l2normalization_backward_fused(grad: Tensor, x: Tensor, r: Tensor, eps: float) -> Tensor:
     """The gradient of x, given that of y and the r from the forward pass."""
+    return _l2_gradient(grad, x, r, eps)
+
+
+@planned
+def _gelu_gradients(
+    route: Route, grad: Tensor, x: Tensor, bias: Tensor | None
+) -> tuple[Tensor | None, Tensor]:
     _check_gradient(grad, x)
-    _checks.tensor("r", r, dtypes=(torch.float32,), shape=(*x.shape[:-1], 1), device=x.device)
-    options = L2, eps, None, 0.0, 1.0, True, 1.0
-    dx, *_ = NORM_BACKWARD(grad, None, x, None, None, None, r, *options, x.dtype, None, None, None)
-    return dx  # type: ignore[return-value]
+    checks.per_column("bias", bias, x)
+    call = ActivationGradients(
+        dy=grad, x=x, bias=bias, kind=GELU_TANH, gated=False, want_dx=True, want_dbias=True
+    )
+    gradients = route.launch(call, {})
+    return gradients.get("dbias"), gradients["dx"]
+
+
+class _NormWithFactor(Norm):
+    for_backward = ()
+
+
+@planned
+def _l2_norm(route: Route, x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    call = _NormWithFactor(x=x, kind=L2, eps=eps)
+    call.check()
+    outputs = route.launch(call, {})
+    return outputs["y"], outputs["statistics"]
+
+
+@planned
+def _l2_gradient(route: Route, grad: Tensor, x: Tensor, r: Tensor, eps: float) -> Tensor:
+    _check_gradient(grad, x)
+    checks.tensor("r", r, dtypes=(torch.float32,), shape=(*x.shape[:-1], 1), device=x.device)
+    call = NormGradients(dy=grad, x=x, statistics=r, kind=L2, eps=eps, dx_dtype=x.dtype)
+    return route.launch(call, {})["dx"]
 
 
 def _unless_empty(bias: Tensor | None) -> Tensor | None:
@@ -79,5 +98,5 @@ def _unless_empty(bias: Tensor | None) -> Tensor | None:
 
 
 def _check_gradient(grad: Tensor, x: Tensor) -> None:
-    _checks.tensor("x", x)
-    _checks.tensor("grad", grad, shape=x.shape, device=x.device)
+    checks.tensor("x", x)
+    checks.tensor("grad", grad, shape=x.shape, device=x.device)

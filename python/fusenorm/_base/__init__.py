@@ -1,0 +1,1 @@
+"""Checks, formats, and what we use of PyTorch's internals."""

@@ -1,0 +1,149 @@
+"""What state PyTorch is in. The uses of its private functions are in this file.
+
+src/python/torch.cpp reads some of these by name.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext as DeviceContext
+
+from fusenorm import _C
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+Parameter = torch.nn.Parameter
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in DType's order
+# The attributes of each class whose instances a signature looks into.
+RECORDS: dict[type, tuple[str, ...]] = {}
+
+is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_transforms_are_active = torch._C._are_functorch_transforms_active
+OBSERVERS = (torch._C._len_torch_dispatch_stack, _transforms_are_active, torch._C._is_tracing)
+has_function_modes = torch._C._is_torch_function_mode_enabled
+count_function_modes = torch._C._len_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+push_function_mode = torch._C._push_on_torch_function_stack
+enter_gpu, leave_gpu = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
+# Bumps version counters, so that autograd notices a saved tensor being overwritten.
+mark_written = torch._C._increment_version
+# Unlike a view, its result may be changed in place after it leaves an autograd function.
+reshaped = torch.ops.aten._unsafe_view.default
+# Lets a `SingleLevelFunction` run in an operator under `torch.func`, as PyTorch's own formulas do.
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+single_level = enable_single_level_autograd_function
+
+
+def _allocator(device: str) -> Callable[..., Tensor]:
+    """Inductor's own, which skips the dispatcher and so takes half the time of `empty_like`."""
+
+    def public(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device}", public)
+
+
+empty_on_cpu, empty_on_current_gpu = _allocator("cpu"), _allocator("cuda")
+
+
+def fixed_when_traced(function: _Function) -> _Function:
+    """Have `torch.compile` call this once while it traces, and keep the result.
+
+    This is `torch.compiler.assume_constant_result`, which would take a second to import.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_observed() -> bool:
+    """Whether a tracer, mode or transform needs to see each operator that runs."""
+    return is_dynamo_compiling() or _C.is_observed()
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `vmap` or another transform of `torch.func`."""
+    return _transforms_are_active()
+
+
+@fixed_when_traced
+def _is_exporting() -> bool:
+    """Traced, PyTorch 2.11's function is true under `torch.compile` as well."""
+    return torch.compiler.is_exporting()
+
+
+@fixed_when_traced
+def is_exporting_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def compiles_plain_training(tensors: Iterable[Tensor | None]) -> bool:
+    """While Dynamo traces: whether the graph is for ordinary autograd on ordinary tensors."""
+    if not torch.is_grad_enabled() or _is_exporting() or _transforms_are_active():
+        return False
+    return all(tensor is None or type(tensor) in (Tensor, Parameter) for tensor in tensors)
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents for forward-mode differentiation."""
+    return forward_ad._current_level >= 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its values, and can be looked at now."""
+    return not is_dynamo_compiling() and _C.is_plain(tensor)
+
+
+def keys_below_autograd(keys: Any) -> Any:
+    return keys & torch._C._after_autograd_keyset
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    with torch._C._AutoDispatchBelowAutograd():
+        yield
+
+
+def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
+    if not torch.is_grad_enabled() or not any(t is not None and t.requires_grad for t in tensors):
+        return False
+    return is_dynamo_compiling() or not torch.is_inference_mode_enabled()
+
+
+@fixed_when_traced
+def dtensor_is_imported() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return dtensor_is_imported() and isinstance(tensor, torch.distributed.tensor.DTensor)
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    kind = tensor.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than run its `forward`."""
+    everyone = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everyone._global_forward_hooks
+        or everyone._global_forward_pre_hooks
+        or everyone._global_backward_hooks
+        or everyone._global_backward_pre_hooks
+    )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python steps that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]

@@ -1,0 +1,1 @@
+"""Back ends, routes, autograd, vmap and sharding. Nothing here knows an operation."""

@@ -1,1 +1,0 @@
-"""Operations that share a call record, its checks, and its fused and native routes."""

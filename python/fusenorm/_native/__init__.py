@@ -1,1 +1,0 @@
-"""The operations in plain PyTorch: the contract's rounding points, with PyTorch's order of sums."""

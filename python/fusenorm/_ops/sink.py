@@ -1,0 +1,154 @@
+"""The options `quant` and `out`, which end every forward record that has them."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusenorm._base import checks, internals
+from fusenorm._base.formats import DATA_DTYPES, LAYOUTS, Fp8, Quantized, check_fixed_scale, settings
+from fusenorm._base.scales import scale_layout
+from fusenorm._dispatch.record import Call, Constant, Local, Named, Result, Role, Route
+from fusenorm._ops import fp8_formulas
+
+SCALE_ROLES = (Role.ROWS, Role.FLAT_ROWS, Role.FLAT_ROWS, Role.FLAT_ROWS, Role.TILED)
+_Optional = dict[str, Tensor | None]
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Sink(Call):
+    """A call whose result goes to the outputs `y`, or `data` and `scale`, or to all three."""
+
+    # `quant` in the types that an operator takes. Without a dtype, nothing is quantised.
+    group: int = 128
+    layout: int = 0
+    power_of_two: bool = False
+    min_amax: float = 1.0
+    keep_unquantized: bool = True
+    fp8_dtype: torch.dtype | None = None
+    fixed_scale: Constant[Tensor | None] = None
+
+    quant: Local[Fp8 | None] = None
+    out: Local[Any] = None
+
+    def check_sink(
+        self, shape: tuple[int, ...], dtype: torch.dtype, inputs: _Optional
+    ) -> _Optional:
+        """For a result of this shape and dtype. Returns the caller's tensors that it will write."""
+        quant, out, device = self.quant, self.out, self.first().device
+        if quant is None:
+            if out is not None:
+                checks.tensor("out", out, dtypes=(dtype,), shape=shape, device=device)
+            return {"out": out}
+        if not isinstance(quant, Fp8):
+            raise checks.wrong_type("quant", "an Fp8", quant)
+        if quant.scale is not None:
+            check_fixed_scale("quant.scale", quant.scale, device)
+            checks.no_gradient("quant", {"quant.scale": quant.scale}, "detach it")
+        if not quant.keep_unquantized:
+            checks.no_gradient("quant", inputs, "detach it, or set keep_unquantized=True")
+        self.group, self.layout = quant.group or 0, LAYOUTS.index(quant.layout)
+        self.power_of_two, self.min_amax = quant.power_of_two, quant.min_amax
+        self.keep_unquantized, self.fixed_scale = quant.keep_unquantized, quant.scale
+        self.fp8_dtype = DATA_DTYPES[quant.format]
+        if out is None:
+            return {}
+
+        if not isinstance(out, Quantized):
+            raise checks.wrong_type("out", "a Quantized, since quant is given", out)
+        check_quantized("out", out, device)
+        if settings(out.spec) != settings(quant):
+            raise checks.wrong_value("out.spec", quant, out.spec)
+        if out.data.shape != shape:
+            raise checks.wrong_value("out.data", f"shape {list(shape)}", list(out.data.shape))
+        if quant.scale is None:
+            _check_scale_memory(out)
+        if quant.keep_unquantized and not out._borrowed:
+            checks.tensor(
+                "out.unquantized", out.unquantized, dtypes=(dtype,), shape=shape, device=device
+            )
+        return {f"out.{'unquantized' if n == 'y' else n}": t for n, t in self.given().items()}
+
+    def sink_results(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Result]:
+        results = {"y": Result(Role.ROWS, shape, dtype)} if self.keep_unquantized else {}
+        if self.fp8_dtype is not None:
+            results["data"] = Result(Role.ROWS, shape, self.fp8_dtype, differentiable=False)
+            if self.fixed_scale is None:
+                layout = scale_layout(shape, self.group, LAYOUTS[self.layout])
+                role = SCALE_ROLES[self.layout]
+                results["scale"] = Result(role, layout.shape, layout.dtype, False, layout)
+        return results
+
+    def sink_formula(self, y: Tensor) -> Named:
+        """For the plain result, in its own dtype."""
+        if self.quant is None:
+            return {"y": y}
+        data, scale = fp8_formulas.quantize(y, self.quant)
+        return {"y": y, "data": data, "scale": scale}
+
+    def given(self) -> Named:
+        """The caller's tensors for the outputs."""
+        out = self.out
+        if self.quant is None or out is None:
+            return {} if out is None else {"y": out}
+        given = {"data": out.data}
+        if self.fixed_scale is None:
+            given["scale"] = out.scale
+        if self.keep_unquantized and not out._borrowed:
+            given["y"] = out.unquantized
+        return given
+
+    def execute(self, route: Route) -> Any:
+        return self.deliver(route, route.launch(self, self.given()))
+
+    def deliver(self, route: Route, outputs: Named, borrowed: bool = False) -> Any:
+        quant, out = self.quant, self.out
+        if quant is None:
+            return outputs["y"]
+        if out is None:
+            scale = outputs["scale"] if quant.scale is None else quant.scale
+            return Quantized(outputs["data"], scale, quant, outputs.get("y"), _borrowed=borrowed)
+        # An earlier result may hold tensors that are the caller's. It lets go of those.
+        if quant.scale is not None and out.scale is not quant.scale:
+            if out.scale is out.spec.scale:
+                route.then(_rebind, out, "scale", quant.scale)
+                route.then(_rebind, out, "spec", quant)
+            else:
+                route.then(_copy_scale, out.scale, quant.scale)
+        if quant.keep_unquantized and out._borrowed:
+            route.then(_rebind, out, "unquantized", outputs["y"])
+            route.then(_rebind, out, "_borrowed", borrowed)
+        return out
+
+
+def _rebind(out: Quantized, name: str, value: object) -> None:
+    object.__setattr__(out, name, value)
+
+
+def _copy_scale(target: Tensor, scale: Tensor) -> None:
+    target.copy_(scale.reshape(target.shape))
+
+
+def check_quantized(name: str, quantized: Quantized, device: torch.device | None = None) -> None:
+    """That its parts fit its spec and each other."""
+    data, spec = quantized.data, quantized.spec
+    if not isinstance(spec, Fp8):
+        raise checks.wrong_type(f"{name}.spec", "an Fp8", spec)
+    checks.tensor(f"{name}.data", data, dtypes=(DATA_DTYPES[spec.format],), device=device)
+    if spec.scale is not None:
+        check_fixed_scale(f"{name}.scale", quantized.scale, data.device)
+        return
+    shape, dtype, _ = scale_layout(data.shape, spec.group, spec.layout)
+    checks.tensor(
+        f"{name}.scale", quantized.scale, dtypes=(dtype,), shape=shape, device=data.device
+    )
+
+
+def _check_scale_memory(out: Quantized) -> None:
+    layout = scale_layout(out.data.shape, out.spec.group, out.spec.layout)
+    if not internals.is_plain(out.scale) or layout.holds(out.scale):
+        return
+    strides = "dense strides" if layout.pitch is None else f"strides (1, {layout.pitch})"
+    expected = f"{strides} and room for the padding of layout {out.spec.layout!r}"
+    raise checks.wrong_value("out.scale", expected, f"strides {out.scale.stride()}")

@@ -1,0 +1,34 @@
+// The kernels of the activations, as python/fusenorm/_ops/activation.py calls them.
+#include "python/call.hpp"
+
+namespace fusenorm::python {
+namespace {
+
+ActivationInputs inputs_of(const Call& call) {
+  return {.kind = call.choice<Activation>("kind"),
+          .gated = call.flag("gated"),
+          .x = call.view("x"),
+          .up = call.view("up"),
+          .bias = call.view("bias"),
+          .limit = call.optional_number("limit")};
+}
+
+void forward(Call& call) {
+  const ActivationInputs inputs = inputs_of(call);
+  call.run(activation_forward, inputs, call.output(inputs.x.dtype));
+}
+
+void backward(Call& call) {
+  const ActivationGradients gradients{.dy = call.view("dy"),
+                                      .dx = call.view("dx"),
+                                      .dup = call.view("dup"),
+                                      .dbias = call.view("dbias")};
+  call.add_workspace(gradients.dy, {&gradients.dbias});
+  call.run(activation_backward, inputs_of(call), gradients);
+}
+
+const Binding forward_binding("activation", forward);
+const Binding backward_binding("activation_backward", backward);
+
+}  // namespace
+}  // namespace fusenorm::python

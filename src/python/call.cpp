@@ -1,0 +1,74 @@
+#include "python/call.hpp"
+
+#include <string>
+
+#include "core/operands.hpp"
+
+namespace fusenorm::python {
+
+int Call::slot(Name name) const {
+  for (const Field& field : fields_) {
+    if (field.name == name.hash) return field.slot;
+  }
+  throw std::logic_error(std::string("the call's record has no field ") + name.text);
+}
+
+View Call::view(Name name) const {
+  const int index = slot(name);
+  return slots_[index] == Py_None ? View{} : view_of(slots_.tensor(index));
+}
+
+std::optional<float> Call::optional_number(Name name) const {
+  return object(name) == Py_None ? std::nullopt : std::optional(number(name));
+}
+
+float Call::number(Name name) const {
+  const double value = PyFloat_AsDouble(object(name));
+  if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError{};
+  return static_cast<float>(value);
+}
+
+Fp8Tensor Call::fp8() const {
+  if (object("data") == Py_None) return {};
+  const bool fixed = object("fixed_scale") != Py_None;
+  return fp8(fixed ? Name("fixed_scale") : Name("scale"),
+             {.group = static_cast<int>(integer("group")),
+              .power_of_two = flag("power_of_two"),
+              .layout = choice<ScaleLayout>("layout"),
+              .fixed_scale = fixed,
+              .min_amax = number("min_amax")});
+}
+
+Fp8Tensor Call::fp8(Name scales, const Fp8Options& options) const {
+  const int index = slot(scales);
+  const DLTensor& tensor = slots_.tensor(index);
+  const bool has_one = options.fixed_scale && tensor.dtype.bits == 32;
+  return {view("data"), data_of(tensor), has_one ? sizeof(float) : slots_.bytes(index), options};
+}
+
+void* Call::scratch(std::size_t bytes) {
+  const auto floats = static_cast<std::int64_t>(divide_up(bytes, sizeof(float)));
+  slots_.add(device_.empty_floats(floats).get());
+  return data_of(slots_.tensor(slots_.size() - 1));
+}
+
+void Call::add_workspace(std::size_t bytes) {
+  context.workspace = bytes == 0 ? nullptr : scratch(bytes);
+  context.workspace_bytes = bytes;
+}
+
+void Call::add_workspace(const ConstView& rows, std::initializer_list<const View*> sums) {
+  int count = 0;
+  for (const View* sum : sums) count += static_cast<int>(sum->present());
+  if (rows.present())
+    add_workspace(workspace_bytes(context.device, rows_of(rows), rows.shape[rows.rank - 1], count));
+}
+
+Binding::Function Binding::find(std::string_view name) {
+  for (const Binding* binding = first_; binding != nullptr; binding = binding->next_) {
+    if (binding->name_ == name) return binding->function_;
+  }
+  throw std::logic_error("no kernel is bound as " + std::string(name));
+}
+
+}  // namespace fusenorm::python

@@ -1,0 +1,81 @@
+// What the binding asks of PyTorch. Tensors come through DLPack's C exchange table and all else
+// through fusenorm._base.internals, so nothing here depends on PyTorch's version.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <fusenorm/fusenorm.hpp>
+#include <optional>
+#include <span>
+
+#include "python/object.hpp"
+
+namespace fusenorm::python {
+
+using Shape = std::span<const std::int64_t>;
+
+// Finds PyTorch's exchange table. Throws if there is none.
+void connect_to_torch();
+
+bool is_tensor(PyObject* object);
+// Whether it is a Tensor or a Parameter, and no subclass.
+bool has_plain_type(PyObject* object);
+bool is_dtype(PyObject* object);
+// The names of a record's attributes, or null for any other object.
+PyObject* parts_of(PyObject* object);
+
+DLTensor describe(PyObject* tensor);
+// Nothing unless the tensor's memory holds its values. DLPack exports some others without a word.
+std::optional<DLTensor> describe_if_plain(PyObject* tensor);
+
+inline Shape shape_of(const DLTensor& tensor) {
+  return {tensor.shape, static_cast<std::size_t>(tensor.ndim)};
+}
+void* data_of(const DLTensor& tensor);
+View view_of(const DLTensor& tensor);
+DType dtype_of(PyObject* dtype);
+bool is_contiguous(const DLTensor& tensor);
+// From a tensor's first element to the end of its storage.
+std::int64_t elements_from(PyObject* tensor, const DLTensor& described);
+
+bool is_grad_enabled();
+// Given that gradients are enabled.
+bool needs_gradient(PyObject* tensor);
+
+// Asks whether a tracer, mode or transform needs to see each operator. The mode that
+// torch.set_default_device installs does not: it is set aside while this lives, since it would send
+// every question about a tensor through Python.
+class Observers {
+ public:
+  Observers();
+  ~Observers();
+  Observers(const Observers&) = delete;
+  Observers& operator=(const Observers&) = delete;
+
+  [[nodiscard]] bool any() const { return any_; }
+
+ private:
+  bool any_ = true;
+  std::optional<Owned> set_aside_;
+};
+
+// Makes a call's device the current one while it lives, and allocates there.
+class OnDevice {
+ public:
+  explicit OnDevice(DLDevice device);
+  ~OnDevice();
+  OnDevice(const OnDevice&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+
+  [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] Owned empty(Shape shape, PyObject* dtype) const;
+  [[nodiscard]] Owned empty_floats(std::int64_t count) const;
+  // A matrix whose columns lie `pitch` apart. The last one has its padding too.
+  [[nodiscard]] Owned empty_columns(Shape shape, std::int64_t pitch, PyObject* dtype) const;
+
+ private:
+  Context context_;
+  std::optional<Owned> previous_gpu_;
+};
+
+}  // namespace fusenorm::python
