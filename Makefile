@@ -5,13 +5,15 @@ BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
 JOBS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) : 8 )))
 CXX_FILES = $(shell find include src tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
-INSTALL = $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . -Cbuild-dir=$(BUILD)
+IN_BUILD = --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD)
+INSTALL = $(BIN)/pip install $(IN_BUILD) --editable .
+PYTEST = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(1)/pytest -q -n $(JOBS)
 ACCEPTANCE ?= ../shared/acceptance/run.py
 SECONDS ?= 60
 SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint format test-acceptance test-gpu test-sanitized test-package test-vllm fuzz wheel build clean
+.PHONY: demo test test-newest lint format test-acceptance test-gpu test-sanitized test-package test-vllm fuzz wheel build clean
 
 demo: .venv/ready
 	@echo "Building fusenorm. The first time takes a few minutes."
@@ -20,7 +22,17 @@ demo: .venv/ready
 
 test: build
 	$(BIN)/ctest --test-dir $(BUILD) --parallel 2 --output-on-failure
-	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS)
+	$(call PYTEST,$(BIN))
+
+# The Python tests again: the same binding, as a wheel, with today's releases of everything else.
+test-newest: build
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade 'pip>=25.1'
+	.venv-newest/bin/pip install --quiet --upgrade --group newest
+	rm -rf build/wheel
+	$(BIN)/pip wheel $(IN_BUILD) --wheel-dir build/wheel .
+	.venv-newest/bin/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
+	PATH=$(CURDIR)/.venv-newest/bin:$$PATH $(call PYTEST,.venv-newest/bin)
 
 # With the tests and the emulator. Warnings and register spills are errors.
 build: .venv/ready
@@ -100,4 +112,4 @@ test-vllm: .venv-vllm/ready
 	touch $@
 
 clean:
-	rm -rf build .venv .venv-vllm
+	rm -rf build .venv .venv-newest .venv-vllm

@@ -1,5 +1,6 @@
 """Patch a pretrained language model, and compare its loss and speed."""
 
+import collections
 import statistics
 import time
 from collections.abc import Callable
@@ -94,7 +95,8 @@ def main() -> None:
     print(f"Loss of the stock model: {before:.5f}")
     print(f"Loss after patch:        {after:.5f}")
     print(f"The norm weights' gradients differ by {drift:.1e} of their size.")
-    print(f"Back end: {', '.join({call.backend for call in calls})}, for {len(calls)} calls")
+    routes = collections.Counter(f"{call.backend} by {call._route}" for call in calls)
+    print("Back end and route:", ", ".join(f"{way}, {n} calls" for way, n in routes.items()))
     for name, fused in timings(model, tokens).items():
         stock = stock_times[name]
         print(

@@ -16,7 +16,7 @@ from fusenorm._ops.rope import qk_norm_rope
 
 # isort: split
 from fusenorm import nn, ops
-from fusenorm.nn._fp8_gemm import fp8_autocast
+from fusenorm.nn._autocast import fp8_autocast
 
 if typing.TYPE_CHECKING:
     from fusenorm._patch import patch, unpatch

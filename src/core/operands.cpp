@@ -1,7 +1,7 @@
 #include "core/operands.hpp"
 
 #include <cmath>
-#include <memory>
+#include <new>
 #include <span>
 #include <sstream>
 
@@ -139,7 +139,8 @@ Operands::Operands(const char* name, const ConstView& first) : first_(first) {
 }
 
 void Operands::add(const char* name, const ConstView& view, Use use, Stream* row_stream) {
-  std::construct_at(&operands_.at(count_++), Operand{name, view, use, row_stream});
+  const auto begin = reinterpret_cast<std::uintptr_t>(view.data);
+  new (&operands_.at(count_++)) Operand{name, view, use, row_stream, begin, begin + span(view)};
 }
 
 void Operands::add_rows(const char* name, const ConstView& view, Use use, Stream& stream) {
@@ -168,8 +169,9 @@ void Operands::short_rows(const char* name, const ConstView& view, int64_t width
   require_floating(name, view.dtype);
   require_shape(name, view, like);
   stream = stream_of(view);
+  require_well_formed(name, view);
   add(name, view, Use::read, &stream);
-  apart(name, view);
+  operands_[count_ - 1].shared = true;
 }
 
 void Operands::apart(const char* name, const ConstView& view) {
@@ -282,10 +284,10 @@ void Operands::refuse_overlaps() const {
     if (output.use != Use::write) continue;
     require_distinct_elements(output.name, output.view);
     for (const Operand& other : operands) {
-      if (&other == &output) continue;
+      if (&other == &output || other.end <= output.begin || output.end <= other.begin) continue;
       // Every kernel reads an element of each input before it writes that element of an output.
-      const bool in_place =
-          other.use == Use::read && other.row_stream != nullptr && output.row_stream != nullptr;
+      const bool in_place = other.use == Use::read && !other.shared &&
+                            other.row_stream != nullptr && output.row_stream != nullptr;
       require_apart(output.name, output.view, other.name, other.view,
                     in_place ? Aliasing::exact : Aliasing::forbidden);
     }

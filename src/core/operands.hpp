@@ -56,6 +56,8 @@ class Operands {
     ConstView view;
     Use use;
     Stream* row_stream;
+    std::uintptr_t begin, end;  // of the bytes that it spans
+    bool shared = false;        // several rows read each element, so no output may take its place
   };
 
   void add(const char* name, const ConstView& view, Use use, Stream* row_stream);
@@ -69,7 +71,7 @@ class Operands {
   int64_t width_ = 0;
   // Left unset until added: clearing them all would take as long as checking a small call.
   union {
-    std::array<Operand, 24> operands_;
+    std::array<Operand, 20> operands_;
   };
   int count_ = 0;
 };

@@ -63,16 +63,6 @@ class Lattice {
   int64_t budget_ = int64_t{1} << 22;
 };
 
-// From the first byte to one past the last; 0 for a view without elements.
-int64_t span(const ConstView& view) {
-  int64_t last = 0;
-  for (int axis = 0; axis < view.rank; ++axis) {
-    if (view.shape[axis] == 0) return 0;
-    last += view.strides[axis] * (view.shape[axis] - 1);
-  }
-  return (last + 1) * size_of(view.dtype);
-}
-
 bool same_elements(const ConstView& a, const ConstView& b) {
   if (a.data != b.data || size_of(a.dtype) != size_of(b.dtype) || a.rank != b.rank) return false;
   for (int axis = 0; axis < a.rank; ++axis) {
@@ -96,6 +86,15 @@ bool share_memory(const ConstView& a, const ConstView& b) {
 }
 
 }  // namespace
+
+int64_t span(const ConstView& view) {
+  int64_t last = 0;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == 0) return 0;
+    last += view.strides[axis] * (view.shape[axis] - 1);
+  }
+  return (last + 1) * size_of(view.dtype);
+}
 
 void require_distinct_elements(const char* name, const ConstView& output) {
   if (span(output) == 0) return;

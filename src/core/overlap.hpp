@@ -5,6 +5,9 @@
 
 namespace fusenorm {
 
+// From the first byte to one past the last; 0 for a view without elements.
+std::int64_t span(const ConstView& view);
+
 // Throws if two elements of an output may lie at one address, as in an expanded tensor.
 void require_distinct_elements(const char* name, const ConstView& output);
 

@@ -56,7 +56,12 @@ void run_tasks(const std::function<void(const Task&)>& kernel, const Extent& ext
   // The extra line keeps a thread's buffers from all falling into the same cache sets.
   const int64_t pitch = round_up(extent.width, scratch_multiple) + 16;
   const int64_t lines = scratch_rows * pitch / 16;
-  const auto scratch = std::make_unique_for_overwrite<CacheLine[]>(threads * lines);
+  // For short rows, the allocator would take longer than the kernel.
+  std::array<CacheLine, 272> on_stack;  // one thread's, at a width of 512
+  const bool fits = threads * lines <= std::ssize(on_stack);
+  const auto on_heap =
+      fits ? nullptr : std::make_unique_for_overwrite<CacheLine[]>(threads * lines);
+  CacheLine* scratch = fits ? on_stack.data() : on_heap.get();
   const auto run = [&](int64_t index, int thread) {
     const StandardArithmetic arithmetic;
     const auto boundary = [&](int64_t at) {

@@ -68,13 +68,12 @@ def norm_calls(draw, device, names=tuple(NORMS), writable=False):
     column = usually_dtype.flatmap(lambda dtype: tensors(shape[-1:], dtype, device))
     optional = {
         "weight": column,
+        "bias": column,
         "weight_offset": st.just(1.0),
         "round_before_weight": st.just(True),
         "out_scale": st.just(1.5),
         "out_dtype": usually_dtype,
     }
-    if "layer" in name:
-        optional["bias"] = column
     if "add" in name:
         call["residual"] = draw(rows(draw(st.sampled_from([dtype, dtype, torch.float32]))))
         optional["round_sum"] = st.just(False)

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import fusenorm
-from fusenorm._bench import cases, contenders, steps
+from fusenorm._bench import cases, contenders, steps, timing
 from fusenorm._cli import main
+from support import OPS, takes
 
 SMALL = ["bench", "--shape", "64x256", "--peers", "aten"]
 
@@ -85,6 +86,16 @@ def test_bench_of_whole_steps(option, line, tmp_path, capsys):
     )
     assert json.loads(file.read_text())["steps"][line]["step, ms"] > 0
     assert f"| {line} " in capsys.readouterr().out
+
+
+def test_bench_of_calls_has_every_operation(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "seconds_a_call", lambda step, *_, **__: (step(), 0.02)[1])
+    assert main(["bench", "--calls", "--json", str(tmp_path / "r.json")]) == 0
+    rows = json.loads((tmp_path / "r.json").read_text())["steps"]
+    assert sorted(rows) == sorted(OPS)
+    for name, row in rows.items():
+        assert (row["out="] is not None) == takes(name, "out")
+        assert (row["quant="] is not None) == (takes(name, "quant") and name != "quantize")
 
 
 @pytest.mark.parametrize("count", range(2, 8))

@@ -5,6 +5,7 @@ import contract
 import fusenorm
 from fusenorm import Fp8, Quantized
 from fusenorm.compat import flashinfer, tilelang
+from fusenorm.compat import transformer_engine as te
 from support import assert_quantized, assert_same_bits, sample_call
 
 
@@ -109,3 +110,22 @@ def test_tilelang_names_what_it_does_not_support(name, value):
         tilelang.per_token_cast(
             torch.ones(2, 96), **{"fmt": "e4m3", "num_per_channels": 32, name: value}
         )
+
+
+def test_rotary_angles_stay_float32_and_follow_their_settings(device):
+    def build():
+        return te.RotaryPositionEmbedding(64, rotary_base=5e5)
+
+    rounded = {"inv_freq": build().inv_freq.bfloat16()}
+    loaded, cast_in_place = build(), build()
+    loaded.load_state_dict(rounded)
+    cast_in_place.inv_freq.data = rounded["inv_freq"]
+    emptied = build().to("meta").to_empty(device=device)
+    for module in (build().bfloat16(), build().half().float(), emptied, loaded, cast_in_place):
+        assert_same_bits(module(4096), build()(4096))
+
+
+def test_rotary_frequencies_of_the_user_s_own_are_kept():
+    module = te.RotaryPositionEmbedding(4)
+    module.load_state_dict({"inv_freq": torch.tensor([0.5, 0.25]).bfloat16()})
+    assert module.bfloat16()(2)[1].flatten().tolist() == [0.5, 0.25] * 2

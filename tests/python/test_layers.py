@@ -301,3 +301,29 @@ def test_transformer_engine_s_defaults_and_checkpoints(device):
     assert_same_bits(dict(layer.state_dict()), saved)
     with pytest.raises(RuntimeError, match=r"Unexpected key.*fc1_bias"):
         layer.load_state_dict(saved | {"layernorm_mlp.fc1_bias": torch.ones(8)})
+
+
+@pytest.mark.parametrize("split", [{"a": 8, "a_": 8}, ["layer_norm", "b"]])
+def test_split_names_that_collide_are_refused(split):
+    with pytest.raises(ValueError, match="parameters_split: expected names that"):
+        nn.LayerNormLinear(4, 16, parameters_split=split)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda w: torch.full(w.shape, 3.0),
+        lambda w: w.fill_(1) * 3,
+        lambda w: w.t().fill_(3),
+        lambda w: w.fill_(3).sum(),
+    ],
+)
+def test_an_init_method_may_fill_or_return(method):
+    assert nn.Linear(4, 2, init_method=method).weight.tolist() == [[3] * 4] * 2
+
+
+def test_an_init_method_s_result_must_have_the_weight_s_shape():
+    with pytest.raises(
+        ValueError, match=r"init_method's result: expected shape \[2, 4\], got \[4\]"
+    ):
+        nn.Linear(4, 2, init_method=lambda _: torch.ones(4))

@@ -37,8 +37,9 @@ def rope_calls(draw, device):
         for name in "qk"
     }
     for name in ("q_weight", "k_weight"):
+        heads = call[name[0]].shape[-2:-1] if draw(st.booleans()) else ()
         call[name] = (
-            draw(tensors((width,), draw(usually_dtype), device))
+            draw(tensors((*heads, width), draw(usually_dtype), device))
             if draw(st.integers(0, 3))
             else None
         )
@@ -113,6 +114,33 @@ def test_results_and_gradients_match_float64(target, name, data):
         assert_rounded(
             value, wanted.detach(), (1e-5 + 2 * step * rounded) * max(1, wanted.abs().max().item())
         )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "width"), [(700, 24, 64), (40, 5, 100), (0, 3, 8), (3, 0, 8)]
+)
+def test_weights_for_each_head_act_as_separate_calls(kernels, tokens, heads, width):
+    call = sample_call("qk_norm_rope", kernels.device, rows=(tokens,), width=width, gradients=True)
+    call["q"] = torch.randn(tokens, heads, width, device=kernels.device, requires_grad=True)
+    call["q_weight"] = torch.randn(heads, width, device=kernels.device, requires_grad=True)
+
+    def by_head(q, q_weight, **rest):
+        parts = [
+            fusenorm.qk_norm_rope(q[:, h : h + 1], q_weight=w, **rest)[0]
+            for h, w in enumerate(q_weight)
+        ]
+        none, k = fusenorm.qk_norm_rope(q[:, :0], q_weight=q_weight.sum(0), **rest)
+        return torch.cat([none, *parts], 1), k
+
+    got, expected = (outputs_and_gradients(f, call) for f in (fusenorm.qk_norm_rope, by_head))
+    assert_same_bits(got[:2], expected[:2])
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_weight_for_each_head_must_have_that_side_s_heads(device):
+    call = sample_call("qk_norm_rope", device) | {"k_weight": torch.ones(4, 64, device=device)}
+    with pytest.raises(ValueError, match=r"k_weight: expected shape \[2, 64\], got \[4, 64\]"):
+        fusenorm.qk_norm_rope(**call)
 
 
 @pytest.mark.parametrize("width", [64, 96, 100, 520])

@@ -1,12 +1,13 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
 import fusenorm
 from fusenorm.nn import L2Norm, LayerNorm, RMSNorm
-from support import assert_same_bits
+from support import assert_same_bits, randomised
 
 PAIRS = [(RMSNorm, torch.nn.RMSNorm), (LayerNorm, torch.nn.LayerNorm)]
 
@@ -77,3 +78,22 @@ def test_bad_arguments():
         RMSNorm(8.0)
     with pytest.raises(ValueError, match="eps: "):
         LayerNorm(8, -1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("RMSNorm", (8, None)),
+        ("RMSNorm", ([2, 8], np.float32(0.5), False)),
+        ("RMSNorm", (np.array([8]), 0, 1, "cpu", torch.bfloat16)),
+        ("LayerNorm", (np.int64(8), 0.5, True, False)),
+        ("LayerNorm", (torch.Size([8]), 1e-3, True, True, "cpu", torch.float16)),
+    ],
+)
+def test_a_call_that_builds_torch_nn_s_norm_builds_the_same_one(name, args):
+    theirs, ours = randomised(getattr(torch.nn, name)(*args)), getattr(fusenorm.nn, name)(*args)
+    ours.load_state_dict(theirs.state_dict())
+    assert [p.dtype for p in ours.parameters()] == [p.dtype for p in theirs.parameters()]
+    dtype = args[-1] if isinstance(args[-1], torch.dtype) else torch.float32
+    x = (torch.randn(3, 2, 8) * 1e-3).to(dtype)  # small enough for eps to matter
+    torch.testing.assert_close(ours(x), theirs(x))

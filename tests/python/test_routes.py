@@ -194,12 +194,12 @@ def test_a_known_signature_is_still_refused_for_its_sizes_and_overlaps(device):
     with pytest.raises(ValueError, match=r"residual: expected shape \[5, 64\], got \[4, 64\]"):
         fusenorm.add_rms_norm(x[:5], x[5:])
     fusenorm.rms_norm(x[:4], out=x[5:])
-    with pytest.raises(ValueError, match="^out: .*x"):
+    with pytest.raises(ValueError, match=r"^out: .*x"):
         fusenorm.rms_norm(x[:4], out=x[2:6])
     out = fusenorm.quantize(x, spec)
     fusenorm.quantize(x, spec, out=out)
     short = torch.empty(21, device=device).as_strided((9, 2), (1, 12))
-    with pytest.raises(ValueError, match="out.scale: expected strides .* room for the padding"):
+    with pytest.raises(ValueError, match=r"out.scale: expected strides .* room for the padding"):
         fusenorm.quantize(x, spec, out=fusenorm.Quantized(out.data, short, spec))
 
 

@@ -91,7 +91,7 @@ def test_opcheck(device, name, monkeypatch):
         fp8 = any(a.element_size() == 1 for a in tensors) or torch.float8_e4m3fn in args[-6:]
         trains = not fp8 and not operator._schema.is_mutable
         args = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
-        for index, argument in enumerate(operator._schema.arguments):
+        for index, argument in enumerate(operator._schema.arguments[: len(args)]):
             constant = argument.name.endswith(("statistics", "cos", "sin"))
             if trains and isinstance(args[index], torch.Tensor) and not constant:
                 args[index].requires_grad_()

@@ -88,6 +88,29 @@ def heads_stay_local(mesh):
     assert_same_bits(whole(got), fusenorm.qk_norm_rope(**call))
 
 
+def weights_for_each_head_and_broadcast_tables(mesh):
+    call = sample_call("qk_norm_rope", "cpu", rows=(4, 6), gradients=True)
+    call |= {
+        "q_weight": torch.randn(4, 64, requires_grad=True),
+        "cos": call["cos"][:1],
+        "sin": call["sin"][0],
+    }
+    expected = outputs_and_gradients(fusenorm.qk_norm_rope, call)
+    for dim in range(3):
+        placed = {
+            key: distribute_tensor(
+                t.detach(), mesh, [Shard(dim) if key in "qk" else Replicate()]
+            ).requires_grad_(t.requires_grad)
+            for key, t in call.items()
+        }
+        with CommDebugMode() as traffic:
+            outputs = fusenorm.qk_norm_rope(**placed)
+        assert traffic.get_total_counts() == 0
+        seeds = [distribute_tensor(seed, mesh, [Shard(dim)]) for seed in seeds_for(expected[:2])]
+        gradients = torch.autograd.grad(outputs, trainable(placed), seeds)
+        torch.testing.assert_close(whole([*outputs, *gradients]), expected)
+
+
 def options_on_dtensors(mesh):
     x = torch.randn(6, 256)
     placed = distribute_tensor(x, mesh, [Shard(0)])
@@ -202,6 +225,7 @@ if __name__ == "__main__":
         sequence_parallel,
         fsdp2,
         heads_stay_local,
+        weights_for_each_head_and_broadcast_tables,
         patched_under_fsdp2,
     ):
         torch.manual_seed(0)

@@ -3,9 +3,8 @@
 src/python/torch.cpp reads some of these by name.
 """
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -33,8 +32,10 @@ push_function_mode = torch._C._push_on_torch_function_stack
 enter_gpu, leave_gpu = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
 # Bumps version counters, so that autograd notices a saved tensor being overwritten.
 mark_written = torch._C._increment_version
+share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 # Unlike a view, its result may be changed in place after it leaves an autograd function.
 reshaped = torch.ops.aten._unsafe_view.default
+below_autograd = torch._C._AutoDispatchBelowAutograd
 # Lets a `SingleLevelFunction` run in an operator under `torch.func`, as PyTorch's own formulas do.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 single_level = enable_single_level_autograd_function
@@ -103,16 +104,15 @@ def keys_below_autograd(keys: Any) -> Any:
     return keys & torch._C._after_autograd_keyset
 
 
-@contextlib.contextmanager
-def below_autograd() -> Iterator[None]:
-    with torch._C._AutoDispatchBelowAutograd():
-        yield
+def records_gradients() -> bool:
+    """`enable_grad` has no effect inside `inference_mode`."""
+    return torch.is_grad_enabled() and (
+        is_dynamo_compiling() or not torch.is_inference_mode_enabled()
+    )
 
 
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
-    if not torch.is_grad_enabled() or not any(t is not None and t.requires_grad for t in tensors):
-        return False
-    return is_dynamo_compiling() or not torch.is_inference_mode_enabled()
+    return records_gradients() and any(t is not None and t.requires_grad for t in tensors)
 
 
 @fixed_when_traced

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from fusenorm import _info
-from fusenorm._bench import cases, contenders, layer, model, report, timing
+from fusenorm._bench import calls, cases, contenders, layer, model, report, timing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_argument("--sweep", action="store_true", help="128 MB at widths from 64 to 16384")
     shapes.add_argument("--layer", action="store_true", help="a Llama-3-8B layer, also in FP8")
     shapes.add_argument("--model", action="store_true", help="Qwen3-1.7B's layers, with patch")
+    shapes.add_argument("--calls", action="store_true", help="the host's cost of each operation")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--device", choices=["cuda", "cpu"], help="default: the GPU if there is one")
     add("--peers", nargs="*", choices=list(contenders.PEERS), help="default: all installed")
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         f"{torch.cuda.get_device_name() if device.type == 'cuda' else processor}, {arguments.dtype}"
     )
     torch.manual_seed(0)
-    time = _time_steps if arguments.layer or arguments.model else _time_cases
+    time = _time_steps if arguments.layer or arguments.model or arguments.calls else _time_cases
     results = time(arguments, device, dtype, list(peers), title)
     if arguments.json:
         command = shlex.join(["fusenorm", *sys.argv[1:]])
@@ -62,8 +63,11 @@ def _time_steps(
     title: str,
 ) -> dict[str, Any]:
     if arguments.op or arguments.plot:
-        raise ValueError("--op and --plot do not go with --layer or --model")
-    subject, results = (layer.run if arguments.layer else model.run)(device, dtype, peers)
+        raise ValueError("--op and --plot do not go with --layer, --model or --calls")
+    if arguments.calls:
+        subject, results = calls.run(device, dtype)
+    else:
+        subject, results = (layer.run if arguments.layer else model.run)(device, dtype, peers)
     print(f"{title}. {subject}\n\n{report.step_table(results)}")
     return {"subject": subject, "steps": results}
 
@@ -119,7 +123,7 @@ def _time_case(case: cases.Case, peers: list[str], device: torch.device) -> repo
     inputs = timing.make_inputs(case, device)
     expected = timing.expected_results(case, inputs[0])
 
-    calls: dict[str, timing.Step] = {}
+    by_wall: dict[str, timing.Step] = {}
     times: dict[str, float] = {}
     failures: dict[str, str] = {}
 
@@ -127,7 +131,7 @@ def _time_case(case: cases.Case, peers: list[str], device: torch.device) -> repo
         steps = [timing.step_of(function, one) for one in inputs]
         timing.check(case, steps[0], expected)
         if case.has("call"):
-            calls[name] = steps[0]
+            by_wall[name] = steps[0]
         elif case.has("between"):
             times[name] = timing.measure_between_products(steps[0], inputs[0])
         else:
@@ -141,6 +145,6 @@ def _time_case(case: cases.Case, peers: list[str], device: torch.device) -> repo
                 enter(name, function)
         except Exception as error:  # a peer's limits are a result, and no reason to stop
             failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-    times |= timing.wall_times(calls, device, turns=31)
+    times |= timing.wall_times(by_wall, device, turns=31)
     ours, dtype = times.pop("fusenorm"), str(case.dtype).removeprefix("torch.")
     return report.Row(case.name, case.rows, case.width, dtype, ours, copy, times, failures)

@@ -1,5 +1,6 @@
 """How a case is checked and timed. All times are microseconds a call."""
 
+import contextlib
 import functools
 import itertools
 import statistics
@@ -147,12 +148,19 @@ def seconds_a_call(step: Step, calls: int, device: torch.device) -> float:
 
 
 def wall_times(
-    steps: Mapping[str, Step], device: torch.device, turns: int = 11
+    steps: Mapping[str, Step],
+    device: torch.device,
+    turns: int = 11,
+    contexts: Mapping[str, Any] | None = None,
 ) -> dict[str, float]:
     """Medians of batches of about 20 ms. The steps take turns, since a host's speed drifts."""
-    batch = functools.partial(seconds_a_call, device=device)
-    for step in steps.values():
-        batch(step, 1)
-    calls = {name: max(1, int(0.02 / batch(step, 3))) for name, step in steps.items()}
-    times = [{name: batch(step, calls[name]) for name, step in steps.items()} for _ in range(turns)]
+
+    def batch(name: str, calls: int) -> float:
+        with (contexts or {}).get(name, contextlib.nullcontext()):
+            return seconds_a_call(steps[name], calls, device)
+
+    for name in steps:
+        batch(name, 1)
+    calls = {name: max(1, int(0.02 / batch(name, 3))) for name in steps}
+    times = [{name: batch(name, calls[name]) for name in steps} for _ in range(turns)]
     return {name: statistics.median(turn[name] for turn in times) * 1e6 for name in steps}

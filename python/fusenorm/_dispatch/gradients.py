@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fusenorm._base import internals
 from fusenorm._dispatch.record import Call, Named, Route, Wanted
 
 
@@ -27,7 +28,11 @@ def _pulled_back(call: Call, fields: Sequence[str], incoming: Named) -> Named:
 
     present = {name: tensor for name, tensor in call.tensors().items() if name in fields}
     pull = torch.func.vjp(outputs, present)[1]
-    found: Named = pull({name: gradient.float() for name, gradient in incoming.items()})[0]
+    seeds = {name: gradient.float() for name, gradient in incoming.items()}
+    # Only with a graph does SiLU's backward pass take a form that has a forward-mode derivative.
+    found: Named = pull(seeds, create_graph=torch.is_grad_enabled() or internals.in_forward_mode())[
+        0
+    ]
     return found
 
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusenorm._base.internals import fixed_when_traced
 from fusenorm._dispatch.record import Call
 
 _PLACE = 2.0**200
-_first_seen: dict[tuple[object, str], float] = {}
+_first_seen: dict[tuple[object, str], float | None] = {}  # None once it has changed
 
 
 def gathered(call: Call) -> dict[str, Any]:
@@ -25,8 +26,13 @@ def gathered(call: Call) -> dict[str, Any]:
         return {}
     # Arithmetic with a tensor is the one use of a symbolic float that does not fix its value.
     one = torch.ones((), dtype=torch.float64, device="cpu")
-    fields: dict[str, Any] = {name: _PLACE * (1 + place) for place, name in enumerate(varying)}
+    fields: dict[str, Any] = {name: _stand_in(place) for place, name in enumerate(varying)}
     return {**fields, "numbers": torch.stack([one * getattr(call, name) for name in varying])}
+
+
+@fixed_when_traced
+def _stand_in(place: int) -> float:
+    return _PLACE * (1 + place)
 
 
 def value_of(field: float, numbers: Any) -> Any:
@@ -56,13 +62,17 @@ def _varies(value: float | None) -> bool:
 
 def _fix_unless_changing(context: Any) -> None:
     """`dynamic=True` makes even `eps` symbolic, and a CUDA graph would replay one value only."""
+    from torch._dynamo.symbolic_convert import TensorifyState
     from torch._inductor import config
 
     value = context.get_local("value")
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
     node = value.as_fake().node
-    first = _first_seen.setdefault((frame.root_tx.f_code, str(node.expr)), node.hint)
-    changed = torch._dynamo.config.assume_static_by_default or first != node.hint
+    key = frame.root_tx.f_code, str(node.expr)
+    if _first_seen.setdefault(key, node.hint) not in (node.hint, None):
+        _first_seen[key] = None
+        TensorifyState.force_specializations.discard(key[1])  # or PyTorch 2.11 would fix it again
+    changed = torch._dynamo.config.assume_static_by_default or _first_seen[key] is None
     compiler = getattr(frame.compiler_fn, "_torchdynamo_orig_backend", frame.compiler_fn)
     graphs = config.triton.cudagraphs or getattr(compiler, "config", {}).get("triton.cudagraphs")
     if not changed or graphs or "cudagraphs" in getattr(compiler, "compiler_name", ""):

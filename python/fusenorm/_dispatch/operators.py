@@ -37,7 +37,7 @@ def define(schema: str, real: _Function, fake: _Function) -> Any:
 @dataclass_transform(kw_only_default=True)
 def kernel(record: _Record) -> _Record:
     """Declare a `Call`. A `Binding` of its name, in src/ops, runs it."""
-    dataclasses.dataclass(record, kw_only=True, eq=False, repr=False)  # type: ignore[call-overload]
+    dataclasses.dataclass(record, kw_only=True, eq=False, repr=False)
     record.parameters = parameters_of(record)
     record.names = tuple(parameter.name for parameter in record.parameters)
     record.floats = tuple(p.name for p in record.parameters if p.kind is float)

@@ -37,7 +37,7 @@ class Norm(Sink):
     name = "norm"
     outputs = ("y", "data", "scale", "new_residual", "statistics")
     writable = outputs[:4]
-    for_backward = ("statistics",)
+    for_backward = outputs[4:]
 
     x: Rows
     x2: Rows | None = None

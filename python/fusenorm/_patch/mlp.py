@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusenorm._base import internals
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._ops import activation as activations
 from fusenorm._patch import forward, probe
@@ -66,7 +65,7 @@ class MlpPatch(forward.Patch[MlpMatch]):
             child = getattr(module, name)
             if (
                 type(child) is not kind
-                or internals.has_hooks(child)
+                or forward.has_hooks(child)
                 or (child.training and not match.trains)
             ):
                 return False

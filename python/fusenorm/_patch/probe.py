@@ -49,7 +49,7 @@ def fingerprint(module: Module) -> tuple[Any, ...]:
     settings = [
         (name, value if isinstance(value, (int, float, str, tuple, type(None))) else id(value))
         for name, value in vars(module).items()
-        if name not in _MODULE_FIELDS
+        if name not in _MODULE_FIELDS and name != "forward"
     ]
     shapes = [(name, tuple(tensor.shape)) for name, tensor in own_tensors(module).items()]
     children = [(name, fingerprint(child)) for name, child in module.named_children()]

@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn import Linear, Module, functional
 
 from fusenorm._base import internals
+from fusenorm._base.checkpoints import as_in_forward
 from fusenorm._ops.products import sum_of_products
+from fusenorm._patch.forward import has_hooks
 
 
 def project(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
@@ -26,7 +28,11 @@ def project(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
         apply: Any = None
         if not internals.is_dynamo_compiling():
             plain = all(tensor is None or internals.is_plain(tensor) for tensor in tensors)
-            if plain and internals.needs_gradient(tensors) and not internals.is_observed():
+            if (
+                plain
+                and internals.needs_gradient(tensors)
+                and not as_in_forward(internals.is_observed())
+            ):
                 apply = _apply
         elif internals.compiles_plain_training(tensors):
             apply = SharedInput.apply
@@ -36,9 +42,7 @@ def project(x: Tensor, modules: Sequence[Any]) -> Sequence[Tensor]:
 
 
 def _is_bare(module: Module) -> bool:
-    return (
-        type(module) is Linear and "forward" not in vars(module) and not internals.has_hooks(module)
-    )
+    return type(module) is Linear and "forward" not in vars(module) and not has_hooks(module)
 
 
 class SharedInput(torch.autograd.Function):

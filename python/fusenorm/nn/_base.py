@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -15,6 +15,12 @@ from fusenorm.nn._projection import NormStage, Staged, wanted_cast
 Initializer = Callable[[Tensor], object]
 
 _NORMAL = functools.partial(torch.nn.init.normal_, std=0.023)
+
+
+def _is_new_tensor(values: object, parameter: Tensor) -> TypeGuard[Tensor]:
+    if not isinstance(values, Tensor) or values is parameter or values.dim() == 0:
+        return False
+    return not internals.share_storage(values, parameter)
 
 
 class LoadsTransformerEngine(Module):
@@ -71,10 +77,23 @@ class Layer(LoadsTransformerEngine):
         """Initialise this module's own parameters again."""
         with torch.no_grad():
             for name, initializer in self._initializers.items():
-                initializer(getattr(self, name))
+                parameter = getattr(self, name)
+                values = initializer(parameter)
+                if _is_new_tensor(values, parameter):
+                    checks.tensor(
+                        "init_method's result",
+                        values,
+                        dtypes=(values.dtype,),
+                        shape=parameter.shape,
+                    )
+                    parameter.copy_(values)
 
     def _add(self, name: str, shape: tuple[int, ...], initializer: Initializer | None) -> None:
         """Without an initializer, the parameter is None."""
+        if name in self._parameters:
+            raise checks.wrong_value(
+                "parameters_split", "names that no other parameter has", repr(name)
+            )
         if initializer is None:
             self.register_parameter(name, None)
             return

@@ -1,20 +1,17 @@
-"""Block-scaled FP8 training, as in DeepSeek-V3: `fp8_autocast` and a linear layer's three products.
+"""Block-scaled FP8 training, as in DeepSeek-V3: a linear layer's three products.
 
 Activations and gradients have a scale for each 128 elements along the product's inner dimension,
 and weights one for each 128x128 tile. All are e4m3.
 """
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusenorm._base import checks, internals
+from fusenorm._base import internals
 from fusenorm._base.formats import Fp8, Quantized
 from fusenorm._ops.cast import TILE, dequantize, quantize, quantize_tiles
 
@@ -22,23 +19,6 @@ _ROW_MULTIPLE = 16
 ACTIVATIONS = Fp8(TILE, layout="column")
 ACTIVATIONS_AND_PLAIN = Fp8(TILE, layout="column", keep_unquantized=True)
 _GRADIENTS = Fp8(TILE, layout="column", min_amax=1e-30)
-
-# One for the process, not the thread: checkpointing recomputes on autograd's own threads.
-state = SimpleNamespace(enabled=False)
-
-
-@contextlib.contextmanager
-def fp8_autocast(enabled: bool = True) -> Iterator[None]:
-    """Within the `with`, the linear layers of `fusenorm.nn` multiply in FP8.
-
-    A layer's backward pass follows its forward pass, wherever it runs.
-    """
-    checks.flag("enabled", enabled)
-    outer, state.enabled = state.enabled, enabled
-    try:
-        yield
-    finally:
-        state.enabled = outer
 
 
 def output(x: Quantized, weight: Tensor) -> Tensor:

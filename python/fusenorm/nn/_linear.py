@@ -38,7 +38,12 @@ def _parts(split: Split, features: int) -> dict[str, int]:
         raise checks.wrong_value(
             "parameters_split", f"parts that add up to {features}", dict(sizes)
         )
-    return {f"{name.rstrip('_')}_": size for name, size in sizes.items()}
+    parts = {f"{name.rstrip('_')}_": size for name, size in sizes.items()}
+    if len(parts) != len(sizes):
+        raise checks.wrong_value(
+            "parameters_split", "names that differ by more than a final _", list(sizes)
+        )
+    return parts
 
 
 class _Projecting(Layer):
@@ -85,7 +90,7 @@ class Linear(_Projecting):
         out_features: The width of the output.
         bias: Whether there is a bias.
         return_bias: Return `(y, bias)` without adding the bias.
-        init_method: Fills a weight in place. The default draws from N(0, 0.023).
+        init_method: Fills a weight in place, or returns its values. The default is N(0, 0.023).
         parameters_split: Names, or names with row counts, that split the parameters into
             `<name>_weight` and `<name>_bias`.
         params_dtype: Transformer Engine's name for `dtype`.

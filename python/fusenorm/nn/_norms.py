@@ -1,8 +1,9 @@
 """The norm modules."""
 
 import abc
+import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ Device = torch.device | str | int | None
 
 
 def _shape_of(normalized_shape: Any) -> tuple[int, ...]:
-    sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    single = not isinstance(normalized_shape, Iterable) or getattr(normalized_shape, "ndim", 1) == 0
+    sizes = [normalized_shape] if single else normalized_shape
     try:
         shape = tuple(map(operator.index, sizes))
     except TypeError:
@@ -32,7 +34,7 @@ class _Norm(Module, abc.ABC):
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
-        eps: float,
+        eps: float | None,
         zero_centered_gamma: bool,
         round_before_weight: bool,
         parameters: dict[str, bool],
@@ -40,6 +42,10 @@ class _Norm(Module, abc.ABC):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
+        if eps is None:
+            eps = torch.finfo(torch.float32).eps  # as in torch.nn, for every dtype that we take
+        elif isinstance(eps, numbers.Real) and not isinstance(eps, int):
+            eps = float(eps)  # NumPy's
         checks.number("eps", eps, at_least=0)
         checks.flag("zero_centered_gamma", zero_centered_gamma)
         checks.flag("round_before_weight", round_before_weight)
@@ -103,7 +109,7 @@ class RMSNorm(_Norm):
 
     Args:
         normalized_shape: The sizes of the dimensions that are normalised together.
-        eps: Added to the mean of squares.
+        eps: Added to the mean of squares. None is float32's epsilon.
         elementwise_affine: Whether there is a weight.
         zero_centered_gamma: Multiply by `1 + weight`, with a weight that starts at zero.
         round_before_weight: Round to x's dtype before the weight, as Hugging Face's Llama does.
@@ -112,13 +118,13 @@ class RMSNorm(_Norm):
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
-        eps: float = 1e-6,
-        *,
+        eps: float | None = 1e-6,
         elementwise_affine: bool = True,
-        zero_centered_gamma: bool = False,
-        round_before_weight: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        zero_centered_gamma: bool = False,
+        round_before_weight: bool = False,
     ) -> None:
         rounding = zero_centered_gamma, round_before_weight
         parameters = {"weight": elementwise_affine}
@@ -144,14 +150,14 @@ class LayerNorm(_Norm):
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
-        eps: float = 1e-5,
-        *,
+        eps: float | None = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        zero_centered_gamma: bool = False,
-        round_before_weight: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        zero_centered_gamma: bool = False,
+        round_before_weight: bool = False,
     ) -> None:
         rounding = zero_centered_gamma, round_before_weight
         parameters = {"weight": elementwise_affine, "bias": elementwise_affine and bias}

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusenorm._base import checks
+from fusenorm._base import checks, internals
 from fusenorm._base.formats import Fp8, Quantized
 from fusenorm._ops import norm as norms
 from fusenorm._ops.activation import activation
 from fusenorm._ops.cast import TILE, quantize
-from fusenorm.nn import _fp8_gemm
+from fusenorm.nn import _autocast, _fp8_gemm
 
 
 class NormStage(NamedTuple):
@@ -58,9 +58,9 @@ class Staged(NamedTuple):
 
 def wanted_cast(keep_plain: bool = False) -> Fp8 | None:
     """The `quant=` for whatever feeds a projection. Autograd needs the plain result too."""
-    if not _fp8_gemm.state.enabled:
+    if not _autocast.is_enabled():
         return None
-    keep = keep_plain or torch.is_grad_enabled()
+    keep = keep_plain or internals.records_gradients()
     return _fp8_gemm.ACTIVATIONS_AND_PLAIN if keep else _fp8_gemm.ACTIVATIONS
 
 
@@ -78,7 +78,13 @@ def project(
     if quantized is not None and (shape[0] % TILE or shape[1] % TILE):
         expected = f"feature counts that are multiples of {TILE}, for fp8_autocast"
         raise checks.wrong_value("weight", expected, f"shape {list(shape)}")
-    if not torch.is_grad_enabled():
+    # PyTorch's own product has every rule that `torch.func` needs.
+    transformed = internals.in_forward_mode() or (
+        torch.is_grad_enabled() and internals.is_transformed()
+    )
+    if transformed and quantized is not None:
+        raise RuntimeError("fp8_autocast has no derivatives in forward mode or under torch.func")
+    if transformed or not internals.records_gradients():
         return _multiply(x.plain, quantized, _joined(weights, dtype), bias)
     fp8 = (None, None) if quantized is None else (quantized.data, quantized.scale)
     sources = () if x.stage is None else x.sources

@@ -85,6 +85,10 @@ class TransformerLayer(nn.TransformerLayer):
         super().__init__(*sizes, **translated(nn.TransformerLayer, options))
 
 
+def _frequencies(width: int, base: float, device: torch.device | str | None) -> Tensor:
+    return base ** (-torch.arange(0, width, 2, dtype=torch.float32, device=device) / width)
+
+
 class RotaryPositionEmbedding(torch.nn.Module):
     """Makes the `rotary_pos_emb` of a `TransformerLayer`.
 
@@ -98,6 +102,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
     """
 
     inv_freq: Tensor
+    _settings: tuple[int, float] | None = None  # a pickle may be older than they are
 
     def __init__(
         self,
@@ -115,10 +120,36 @@ class RotaryPositionEmbedding(torch.nn.Module):
         checks.number("rotary_base", rotary_base, at_least=1)
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
-        width = int(dim * min(rotary_percent, 1))
+        self._settings = int(dim * min(rotary_percent, 1)), rotary_base
         device = "cuda" if torch.cuda.is_available() else None
-        steps = torch.arange(0, width, 2, dtype=torch.float32, device=device)
-        self.register_buffer("inv_freq", rotary_base ** (-steps / width))
+        self.register_buffer("inv_freq", _frequencies(*self._settings, device))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """The frequencies follow the device alone. In 16 bits, far angles are radians off."""
+        before = self.inv_freq
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        device = self.inv_freq.device
+        if not before.is_meta:
+            self.inv_freq = before.to(device, torch.float32)
+        elif self._settings is not None:
+            self.inv_freq = _frequencies(*self._settings, device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if (stored := state_dict.get(key := f"{prefix}inv_freq")) is not None:
+            state_dict[key] = self._unrounded(stored)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _unrounded(self, frequencies: Tensor) -> Tensor:
+        """Ours if they were rounded, as in a 16-bit checkpoint or by FSDP's mixed precision."""
+        if (
+            self._settings is None
+            or frequencies.element_size() > 2
+            or frequencies.shape != self.inv_freq.shape
+        ):
+            return frequencies.float()
+        exact = _frequencies(*self._settings, frequencies.device)
+        return torch.where((exact.to(frequencies.dtype) == frequencies).all(), exact, frequencies)
 
     def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
         """The angles of positions from `offset` on, as float32 `[max_seq_len, 1, 1, width]`."""
@@ -126,4 +157,4 @@ class RotaryPositionEmbedding(torch.nn.Module):
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
         if factor is not None and trained is not None:
             positions = positions / max(factor, max_seq_len / trained)
-        return (positions[:, None] * self.inv_freq.float()).repeat(1, 2)[:, None, None]
+        return (positions[:, None] * self._unrounded(self.inv_freq)).repeat(1, 2)[:, None, None]

@@ -74,7 +74,7 @@ def _gelu_gradients(
 
 
 class _NormWithFactor(Norm):
-    for_backward = ()
+    for_backward = ()  # type: ignore[assignment]
 
 
 @planned
