@@ -18,7 +18,7 @@ export PATH := $(BIN):$(PATH)
 demo: .venv/ready
 	@echo "Building fusenorm. The first time takes a few minutes."
 	$(INSTALL)
-	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/demo.py $(MODEL)
 
 test: build
 	$(BIN)/ctest --test-dir $(BUILD) --parallel 2 --output-on-failure

@@ -1,7 +1,8 @@
-"""Patch a pretrained language model, and compare its loss and speed."""
+"""Patch a pretrained language model, and compare its loss and speed: demo.py [NAME_OR_FOLDER]."""
 
 import collections
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,17 +28,19 @@ ARCHITECTURE: dict[str, Any] = {
 }
 
 
-def load(text: str) -> tuple[Any, list[int]]:
+def load(name: str, text: str) -> tuple[Any, list[int]]:
     """The model, and the text as its tokens."""
     try:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
     except OSError as error:
+        if name != MODEL:
+            raise SystemExit(f"Could not load {name}: {error}") from None
         print(f"Could not download {MODEL}: {str(error).splitlines()[0]}")
         print("Using its architecture with random weights, and the text's bytes as tokens.")
         config = transformers.LlamaConfig(**ARCHITECTURE)
         return transformers.LlamaForCausalLM(config), list(text.encode())
-    print(f"Loaded {MODEL}.")
+    print(f"Loaded {name}.")
     return model, tokenizer.encode(text)
 
 
@@ -70,7 +73,7 @@ def timings(model: Any, tokens: Tensor) -> dict[str, float]:
     return {
         f"The {len(norms)} norms on {size}": milliseconds(lambda: chain(x).backward(x.detach())),
         f"All layers on {size}": milliseconds(
-            lambda: model.model(inputs_embeds=x)[0].backward(x.detach())
+            lambda: model.base_model(inputs_embeds=x)[0].backward(x.detach())
         ),
     }
 
@@ -79,7 +82,10 @@ def main() -> None:
     torch.manual_seed(0)
     gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.bfloat16) if gpu else ("cpu", torch.float32)
-    model, ids = load((Path(__file__).parents[1] / "README.md").read_text())
+    model, ids = load(
+        sys.argv[1] if sys.argv[1:] else MODEL,
+        (Path(__file__).parents[1] / "README.md").read_text(),
+    )
     model.to(device, dtype)
     tokens = torch.tensor([ids[:512]], device=device)
 

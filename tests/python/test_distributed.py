@@ -27,7 +27,7 @@ def torchrun(script):
 
 
 def test_sharded_results_match_one_process():
-    assert torchrun(HERE / "two_processes.py").count("passed: ") == 7
+    assert torchrun(HERE / "two_processes.py").count("passed: ") == 8
 
 
 def test_the_example_trains():

@@ -160,18 +160,17 @@ CHANGING = [
 
 @pytest.mark.parametrize(("name", "option"), CHANGING)
 @pytest.mark.parametrize("dynamic", [None, True])
+@torch._dynamo.config.patch(recompile_limit=2)  # a third would raise
 def test_a_changing_float_compiles_twice_in_all(device, name, option, dynamic, monkeypatch):
     monkeypatch.setattr(numbers, "_first_seen", {})
     torch.compiler.reset()
     function, call = getattr(fusenorm, name), sample_call(name, device, gradients=True)
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=dynamic)
     for value in (0.5, 0.25, 0.75, 1.5, 1.0):
         arguments = call | {option: value}
         assert_same_bits(
             outputs_and_gradients(compiled, arguments), outputs_and_gradients(function, arguments)
         )
-    assert counter.frame_count == 2
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])
