@@ -26,6 +26,7 @@ struct ActivationGradients {
   View dx;  // x's shape, so both halves when x is packed
   View dup;
   View dbias;
+  View y;  // gated only: the forward result again, for a caller that did not keep it
 };
 
 void activation_forward(const ActivationInputs& inputs, const Output& y,

@@ -25,6 +25,7 @@ struct NormInputs {
   float out_scale = 1.0F;
   bool round_before_weight = false;
   bool round_sum = true;
+  ConstView shift;  // x's shape; added after the bias. Its gradient is dy * out_scale.
 };
 
 // An output may be exactly an input with the same element size; any other overlap is refused.

@@ -12,7 +12,7 @@ from fusenorm._ops.activation import bias_gelu, gelu_and_mul, gelu_tanh_and_mul,
 from fusenorm._ops.cast import dequantize, quantize
 from fusenorm._ops.gated_norm import gated_rms_norm
 from fusenorm._ops.norm import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
-from fusenorm._ops.rope import qk_norm_rope
+from fusenorm._ops.rope import qk_norm_rope, rope
 
 # isort: split
 from fusenorm import nn, ops
@@ -52,6 +52,7 @@ __all__ = [
     "qk_norm_rope",
     "quantize",
     "rms_norm",
+    "rope",
     "silu_and_mul",
     "trace",
     "unpatch",

@@ -16,6 +16,7 @@ layer_norm = _OPS["layer_norm"]
 qk_norm_rope = _OPS["qk_norm_rope"]
 quantize = _OPS["quantize"]
 rms_norm = _OPS["rms_norm"]
+rope = _OPS["rope"]
 silu_and_mul = _OPS["silu_and_mul"]
 
 __all__ = [
@@ -33,5 +34,6 @@ __all__ = [
     "qk_norm_rope",
     "quantize",
     "rms_norm",
+    "rope",
     "silu_and_mul",
 ]

@@ -47,13 +47,16 @@ struct Activations {
     return Math::at_least(Math::at_most(x, limit), -limit);
   }
 
-  // Replaces gate and up with their gradients. A clamp passes the gradient at its boundary.
+  // Replaces gate and up with their gradients, and returns the forward result. A clamp passes the
+  // gradient at its boundary.
   template <class Function>
-  static FUSENORM_MATH void to_gradients(Function function, float limit, Float dy, Float& gate,
-                                         Float& up) {
+  static FUSENORM_MATH Float to_gradients(Function function, float limit, Float dy, Float& gate,
+                                          Float& up) {
     const Activated<Float> activated = function(Math::at_most(gate, limit));
+    const Float result = activated.value * clamp(up, limit);
     gate = gate > limit ? Float{} : dy * activated.slope * clamp(up, limit);
     up = Math::absolute(up) > limit ? Float{} : dy * activated.value;
+    return result;
   }
 
   static FUSENORM_MATH Activated<Float> silu(Float x) {

@@ -28,9 +28,24 @@ TEST_P(ActivationTest, BothDirectionsAgreeEverywhere) {
     ActivationGradients gradients{.dy = arena.rows("dy", arena.some_dtype()),
                                   .dx = arena.rows("dx", arena.dtype, packed ? 2 : 1)};
     if (in.up.present()) gradients.dup = arena.rows("dup", arena.dtype);
+    if (in.gated && arena.chance(0.3)) gradients.y = arena.rows("again", arena.dtype);
     if (in.bias.present()) gradients.dbias = arena.columns("dbias");
     activation_backward(in, gradients, arena.context(1));
   });
+}
+
+TEST_P(ActivationTest, BackwardCanWriteTheForwardResultAgain) {
+  for (const unsigned seed : GetParam().seeds(100)) {
+    Arena arena(GetParam(), seed);
+    const ActivationInputs in = random_inputs(arena);
+    if (!in.gated) continue;
+    const View y = arena.rows("y", arena.dtype);
+    const ActivationGradients gradients{.dy = arena.rows("dy", arena.some_dtype()),
+                                        .y = arena.rows("again", arena.dtype)};
+    activation_forward(in, {y}, arena.context());
+    activation_backward(in, gradients, arena.context());
+    ASSERT_TRUE(same_bits(arena.values(gradients.y), arena.values(y))) << "seed " << seed;
+  }
 }
 
 TEST_P(ActivationTest, FusingTheCastChangesNoBit) {

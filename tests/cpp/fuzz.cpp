@@ -165,7 +165,8 @@ void norm(Call& c) {
                 .weight_offset = c.number(0),
                 .out_scale = c.number(1),
                 .round_before_weight = c.flag(),
-                .round_sum = c.flag()};
+                .round_sum = c.flag(),
+                .shift = c.maybe_input()};
   if (c.rarely()) in.x_scale = c.number(2);
   const bool forward = c.flag();
   const View statistics = c.statistics(c.shape, in.kind == Norm::layer ? 2 : 1, forward);
@@ -186,7 +187,7 @@ void activation(Call& c) {
   in.x = c.tensor(wide, c.dtype, false);
   if (c.flag()) return activation_forward(in, c.sink(), c.context);
   const ActivationGradients gradients{c.input(), c.tensor(wide, c.dtype, true), c.maybe_output(),
-                                      c.columns(true)};
+                                      c.columns(true), c.maybe_output()};
   activation_backward(in, gradients, c.with_workspace());
 }
 

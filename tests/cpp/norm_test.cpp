@@ -37,6 +37,7 @@ NormInputs random_inputs(Arena& arena) {
   in.out_scale = arena.one_of({1.0F, 1.5F});
   in.round_before_weight = arena.chance(0.5);
   in.round_sum = arena.chance(0.5);
+  if (arena.chance(0.25)) in.shift = arena.rows("shift", arena.some_dtype());
   return in;
 }
 
@@ -58,7 +59,7 @@ Expected by_the_contract(const Arena& arena, const NormInputs& in, DType out_dty
     return view.present() ? arena.values(view) : std::vector<float>{};
   };
   const auto x2 = read(in.x2), residual = read(in.residual);
-  const auto weight = read(in.weight), bias = read(in.bias);
+  const auto weight = read(in.weight), bias = read(in.bias), shift = read(in.shift);
   const auto width = static_cast<float>(arena.width);
   std::vector<float> all = read(in.x);
   Expected expected;
@@ -82,6 +83,7 @@ Expected by_the_contract(const Arena& arena, const NormInputs& in, DType out_dty
       float y = in.round_before_weight ? round_to(in.x.dtype, row[i] * r) : row[i] * r;
       if (!weight.empty()) y *= in.weight_offset != 0 ? weight[i] + in.weight_offset : weight[i];
       if (!bias.empty()) y += bias[i];
+      if (!shift.empty()) y += shift[expected.y.size()];
       expected.y.push_back(round_to(out_dtype, y * in.out_scale));
     }
   }

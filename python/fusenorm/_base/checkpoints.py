@@ -35,6 +35,12 @@ def as_in_forward(decision: _T) -> _T:
     return decision
 
 
+def is_checkpointed() -> bool:
+    """Whether this is part of a non-reentrant checkpoint, in either of its passes."""
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and any(_captured(hooks[0], n) for n in ("frame", "target_frame_ref"))
+
+
 def regions() -> tuple[list[Any], Any]:
     """Those whose forward pass this is part of, and the one that it may be recomputing."""
     running, recomputed = list(_enclosing_functions()), torch._C._current_autograd_node()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.nn.modules import module as everyone
 from torch.utils._device import DeviceContext as DeviceContext
 
 from fusenorm import _C
@@ -38,6 +39,7 @@ reshaped = torch.ops.aten._unsafe_view.default
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # Lets a `SingleLevelFunction` run in an operator under `torch.func`, as PyTorch's own formulas do.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+without_modes = torch.utils._python_dispatch._disable_current_modes
 single_level = enable_single_level_autograd_function
 
 
@@ -65,6 +67,15 @@ def fixed_when_traced(function: _Function) -> _Function:
 def is_observed() -> bool:
     """Whether a tracer, mode or transform needs to see each operator that runs."""
     return is_dynamo_compiling() or _C.is_observed()
+
+
+def needs_modules() -> bool:
+    """Whether a tracer or transform is at work, for which each module must really be called."""
+    return (
+        _C.is_observed()
+        and (_transforms_are_active() or torch._C._is_tracing() or torch.compiler.is_exporting())
+        or in_forward_mode()
+    )
 
 
 def is_transformed() -> bool:
@@ -129,11 +140,22 @@ def is_autocast(tensor: Tensor) -> bool:
     return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling the module does more than run its `forward`."""
-    everyone = torch.nn.modules.module
+@fixed_when_traced
+def autocast_widens(operator: str, device: str) -> bool:
+    """For ATen's norms, which autocast runs in float32 on some devices and in some releases."""
+    key = f"Autocast{device.upper()}"
+    known = key in torch._C.DispatchKey.__members__
+    return known and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)  # type: ignore[arg-type]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_hooks(module: torch.nn.Module, is_idle: Callable[[Any], bool]) -> bool:
+    """Whether calling the module does more than run its `forward` and some idle forward hooks."""
     return bool(
-        module._forward_hooks
+        (module._forward_hooks and not all(map(is_idle, module._forward_hooks.values())))
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks

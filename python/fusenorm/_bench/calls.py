@@ -38,6 +38,7 @@ def _operations(device: torch.device, dtype: torch.dtype) -> dict[str, _Argument
         "bias_gelu": ((x, bias), {}),
         "gated_rms_norm": ((x, other, weight), early | {"gate_first": True, "group": 64}),
         "qk_norm_rope": ((q, k, *heads), early | {"interleaved": True, "weight_offset": 1.0}),
+        "rope": ((q, k, *heads[2:]), {"interleaved": True}),
         "quantize": ((x,), {}),
         "dequantize": ((fusenorm.quantize(x),), {"dtype": dtype}),
     }

@@ -47,6 +47,11 @@ def prefer(op: str, names: tuple[str, ...]) -> Iterator[None]:
         yield
 
 
+def unsteered() -> contextlib.AbstractContextManager[None]:
+    """For calls that are not the user's."""
+    return _steering(priorities=(), traces=())
+
+
 @contextlib.contextmanager
 def trace() -> Iterator[list[TracedCall]]:
     """List this thread's eager calls, each with its `op`, `backend`, `shapes` and `dtypes`."""

@@ -117,6 +117,24 @@ class ActivationGradients(Gradients):
         return by_formula(Activation.like(self), {"y": self.dy})
 
 
+@kernel
+class ActivationGradientsAndResult(ActivationGradients):
+    """For a caller that did not keep y. Writing it here costs a third of computing it apart."""
+
+    name = "activation_backward_and_result"
+    outputs = (*ActivationGradients.outputs, "y")  # type: ignore[assignment]
+
+    def results(self) -> dict[str, Result]:
+        return {**super().results(), "y": Result(Role.ROWS, self.dy.shape, self.x.dtype)}
+
+    def formula(self) -> Named:
+        return {**super().formula(), **Activation.like(self).formula()}
+
+    def execute(self, route: Route) -> Any:
+        outputs = route.launch(self, {})
+        return tuple([outputs[name] for name in self.results()])
+
+
 def _function(x: Tensor, kind: int) -> Tensor:
     if kind == SILU:
         return torch.nn.functional.silu(x)
@@ -275,5 +293,20 @@ def bias_gelu(
 
 
 @operation(Activation)
-def activation(x: Tensor, kind: int, gated: bool, *, quant: Fp8 | None = None) -> Any:
+def activation(
+    x: Tensor,
+    kind: int,
+    gated: bool,
+    up: Tensor | None = None,
+    *,
+    limit: float | None = None,
+    quant: Fp8 | None = None,
+) -> Any:
     """Any of the kernels' activations, gated or not."""
+
+
+@operation(ActivationGradientsAndResult, gated=True, want_dx=True)
+def gated_backward(
+    dy: Tensor, x: Tensor, up: Tensor | None, kind: int, limit: float | None, want_dup: bool
+) -> tuple[Tensor, ...]:
+    """The gradients of x and, if wanted, of up; then the activation's result."""

@@ -76,7 +76,7 @@ class GatedNorm(Sink):
         sliced = v.unflatten(-1, (self._slices(), self.slice_width)) if self.slice_width else v
         n = steps.normalise(sliced, steps.RMS, self.eps)[0].reshape(v.shape)
         early = dtype if self.round_before_weight else torch.float32
-        y = steps.affine(n, self.weight, None, 0.0, 1.0, early)
+        y = steps.affine(n, self.weight, None, 0.0, early)
         return self.sink_formula((y if self.gate_first else rounded(y, dtype) * factor).to(dtype))
 
     def kept(self) -> Sequence[str]:

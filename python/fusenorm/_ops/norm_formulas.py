@@ -45,7 +45,6 @@ def affine(
     weight: Tensor | None,
     bias: Tensor | None,
     weight_offset: float,
-    out_scale: float,
     early_rounding: torch.dtype,
 ) -> Tensor:
     y = rounded(n, early_rounding)
@@ -53,6 +52,4 @@ def affine(
         factor = weight.float() + weight_offset if weight_offset else weight.float()
         # dweight uses the unrounded n.
         y = y * factor if y is n else with_value(n * factor, y * factor)
-    if bias is not None:
-        y = y + bias.float()
-    return y * out_scale if out_scale != 1 else y
+    return y if bias is None else y + bias.float()

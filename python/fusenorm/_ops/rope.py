@@ -1,4 +1,4 @@
-"""`qk_norm_rope`, and the rotation alone. docs/numerics.md gives the rounding points."""
+"""`qk_norm_rope` and `rope`. docs/numerics.md gives the rounding points."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -93,7 +93,7 @@ class Rope(Call):
         if self.normalise:
             early = x.dtype if self.round_before_weight else torch.float32
             n, _ = steps.normalise(n, steps.RMS, self.eps)
-            n = rounded(steps.affine(n, weight, None, self.weight_offset, 1.0, early), x.dtype)
+            n = rounded(steps.affine(n, weight, None, self.weight_offset, early), x.dtype)
         width = self.cos.shape[-1]
         cos, sin = (table.detach().float().unsqueeze(-2) for table in (self.cos, self.sin))
         turned = n[..., :width] * cos + _rotate(n[..., :width], self.interleaved) * sin
@@ -227,5 +227,13 @@ def qk_norm_rope(
 
 
 @operation(Rope, normalise=0)
-def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """`qk_norm_rope` without the norm."""
+def rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `x * cos + rotate(x) * sin` for q and for k: `qk_norm_rope` without the norm."""

@@ -1,68 +1,187 @@
-"""How a module gets another `forward`.
+"""How a module gets another `forward`, and keeps it.
 
-It is an attribute of that one instance, so the class, the parameters and the hooks are untouched,
-and `deepcopy` binds the copy's to the copy.
+All that changes are attributes of that one instance, so the class, the parameters and the hooks are
+untouched. The patch itself holds no module: those that probed alike share one.
 """
 
 import abc
+import functools
 import inspect
-import types
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
 
-import torch
-from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
 
-Match = TypeVar("Match")
+_MARK = "_fusenorm"
+_SLOTS = ("forward", "_old_forward")
+_COPYING = ("__reduce_ex__", "_replicate_for_data_parallel")
 
-# Releases of transformers differ. A decorator on the original `forward` translates an older name.
-CACHE_NAMES = ("cache", "past_key_values", "past_key_value")
 
-
-class Patch(abc.ABC, Generic[Match]):
-    """A fused `forward`. `match` is what the probe found, and prints as a line of the report."""
-
-    def __init__(self, module: Module, match: Match) -> None:
-        self.module: Any = module
-        self.match = match
-        self.names = parameter_names(module)
-        self._adapt_to(type(module))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._adapt_to(type(self.module))
-
-    def _adapt_to(self, kind: type[Module]) -> None:
-        # transformers checkpoints a layer in its `__call__`, or in newer releases in its `forward`.
-        self.checkpoints = (
-            hasattr(kind, "gradient_checkpointing") and kind.__call__ is Module.__call__
-        )
-        _keep_hub_kernels_off(kind)
-
-    def __init_subclass__(cls) -> None:
-        # torch.compile keeps only a few variants of one code object, so each kind gets its own.
-        own = types.FunctionType(Patch.forward.__code__.replace(), globals())
-        own.__module__, own.__qualname__ = cls.__module__, f"{cls.__qualname__}.forward"
-        cls.forward = own  # type: ignore[method-assign]
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        aliased = kwargs and any(name in kwargs and name not in self.names for name in CACHE_NAMES)
-        module = self.module
-        checkpoints = self.checkpoints and module.gradient_checkpointing and module.training
-        if len(args) <= len(self.names) and not (aliased or checkpoints):
-            named = dict(zip(self.names, args, strict=False))
-            result = self.fused({**named, **kwargs})
-            if result is not None:
-                return result
-        return type(module).forward(module, *args, **kwargs)
+class Patch(abc.ABC):
+    def __init__(self, kind: type[Module]) -> None:
+        self.original = kind.forward
+        self.forward = _entrance(kind.forward, type(self))
 
     @abc.abstractmethod
-    def fused(self, arguments: dict[str, Any]) -> Any:
-        """The result; or None, with nothing run, for a call that the match does not cover."""
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def __deepcopy__(self, _: object) -> "Patch":
+        return self
+
+    def __reduce__(self) -> Any:
+        """A pickle may be loaded beside other source, so its modules are examined anew."""
+        return type(None), ()
+
+
+class Leaf(Patch):
+    """Takes the place of a whole `forward` of so many tensors."""
+
+    def __init__(self, kind: type[Module], inputs: int) -> None:
+        super().__init__(kind)
+        self._names = tuple(parameter.name for parameter in parameters(kind))[:inputs]
+
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = [*args, *[kwargs[name] for name in self._names[len(args) :] if name in kwargs]]
+        complete = len(inputs) == len(args) + len(kwargs) == len(self._names)
+        result = self.fused(module, *inputs) if complete else None
+        return type(module).forward(module, *args, **kwargs) if result is None else result
+
+    @abc.abstractmethod
+    def fused(self, module: Any, /, *inputs: Any) -> Any:
+        """The result; or None, with nothing run, for a call that the probe did not cover."""
+
+
+def _enter(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Other code may have wrapped this, and still calls it after `unpatch`.
+    patch = getattr(module, _MARK, None)
+    if patch is None:
+        return type(module).forward(module, *args, **kwargs)
+    return patch.run(module, args, kwargs)
+
+
+@functools.cache
+def _entrance(original: Any, _: type) -> FunctionType:
+    # torch.compile keeps only a few variants of one code object, so each class gets its own.
+    function: Any = FunctionType(_enter.__code__.replace(co_name="forward"), globals())
+    # No `__wrapped__`: Accelerate follows that to the end when it takes its own wrapper off.
+    function.__signature__, function.__doc__ = inspect.signature(original), original.__doc__
+    function.__qualname__ = getattr(original, "__qualname__", "forward")
+    return function  # type: ignore[no-any-return]
+
+
+def installed(module: Any) -> Any:
+    return getattr(module, _MARK, None)
+
+
+def install(module: Module, patch: Patch) -> None:
+    fields = vars(module)
+    if (slot := _slot(module)) is not None:
+        # A bound method: with any other callable, torch.compile would compile each layer anew.
+        slot[0][slot[1]] = MethodType(patch.forward, module)
+    fields.pop("_kernel_repo", None)
+    fields[_MARK] = patch
+    fields.update(
+        zip(_COPYING, (MethodType(f, module) for f in (_reduce, _replicate)), strict=True)
+    )
+    _keep_hub_kernels_off(type(module))
+
+
+def remove(module: Module) -> None:
+    fields, slot = vars(module), _slot(module)
+    for name in (_MARK, *_COPYING) if _MARK in fields else ():
+        del fields[name]
+    if slot is not None and _is_ours(slot[0].get(slot[1])):
+        slot[0][slot[1]] = MethodType(type(module).forward, module)
+        if slot[0] is fields and slot[1] == "forward":
+            del fields["forward"]
+
+
+def can_install(module: Module) -> bool:
+    wrapped = vars(module).get("_original_forward")  # by `Accelerator.prepare`
+    return _slot(module) is not None or _is_ours(wrapped)
+
+
+def _slot(module: Module) -> tuple[dict[str, Any], str] | None:
+    """Where the `forward` is kept that is the class's, ours or a hub kernel."""
+    fields = vars(module)
+    for holder, name in _places(module):
+        function = getattr(holder.get(name), "__func__", None)
+        if function is type(module).forward or _is_ours(holder.get(name)):
+            return holder, name
+        if function is not None and "_kernel_repo" in fields:
+            return holder, name
+    return None if "forward" in fields else (fields, "forward")
+
+
+def _places(module: Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """The offloading hooks of Accelerate and diffusers wrap `forward`, and keep the real one."""
+    yield from ((vars(module), name) for name in _SLOTS)
+    registry: Any = vars(module).get("_diffusers_hook")
+    if getattr(registry, "_module_ref", None) is module:
+        for reference in registry._fn_refs[:1]:
+            yield from ((vars(reference), name) for name in ("original_forward", "forward"))
+
+
+def _is_ours(method: object) -> bool:
+    return getattr(getattr(method, "__func__", None), "__globals__", None) is globals()
+
+
+def is_stock(module: Any) -> bool:
+    """Whether a child without parameters runs its class's code, or what is meant to equal it."""
+    fields = module.__dict__
+    if "forward" not in fields or "_kernel_repo" in fields:
+        return True
+    moves = type(fields.get("_hf_hook")).__name__ == "AlignDevicesHook"
+    inner = fields.get("_old_forward" if moves else "forward")
+    return getattr(inner, "__func__", None) is type(module).forward
+
+
+def bypassable(module: Any) -> Any:
+    """The module's patch, if nothing else runs when the module is called."""
+    patch = getattr(module, _MARK, None)
+    if patch is None or getattr(module.forward, "__func__", None) is not patch.forward:
+        return None
+    return None if has_hooks(module) else patch
+
+
+def has_hooks(module: Module) -> bool:
+    return as_in_forward(internals.has_hooks(module, _is_idle))
+
+
+def _is_idle(hook: Any) -> bool:
+    """transformers leaves its recording hooks in place after the one call that needed them."""
+    home = "transformers.utils.output_capturing"
+    if internals.is_dynamo_compiling() or getattr(hook, "__module__", None) != home:
+        return False
+    collector = getattr(sys.modules[home], "_active_collector", None)
+    names = getattr(getattr(hook, "__code__", None), "co_freevars", ())
+    if collector is None or "key" not in names:
+        return False
+    return hook.__closure__[names.index("key")].cell_contents not in (collector.get() or ())
+
+
+@internals.fixed_when_traced
+def warn_of_change(kind: str) -> None:
+    message = (
+        f"The code or settings of a {kind} changed after fusenorm.patch, so that part runs "
+        "unfused. Call fusenorm.patch again."
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def parameters(kind: type[Module]) -> list[inspect.Parameter]:
+    """Those of `forward` that have a place and a name, without `self`."""
+    try:
+        found = list(inspect.signature(kind.forward).parameters.values())
+    except (AttributeError, TypeError, ValueError):  # TorchScript's have no signature
+        return []
+    return [p for p in found[1:] if p.kind == p.POSITIONAL_OR_KEYWORD]
 
 
 class _UnlessPatched:
@@ -81,65 +200,43 @@ def _keep_hub_kernels_off(kind: Any) -> None:
         kind.kernel_condition = _UnlessPatched(condition)
 
 
-def parameters(module: Module) -> list[inspect.Parameter]:
-    """Those of `forward` that have a place and a name, without `self`."""
-    try:
-        found = list(inspect.signature(type(module).forward).parameters.values())
-    except (AttributeError, TypeError, ValueError):  # TorchScript's have no signature
-        return []
-    return [p for p in found[1:] if p.kind == p.POSITIONAL_OR_KEYWORD]
+# A copy must not get methods that are bound to the original. `copy`, `pickle` and DataParallel all
+# look their hooks up on the instance.
 
 
-def parameter_names(module: Module) -> tuple[str, ...]:
-    return tuple(parameter.name for parameter in parameters(module))
+def _replicate(module: Module) -> Module:
+    replica: Module = type(module)._replicate_for_data_parallel(module)
+    install(replica, installed(module))
+    return replica
 
 
-def _slot(module: Module) -> str:
-    """Accelerate's device hooks wrap `forward`, and keep the real one under another name."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+def _reduce(module: Module, protocol: int) -> tuple[Any, ...]:
+    make, arguments, state, *rest = type(module).__reduce_ex__(module, protocol)
+    if isinstance(state, dict):
+        state = {name: value for name, value in state.items() if name not in (_MARK, *_COPYING)}
+        if _is_ours(state.get("forward")):
+            del state["forward"]
+    return patched_when_restored, (installed(module), make, arguments), state, *rest
 
 
-def installed(module: Module) -> Patch[Any] | None:
-    return _patch_in(vars(module).get(_slot(module)))
+def patched_when_restored(patch: Patch | None, make: Any, arguments: tuple[Any, ...]) -> Module:
+    """Pickles name this function."""
+    module: Module = make(*arguments)
+    patch_when_restored(module, patch)
+    return module
 
 
-def _patch_in(forward: object) -> Patch[Any] | None:
-    found = forward.__self__ if isinstance(forward, types.MethodType) else None
-    return found if isinstance(found, Patch) else None
+def patch_when_restored(module: Module, patch: Patch | None) -> None:
+    """For a module that is yet to get its state."""
 
+    def restore(state: Any) -> None:
+        from fusenorm._patch.examine import examine
 
-def is_replaced(module: Module) -> bool:
-    """By anything but a hub kernel, whose place we take."""
-    found = None if "_kernel_repo" in vars(module) else vars(module).get(_slot(module))
-    return found is not None and getattr(found, "__func__", None) is not type(module).forward
+        del vars(module)["__setstate__"]
+        type(module).__setstate__(module, state)
+        if patch is None:
+            examine(module)
+        else:
+            install(module, patch)
 
-
-def install(patch: Patch[Match]) -> Patch[Match]:
-    # A bound method: with any other callable, torch.compile would compile each layer anew.
-    vars(patch.module)[_slot(patch.module)] = patch.forward
-    vars(patch.module).pop("_kernel_repo", None)
-    return patch
-
-
-def remove(module: Module) -> None:
-    if installed(module) is None:
-        return
-    if _slot(module) == "forward":
-        del vars(module)["forward"]
-    else:
-        vars(module)["_old_forward"] = type(module).forward.__get__(module)
-
-
-def bypassable(module: Any, kind: type[Any]) -> Any:
-    """The module's patch, if it is of this kind and nobody would notice a call being skipped."""
-    found = _patch_in(module.forward)
-    return found if isinstance(found, kind) and not has_hooks(module) else None
-
-
-def has_hooks(module: Module) -> bool:
-    return as_in_forward(internals.has_hooks(module))
-
-
-def projected_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which a linear layer answers x."""
-    return torch.get_autocast_dtype(x.device.type) if internals.is_autocast(x) else x.dtype
+    vars(module)["__setstate__"] = restore

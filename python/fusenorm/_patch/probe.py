@@ -4,56 +4,48 @@ A probe runs on the CPU on a twin: a copy with random parameters, whose heavy ch
 that record their calls. So it costs the same for any model size, dtype and device, `meta` included.
 """
 
+import contextlib
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from fusenorm._base import internals
+from fusenorm._dispatch.steering import unsteered
 from fusenorm._patch import forward
+from fusenorm._patch.report import Mismatch
 
 Log = dict[str, list[Any]]
 
 TOKENS = (3, 4)
 # One for each token: from where an eps of 1e-12 matters, to where a clamp does.
 _MAGNITUDES = (1.0, 1e-6, 30.0, 1e-3, 3.0, 1e-4, 0.3, 1e-2, 1.0, 0.1, 100.0, 1e4)
-_MODULE_FIELDS = frozenset(vars(Module())) - {"training"}
 
 
-class Mismatch(Exception):
-    """Why a module is left as it was."""
-
-
-def verdict(match: Callable[[Module], Any], module: Module) -> Any:
-    """The match, or a Mismatch. The caller's random state and modes play no part."""
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """The caller's random state, modes and traces play no part."""
     with (
+        internals.without_modes(),
         torch.device("cpu"),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng([]),
+        unsteered(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
-        try:
-            return match(module)
-        except Mismatch as reason:
-            return reason
+        yield
 
 
-def fingerprint(module: Module) -> tuple[Any, ...]:
-    """Equal for modules that must get the same verdict."""
-    settings = [
-        (name, value if isinstance(value, (int, float, str, tuple, type(None))) else id(value))
-        for name, value in vars(module).items()
-        if name not in _MODULE_FIELDS and name != "forward"
-    ]
-    shapes = [(name, tuple(tensor.shape)) for name, tensor in own_tensors(module).items()]
-    children = [(name, fingerprint(child)) for name, child in module.named_children()]
-    return type(module), repr(settings), tuple(shapes), tuple(children)
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """DeepSpeed's ZeRO-3 empties parameters between their uses."""
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def own_tensors(module: Module) -> dict[str, Tensor]:
@@ -62,14 +54,6 @@ def own_tensors(module: Module) -> dict[str, Tensor]:
 
 def has_parameters(module: Module) -> bool:
     return next(module.parameters(), None) is not None
-
-
-def numbers(holder: object, *kinds: type) -> dict[str, Any]:
-    """Its positive attributes of these types, which are the candidates for an eps or a limit."""
-    fields: dict[str, Any] = getattr(holder, "__dict__", {})
-    return {
-        name: value for name, value in fields.items() if type(value) in kinds and 0 < value < 1e30
-    }
 
 
 def random(name: str, shape: tuple[int, ...]) -> Tensor:
@@ -94,10 +78,11 @@ def twin(
     """Without hooks. Children keep their patches, and the twin itself has none."""
     copy: Any = object.__new__(type(module))
     vars(copy).update({**vars(module), **vars(Module()), "training": training})
-    for wrapper in ("forward", "_old_forward", "_compiled_call_impl"):
+    forward.remove(copy)
+    for wrapper in ("forward", "_old_forward", "_compiled_call_impl", "_diffusers_hook"):
         vars(copy).pop(wrapper, None)
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        values = None if tensor is None else random(name, tuple(tensor.shape)) / 2 + 0.75
+        values = None if tensor is None else random(name, shape_of(tensor)) / 2 + 0.75
         copy._parameters[name] = None if values is None else Parameter(values.to(dtype), False)
     for name, child in module._modules.items():
         if stand_ins and name in stand_ins:
@@ -107,7 +92,7 @@ def twin(
         else:
             copy._modules[name] = twin(child, dtype, training)
             if found := forward.installed(child):
-                forward.install(type(found)(copy._modules[name], found.match))
+                forward.install(copy._modules[name], found)
     return copy
 
 
@@ -131,24 +116,25 @@ def is_projection(module: Module | None) -> bool:
     )
 
 
-def projection(name: str, real: Any, log: Log, dtype: torch.dtype) -> StandIn:
-    answer = rows(name, (real.out_features,), dtype)
-    return StandIn(name, log, lambda *_: answer.clone())
+def output_width(module: Any) -> int | None:
+    """Of a projection, or of GPT-2's `Conv1D`."""
+    width = module.out_features if is_projection(module) else getattr(module, "nf", None)
+    return width if isinstance(width, int) else None
 
 
-def run_original(copy: Module, *args: Any, **kwargs: Any) -> Any:
+def is_dense(module: Module) -> bool:
+    return output_width(module) is not None
+
+
+def attempt(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return type(copy).forward(copy, *args, **kwargs)
+        return function(*args, **kwargs)
     except Exception as error:  # it is someone else's code, on inputs that it may never have met
-        text = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise Mismatch(f"its forward failed on the probe, with {text}") from error
+        raise Mismatch("it does not run on a probe's small inputs on the CPU") from error
 
 
-def logged(log: Log, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Log:
-    """What the stand-ins saw during a call, and its result."""
-    log.clear()
-    result = function(*args, **kwargs)
-    return {**log, "the result": [result]}
+def run_original(copy: Module, *args: Any) -> Any:
+    return attempt(type(copy).forward, copy, *args)
 
 
 def first_difference(got: Log, expected: Log) -> str | None:
@@ -156,26 +142,28 @@ def first_difference(got: Log, expected: Log) -> str | None:
     return next((name for name in names if not agree(got.get(name), expected.get(name))), None)
 
 
-def agree(got: Any, expected: Any) -> bool:
+def agree(got: Any, expected: Any, *roundings: torch.dtype) -> bool:
     """Within 1e-5 in float32, and up to a few roundings in 16 bits. Other values must be equal."""
     if isinstance(expected, (list, tuple)):
         return (
             type(got) is type(expected)
             and len(got) == len(expected)
-            and all(map(agree, got, expected))
+            and all(agree(*pair, *roundings) for pair in zip(got, expected, strict=True))
         )
     if isinstance(expected, dict):
         same_keys = isinstance(got, dict) and got.keys() == expected.keys()
         return same_keys and all(agree(got[key], value) for key, value in expected.items())
     if not (isinstance(expected, Tensor) and isinstance(got, Tensor)):
-        return type(got) is type(expected) and got == expected
-    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        simple = isinstance(expected, (int, float, str))
+        return type(got) is type(expected) and (not simple or got == expected)
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape) or not expected.numel():
         return False
     if not expected.is_floating_point():
         return torch.equal(got, expected)
     info, wanted = torch.finfo(expected.dtype), expected.double()
     size = torch.maximum(wanted.abs(), wanted.square().mean(-1, keepdim=True).sqrt()) + info.tiny
-    return bool(((got.double() - wanted).abs() <= max(1e-5, 8 * info.eps) * size).all())
+    allowed = max(1e-5, *(8 * torch.finfo(dtype).eps for dtype in (expected.dtype, *roundings)))
+    return bool(((got.double() - wanted).abs() <= allowed * size).all())
 
 
 def dtype_note(covered: set[torch.dtype]) -> str:

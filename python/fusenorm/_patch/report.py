@@ -3,6 +3,19 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Mismatch(Exception):
+    """Why something is left as it was."""
+
+
+class Finding(NamedTuple):
+    """Of one module."""
+
+    patch: Any = None
+    fused: str = ""
+    left: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -11,7 +24,7 @@ class Report:
 
     Attributes:
         patched: What each patched module now runs.
-        skipped: Why each other candidate was left as it was.
+        skipped: Why each candidate was left as it was. A module with several may be in both.
     """
 
     patched: dict[str, str]

@@ -9,7 +9,7 @@
 namespace fusenorm::cuda {
 namespace {
 
-template <class Variant>
+template <class Variant, bool kResult>
 FUSENORM_KERNEL(backward_threads)
 void gated_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
                            FUSENORM_PARAMETER Geometry geometry) {
@@ -18,7 +18,7 @@ void gated_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
   const TileAccess<Variant> access{problem.extent, tile};
   const auto pending_gate = access.start_load(problem.gate);
   const auto pending_up = access.start_load(problem.up);
-  const auto dy = access.load(problem.dy);
+  auto dy = access.load(problem.dy);  // and then y
   auto gate = pending_gate.unpack();
   auto up = pending_up.unpack();
   Activations<Math>::visit(problem.kind, [&](auto function) {
@@ -26,13 +26,14 @@ void gated_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
     for (int j = 0; j < Variant::vectors; ++j) {
       FUSENORM_UNROLL
       for (int i = 0; i < vector_width; ++i) {
-        Activations<Math>::to_gradients(function, problem.limit, dy.at[j][i], gate.at[j][i],
-                                        up.at[j][i]);
+        dy.at[j][i] = Activations<Math>::to_gradients(function, problem.limit, dy.at[j][i],
+                                                      gate.at[j][i], up.at[j][i]);
       }
     }
   });
   if (problem.dgate) access.store(problem.dgate, gate);
   if (problem.dup) access.store(problem.dup, up);
+  if constexpr (kResult) access.store(problem.y, dy);
 }
 
 template <class Variant>
@@ -65,8 +66,9 @@ void launch_planned(const ActivationBackward& problem, const Plan& plan,
                     const DeviceScope& device) {
   with_choice<activation::backward_is_built>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
-    launch(Chosen::has(activation::gated) ? gated_backward_kernel<Variant>
-                                          : biased_backward_kernel<Variant>,
+    launch(Chosen::has(activation::gated)
+               ? gated_backward_kernel<Variant, Chosen::has(activation::with_result)>
+               : biased_backward_kernel<Variant>,
            plan.shape(), device, problem, plan.geometry);
   });
 }

@@ -18,17 +18,22 @@ void forward(Call& call) {
   call.run(activation_forward, inputs, call.output(inputs.x.dtype));
 }
 
-void backward(Call& call) {
+void backward_into(Call& call, const View& y) {
   const ActivationGradients gradients{.dy = call.view("dy"),
                                       .dx = call.view("dx"),
                                       .dup = call.view("dup"),
-                                      .dbias = call.view("dbias")};
+                                      .dbias = call.view("dbias"),
+                                      .y = y};
   call.add_workspace(gradients.dy, {&gradients.dbias});
   call.run(activation_backward, inputs_of(call), gradients);
 }
 
+void backward(Call& call) { backward_into(call, {}); }
+void backward_and_result(Call& call) { backward_into(call, call.view("y")); }
+
 const Binding forward_binding("activation", forward);
 const Binding backward_binding("activation_backward", backward);
+const Binding result_binding("activation_backward_and_result", backward_and_result);
 
 }  // namespace
 }  // namespace fusenorm::python

@@ -36,25 +36,27 @@ void run_paired(const ActivationForward& problem, const Task& task) {
 // The buffers may be the sources.
 template <class AnyRow, class Function, class Source>
 FUSENORM_INLINE void gated_gradients(const AnyRow& row, Function function, float limit, Source gate,
-                                     Source up, Source dy, Buffer dgate, Buffer dup) {
+                                     Source up, Source dy, Buffer dgate, Buffer dup, Buffer y) {
   row.each([=](int64_t column) {
     Floats first = gate(column), second = up(column);
-    Functions::to_gradients(function, limit, dy(column), first, second);
+    const Floats result = Functions::to_gradients(function, limit, dy(column), first, second);
+    if (y.data != nullptr) y.put(column, result);
     dgate.put(column, first);
     dup.put(column, second);
   });
 }
 
 void run_paired(const ActivationBackward& problem, const Task& task) {
-  const Buffer dgate{task.buffer(0)}, dup{task.buffer(1)};
+  const Buffer dgate{task.buffer(0)}, dup{task.buffer(1)}, y{problem.y ? task.buffer(2) : nullptr};
   for (int64_t index = task.first_row; index < task.end_row; ++index) {
     const PairedRow row{problem.extent, index};
     Functions::visit(problem.kind, [&](auto function) {
       gated_gradients(row, function, problem.limit, row.view(problem.gate), row.view(problem.up),
-                      row.view(problem.dy), dgate, dup);
+                      row.view(problem.dy), dgate, dup, y);
     });
     if (problem.dgate) row.write(problem.dgate, dgate);
     if (problem.dup) row.write(problem.dup, dup);
+    if (problem.y) row.write(problem.y, y);
   }
 }
 
@@ -88,7 +90,7 @@ void kernel(const ActivationBackward& problem, const Task& task) {
   const Buffer dbias = start_partial(problem.sums.bias, problem.sums, task);
   if (problem.up && !problem.bias && dbias.data == nullptr &&
       PairedRow::takes(problem.extent, problem.gate, problem.up, problem.dy, problem.dgate,
-                       problem.dup)) {
+                       problem.dup, problem.y)) {
     return run_paired(problem, task);
   }
   for (int64_t index = task.first_row; index < task.end_row; ++index) {
@@ -96,12 +98,14 @@ void kernel(const ActivationBackward& problem, const Task& task) {
     load_inputs(problem, row, gate, up);
     row.read_into(problem.dy, dy);
     Functions::visit(problem.kind, [&](auto function) {
-      if (problem.up) return gated_gradients(row, function, problem.limit, gate, up, dy, gate, up);
+      if (problem.up)
+        return gated_gradients(row, function, problem.limit, gate, up, dy, gate, up, dy);
       row.each([=](int64_t at) { gate.put(at, dy(at) * function(gate(at)).slope); });
     });
     if (dbias.data != nullptr) row.each([=](int64_t column) { dbias.add(column, gate(column)); });
     if (problem.dgate) row.write(problem.dgate, gate);
     if (problem.dup) row.write(problem.dup, up);
+    if (problem.y) row.write(problem.y, dy);
   }
 }
 

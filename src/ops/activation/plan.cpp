@@ -19,9 +19,11 @@ Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
   const Extent& extent = problem.extent;
   const Access access = access_for(
       extent, problem.gate.dtype,
-      {&problem.gate, &problem.up, &problem.dy, &problem.dgate, &problem.dup}, {&problem.bias});
+      {&problem.gate, &problem.up, &problem.dy, &problem.dgate, &problem.dup, &problem.y},
+      {&problem.bias});
   Plan plan{.choice = choose(access, problem.gate.dtype)};
   plan.choice.set(activation::gated, static_cast<bool>(problem.up));
+  plan.choice.set(activation::with_result, static_cast<bool>(problem.y));
   if (problem.sums.bias.total) {
     plan.geometry = summing_geometry(extent.rows, extent.width);
   } else {

@@ -67,9 +67,11 @@ ActivationBackward prepare(const ActivationInputs& inputs, const ActivationGradi
   require_present("dy", gradients.dy);
   require_absent("dup", gradients.dup.present() && !inputs.up.present(), "without up");
   require_absent("dbias", gradients.dbias.present() && inputs.gated, "when gated");
+  require_absent("y", gradients.y.present() && !inputs.gated, "unless gated");
   operands.rows("dy", gradients.dy, Use::read, problem.dy);
   operands.rows("dx", dgate, Use::write, problem.dgate);
   operands.rows("dup", dup, Use::write, problem.dup);
+  operands.rows("y", gradients.y, Use::write, problem.y);
   operands.column_sums({}, gradients.dbias, context, problem.sums);
   problem.extent = operands.finish();
   return problem;

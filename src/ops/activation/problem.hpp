@@ -18,7 +18,7 @@ struct ActivationForward : ActivationProblem {
 };
 
 struct ActivationBackward : ActivationProblem {
-  Stream dy, dgate, dup;
+  Stream dy, dgate, dup, y;
   ColumnSums sums;
 };
 

@@ -20,6 +20,7 @@ NormInputs shared_inputs(const Call& call) {
 void forward(Call& call) {
   NormInputs inputs = shared_inputs(call);
   inputs.bias = call.view("bias");
+  inputs.shift = call.view("shift");
   inputs.round_before_weight = call.flag("round_before_weight");
   const NormOutputs outputs{.y = call.output(call.dtype("out_dtype")),
                             .new_residual = call.view("new_residual"),

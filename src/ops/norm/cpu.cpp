@@ -42,16 +42,21 @@ void normalise(const NormForward& problem, const Task& task, int64_t index, Sour
   }
 
   const bool biased = static_cast<bool>(problem.bias);
-  const bool rare = problem.round_before_weight || problem.out_scale != 1;
+  const bool rare = problem.round_before_weight || problem.out_scale != 1 || problem.shift;
   if (!rare && biased)
     return write([=](int64_t at) { return centred(at) * r * weight(at) + bias(at); });
   if (!rare && !problem.centred)
     return write([=](int64_t at) { return values(at) * r * weight(at); });
   const DType early_rounding = problem.round_before_weight ? problem.terms.x.dtype : DType::float32;
-  write([=, out_scale = problem.out_scale](int64_t column) {
+  const auto affine = [=](int64_t column) {
     const Floats y = round_to(early_rounding, centred(column) * r) * weight(column);
-    return (biased ? y + bias(column) : y) * out_scale;
-  });
+    return biased ? y + bias(column) : y;
+  };
+  const float out_scale = problem.out_scale;
+  if (!problem.shift) return write([=](int64_t column) { return affine(column) * out_scale; });
+  const Buffer shifted{task.buffer(0)};
+  row.read(problem.shift, [=](int64_t at, Floats shift) { shifted.put(at, affine(at) + shift); });
+  write([=](int64_t column) { return shifted(column) * out_scale; });
 }
 
 }  // namespace
@@ -66,7 +71,7 @@ void kernel(const NormForward& problem, const Task& task) {
   if (problem.bias) Row{problem.extent, 0}.read_into(problem.bias, bias);
   const bool paired = sink.plain && !sink.fp8 &&
                       PairedRow::takes(problem.extent, terms.x, terms.x2, terms.residual,
-                                       sink.plain, problem.new_residual);
+                                       problem.shift, sink.plain, problem.new_residual);
   if (paired) PairedRow::arrange(problem.extent, weight);
   if (paired && problem.bias) PairedRow::arrange(problem.extent, bias);
 

@@ -1,5 +1,5 @@
-// y = ((v - mean) * r * (weight + offset) + bias) * out_scale, where v = x + x2 + residual and
-// r = 1 / sqrt(mean((v - mean)^2) + eps). docs/numerics.md has the rounding points.
+// y = ((v - mean) * r * (weight + offset) + bias + shift) * out_scale, where v = x + x2 + residual
+// and r = 1 / sqrt(mean((v - mean)^2) + eps). docs/numerics.md has the rounding points.
 //
 // One team a row. Each thread holds its vectors of the row in registers from load to store.
 #include "cuda/norm.cuh"
@@ -29,6 +29,7 @@ FUSENORM_DEVICE void normalise(const NormForward& problem, const Geometry& geome
     const TileAccess<Variant> access{problem.extent, tile};
     const Floats sum = combine<Variant, kResidual>(problem.terms, access, [&] {
       if constexpr (weight_first) early_weight = access.start_weight(problem.weight);
+      if constexpr (!Variant::usual) access.prefetch(problem.shift);
       // Memory would idle while this block reduces, so it calls for a later block's row.
       if (!Variant::streamed && geometry.rows_ahead != 0) {
         team.prefetch(row + geometry.rows_ahead, problem.terms.x,
@@ -73,6 +74,10 @@ FUSENORM_DEVICE void normalise(const NormForward& problem, const Geometry& geome
       access.weigh(values, problem.weight, TimesWeight{problem.weight_offset});
     }
     if (Variant::form != Form::rms && problem.bias) access.weigh(values, problem.bias, Plus{});
+    if (Variant::rarely(static_cast<bool>(problem.shift))) {
+      access.weigh(values, row_start<Variant>(problem.extent, problem.shift, tile.row),
+                   problem.shift, Plus{});
+    }
     if (Variant::rarely(problem.out_scale != 1)) values.scale(problem.out_scale);
   });
   write_row<kQuantized>(problem.sink, team, result);

@@ -65,14 +65,15 @@ unsigned rows_ahead(const NormForward& problem, const Gpu& gpu) {
 Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
   const Sink& sink = problem.sink;
-  const Streams rows{&x, &x2, &residual, &problem.new_residual, &sink.plain};
+  const Streams rows{&x, &x2, &residual, &problem.shift, &problem.new_residual, &sink.plain};
   const Streams others{&problem.weight, &problem.bias, &sink.fp8};
   const Access access = access_for(problem.extent, x.dtype, rows, others);
   const bool normalises = sink.plain || sink.fp8;
   const bool usual_sink = normalises && is_usual(sink) && sink.rounding == x.dtype &&
                           (!sink.fp8 || (problem.weight_offset == 0 && access == Access::uniform));
-  const Form form =
-      usual_sink ? form_of(problem, static_cast<bool>(problem.bias), rows, others) : Form::any;
+  const Form form = usual_sink && !problem.shift
+                        ? form_of(problem, static_cast<bool>(problem.bias), rows, others)
+                        : Form::any;
   const bool wide_weight = is_wider(problem.weight, x.dtype) || is_wider(problem.bias, x.dtype);
 
   const bool lean = form == Form::rms && access == Access::uniform && size_of(x.dtype) == 2 &&

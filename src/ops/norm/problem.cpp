@@ -43,6 +43,7 @@ NormForward prepare(const NormInputs& inputs, const NormOutputs& outputs) {
                  "without a residual");
   require_dtype("residual_out", outputs.new_residual, inputs.residual.dtype, inputs.residual.dtype);
   operands.columns("bias", inputs.bias, Use::read, problem.bias);
+  operands.rows("shift", inputs.shift, Use::read, problem.shift);
   const bool adds_only =
       outputs.new_residual.present() && !outputs.y.plain.present() && !outputs.y.fp8.data.present();
   require_absent("statistics", adds_only && outputs.statistics.present(), "without out");

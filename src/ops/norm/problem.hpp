@@ -6,7 +6,7 @@
 namespace fusenorm {
 
 struct NormForward : NormProblem {
-  Stream bias, new_residual;
+  Stream bias, shift, new_residual;
   Sink sink;
   float eps = 0;
   bool round_before_weight = false;

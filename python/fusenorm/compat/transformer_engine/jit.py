@@ -11,7 +11,7 @@ from fusenorm._base import checks
 from fusenorm._dispatch.record import Route
 from fusenorm._dispatch.routes import planned
 from fusenorm._ops.activation import GELU_TANH, ActivationGradients
-from fusenorm._ops.norm import Norm, NormGradients
+from fusenorm._ops.norm_kernels import Norm, NormGradients
 from fusenorm._ops.norm_formulas import L2
 
 __all__ = [

@@ -11,7 +11,10 @@ from torch.nn import Module
 
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._ops.gated_norm import gated_rms_norm
-from fusenorm._patch import forward, norm, probe
+from fusenorm._patch import forward, probe
+from fusenorm._patch.facts import Facts
+from fusenorm._patch.report import Finding, Mismatch
+from fusenorm._patch.rules import norm
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,6 @@ class GatedNormMatch:
     # round_before_weight, by the dtypes of x, the gate and the weight
     rounding: dict[tuple[torch.dtype, ...], bool]
     ranks: tuple[int, ...]
-    settings: tuple[tuple[str, float], ...]
 
     def __str__(self) -> str:
         text = f"gated_rms_norm, eps={self.eps:g}{', gate_first' if self.gate_first else ''}"
@@ -31,22 +33,24 @@ class GatedNormMatch:
         return text + probe.dtype_note({key[0] for key in self.rounding if len(set(key)) == 1})
 
 
-class GatedNormPatch(forward.Patch[GatedNormMatch]):
-    def fused(self, arguments: dict[str, Any]) -> Any:
-        match, x, gate = self.match, arguments.get(self.names[0]), arguments.get(self.names[1])
-        if len(arguments) != 2 or not (isinstance(x, Tensor) and isinstance(gate, Tensor)):
+class GatedNormPatch(forward.Leaf):
+    def __init__(self, kind: type[Module], facts: Facts, match: GatedNormMatch) -> None:
+        super().__init__(kind, 2)
+        self.facts, self.match = facts, match
+
+    def fused(self, module: Any, /, *inputs: Any) -> Any:
+        match, (x, gate) = self.match, inputs
+        if not (isinstance(x, Tensor) and isinstance(gate, Tensor) and self.facts.check(module)):
             return None
-        weight = getattr(self.module, match.weight)
+        weight = getattr(module, match.weight)
         early = match.rounding.get((x.dtype, gate.dtype, weight.dtype))
         if (
             early is None
             or x.dim() not in match.ranks
             or (gate.shape, weight.shape) != (x.shape, x.shape[-1:])
+            or self.facts.is_watched(module)
         ):
             return None
-        for name, value in match.settings:
-            if getattr(self.module, name) != value:
-                return None
         return gated_rms_norm(
             x,
             gate,
@@ -60,16 +64,16 @@ class GatedNormPatch(forward.Patch[GatedNormMatch]):
 
 def is_candidate(module: Module) -> bool:
     if not norm.has_the_parts(module, 2) or [
-        t.dim() for t in probe.own_tensors(module).values()
+        len(probe.shape_of(t)) for t in probe.own_tensors(module).values()
     ] != [1]:
         return False
-    second = forward.parameters(module)[1]
+    second = forward.parameters(type(module))[1]
     return second.default is second.empty or "gate" in second.name
 
 
-def match(module: Module) -> GatedNormMatch:
+def examine(module: Module, facts: Facts) -> Finding:
     ((name, parameter),) = probe.own_tensors(module).items()
-    width = parameter.shape[0]
+    width = norm.whole(probe.shape_of(parameter))[0]
 
     def sample(
         dtypes: tuple[torch.dtype, ...],
@@ -91,26 +95,26 @@ def match(module: Module) -> GatedNormMatch:
         )
 
     wide = (torch.float32,) * 3
-    sizes = [size for size in probe.numbers(module, int).values() if width % size == 0]
+    sizes = [size for size in facts.numbers(int) if width % size == 0]
     groups = dict.fromkeys([None, *sizes, *(width // size for size in sizes)])
     samples = [sample(wide), sample(wide, training=True)]
-    forms = itertools.product(norm.eps_candidates(module), (False, True), groups)
+    forms = itertools.product(norm.eps_candidates(facts), (False, True), groups)
     form = next(
         (f for f in forms if all(probe.agree(ours(inputs, f), y) for y, inputs in samples)), None
     )
     if form is None:
-        raise probe.Mismatch("it is not an RMSNorm with a SiLU gate before or after it")
+        raise Mismatch("it is not an RMSNorm with a SiLU gate before or after it")
 
     rounding, ranks = {}, []
     for dtypes in itertools.product(FLOAT_DTYPES, repeat=3):
-        with contextlib.suppress(probe.Mismatch):
+        with contextlib.suppress(Mismatch):
             y, inputs = sample(dtypes)
             late, early = ours(inputs, form), ours(inputs, form, True)
             if probe.agree(late, y):
                 rounding[dtypes] = bool((early == y).sum() > (late == y).sum())
     for leading in ((12,), probe.TOKENS, (2, 3, 2)):
-        with contextlib.suppress(probe.Mismatch):
+        with contextlib.suppress(Mismatch):
             y, inputs = sample(wide, leading)
             ranks += [len(leading) + 1] if probe.agree(ours(inputs, form), y) else []
-    settings = [item for item in probe.numbers(module, float).items() if item[1] == form[0]]
-    return GatedNormMatch(name, form[0], form[1], form[2], rounding, tuple(ranks), tuple(settings))
+    match = GatedNormMatch(name, form[0], form[1], form[2], rounding, tuple(ranks))
+    return Finding(GatedNormPatch(type(module), facts, match), str(match))

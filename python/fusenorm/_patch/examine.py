@@ -1,0 +1,72 @@
+"""Decides what one module is, and installs its patch."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch.nn import Module, ModuleDict, ModuleList
+
+from fusenorm._patch import forward, probe, rewrite
+from fusenorm._patch.facts import Facts
+from fusenorm._patch.report import Finding, Mismatch
+from fusenorm._patch.rules import gated_norm, lora, norm
+
+_leaves: dict[Hashable, Finding] = {}
+
+
+def examine(module: Module) -> Finding:
+    """Its children must have been examined."""
+    try:
+        with probe.isolated():
+            finding = _finding(module)
+    except Mismatch as reason:
+        finding = Finding(left=str(reason))
+    if finding.patch is None:
+        forward.remove(module)
+    elif forward.can_install(module):
+        forward.install(module, finding.patch)
+    else:
+        return Finding(left="other code has replaced its forward: patch before that code runs")
+    return finding
+
+
+def _finding(module: Module) -> Finding:
+    kind = type(module)
+    if kind.__module__.startswith("fusenorm.") or isinstance(module, (ModuleList, ModuleDict)):
+        return Finding()
+    if lora.is_candidate(module):
+        return lora.examine(module)
+    for rule in (gated_norm, norm):
+        if rule.is_candidate(module):
+            return _leaf(rule, module)
+    if norm.is_named_like_one(module):
+        raise Mismatch("its parameters or arguments are not those of a norm that we have")
+    tensors = probe.own_tensors(module).values()
+    if "expert" in kind.__name__.lower() and any(len(probe.shape_of(t)) == 3 for t in tensors):
+        raise Mismatch("experts that keep their weights in one tensor are not fused")
+    projections = sum(map(probe.is_projection, module.children()))
+    if projections > 1 and hasattr(module, "processor"):
+        raise Mismatch("its processor does the work, and only a module's forward is rewritten")
+    return rewrite.examine(module) if _has_parts_to_join(module) else Finding()
+
+
+def _leaf(rule: Any, module: Module) -> Finding:
+    facts = Facts(module)
+    tensors = probe.own_tensors(module).items()
+    key = facts.key, tuple((name, probe.shape_of(tensor)) for name, tensor in tensors)
+    if key not in _leaves:
+        _leaves[key] = rule.examine(module, facts)
+    return _leaves[key]
+
+
+def _has_parts_to_join(module: Module) -> bool:
+    """The forward of a container, or of a model's head, would yield nothing."""
+    if type(module).forward.__module__ in ("torch.nn.modules.container", Module.__module__):
+        return False
+    children = list(module.children())
+    layers = [layer for child in children if isinstance(child, ModuleList) for layer in child]
+    return (
+        sum(map(probe.is_dense, children)) > 1
+        or any(isinstance(forward.installed(child), norm.NormPatch) for child in children)
+        or any(getattr(forward.installed(layer), "ends_in_a_sum", False) for layer in layers)
+        or (any(map(probe.is_dense, children)) and not all(map(probe.has_parameters, children)))
+    )

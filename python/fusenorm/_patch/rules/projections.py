@@ -1,0 +1,100 @@
+"""Calls of linear layers. Those that share an input become one step of the backward pass."""
+
+import ast
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from fusenorm._base import internals
+from fusenorm._base.checkpoints import as_in_forward
+from fusenorm._patch import products
+from fusenorm._patch.draft import Draft, store
+from fusenorm._patch.flow import position
+from fusenorm._patch.rules import lora
+
+
+def product_of(layer: Any) -> products.Product | None:
+    """What the layer computes, if that is a product and nobody would notice it not being called."""
+    if products.is_linear(layer):
+        return products.Product(layer.weight, layer.bias)
+    return lora.product_of(layer)
+
+
+def project(module: Any, name: str, x: Any) -> Any:
+    layer = module._modules.get(name)
+    if _may_bypass(x):
+        if not internals.records_gradients() and products.is_linear(layer):
+            return functional.linear(x, layer.weight, layer.bias)
+        product = product_of(layer)
+        if product is not None and (results := products.multiply(x, [product])):
+            return results[0]
+    return getattr(module, name)(products.settle(x))
+
+
+def project_together(module: Any, names: tuple[str, ...], x: Any) -> list[Tensor]:
+    """Their results, the last first; or none, with nothing run."""
+    if not (internals.records_gradients() and _may_bypass(x)):
+        return []
+    found: list[Any] = [product_of(module._modules.get(name)) for name in names]
+    return [] if any(p is None for p in found) else products.multiply(x, found)[::-1]
+
+
+def _may_bypass(x: Any) -> bool:
+    if type(x) is products.Recipe:
+        return True
+    if not isinstance(x, Tensor) or x.is_nested:
+        return False
+    if internals.is_dynamo_compiling():
+        return internals.compiles_plain_training([x])
+    return not as_in_forward(internals.needs_modules())
+
+
+def rewrite(draft: Draft) -> None:
+    groups: list[list[Any]] = []
+    for call in filter(draft.projection, draft.calls):
+        group = next((group for group in groups if _shares(draft, group[0], call)), None)
+        groups += [[call]] if group is None else []
+        (group or []).append(call)
+    for group in groups:
+        names = tuple(map(draft.projection, group))
+        results = draft.variable() if len(group) > 1 else None
+        for call, name in zip(group, names, strict=True):
+            new: ast.expr = draft.call(project, draft.me, ast.Constant(name), call.args[0])
+            if results is not None:
+                test: ast.expr = results
+                if call is group[0]:
+                    every = draft.call(project_together, draft.me, draft.bind(names), call.args[0])
+                    test = ast.NamedExpr(store(results.id), every)
+                new = ast.IfExp(
+                    test, ast.Call(ast.Attribute(results, "pop", ast.Load()), [], []), new
+                )
+            draft.replace(call, new)
+        if results is not None:
+            draft.minor.append(f"one input gradient for {', '.join(names[:-1])} and {names[-1]}")
+
+
+def _shares(draft: Draft, first: Any, call: Any) -> bool:
+    flow, x, other = draft.flow, first.args[0], call.args[0]
+    if not (isinstance(x, ast.Name) and isinstance(other, ast.Name) and x.id == other.id):
+        return False
+    if flow.definitions(x) != flow.definitions(other) or flow.block(x) is not flow.block(other):
+        return False
+    if flow.is_conditional(first) or flow.is_conditional(call) or flow.is_overwritten(x):
+        return False
+    # Whatever else gets x between the two might change it.
+    uses = [use for source in flow.sources(x) for use in flow.consumers(source)]
+    between = [use for use in uses if position(x) < position(use) < position(other)]
+    return all(flow.reads_metadata(u) or draft.projection(draft.receiver(u)) for u in between)
+
+
+def readers(draft: Draft) -> dict[int | str, tuple[str, ...]]:
+    """For each parameter, by place and by name, that only projections read: their names."""
+    found: dict[int | str, tuple[str, ...]] = {}
+    for place, parameter in enumerate(draft.parameters[1:]):
+        uses = draft.flow.consumers(parameter)
+        uses = (use for use in uses if not draft.flow.reads_metadata(use, dtype=False))
+        names = [draft.projection(draft.receiver(use)) for use in uses]
+        if names and all(names):
+            found[place] = found[parameter.arg] = tuple(names)
+    return found

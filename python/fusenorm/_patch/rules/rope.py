@@ -1,0 +1,321 @@
+"""A call of a function that applies RoPE, with the RMSNorm of each head that may come before it."""
+
+import ast
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusenorm._base import internals
+from fusenorm._base.checks import FLOAT_DTYPES
+from fusenorm._ops.rope import qk_norm_rope, rope
+from fusenorm._patch import probe
+from fusenorm._patch.draft import Draft, load
+from fusenorm._patch.facts import Facts
+from fusenorm._patch.report import Mismatch
+from fusenorm._patch.rules.norm import Affine
+from fusenorm._patch.rules.norm_calls import Carry, Norms, Site
+
+# A name only nominates a call. The probe decides.
+_NAMED = re.compile(r"rotar|rotat|(?<![a-z])rope")
+_RANKS = ((4, 3), (3, 2), (4, 2), (4, 4))  # of the heads, and of the tables
+_WIDTH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How a function's arguments map to the kernel's."""
+
+    heads_first: bool  # [batch, heads, tokens, width]
+    tables: str  # "whole"; or each angle once: "half", "first half" of a whole one, or "complex"
+    sin_first: bool
+    interleaved: bool
+    regroups: bool  # reads neighbours as pairs, and writes halves
+    clockwise: bool
+    partial: bool = False  # whether the heads may be wider than the tables
+    dtypes: Any = None  # of the result, by those of the heads and the tables
+
+    def cos_and_sin(self, tables: Any) -> tuple[Tensor, Tensor]:
+        if self.tables == "complex":
+            tables = torch.view_as_real(tables[0]).unbind(-1)
+        cos, sin = tables[::-1] if self.sin_first else tables
+        if self.tables != "whole" or cos.dim() == 4:
+            cos, sin = self._whole(cos), self._whole(sin)
+        return cos, -sin if self.clockwise else sin
+
+    def _whole(self, table: Tensor) -> Tensor:
+        table = table.squeeze(1 if self.heads_first else 2) if table.dim() == 4 else table
+        if self.tables == "whole":
+            return table
+        half = table[..., : table.shape[-1] // 2] if self.tables == "first half" else table
+        return torch.stack([half, half], -1 if self.interleaved else -2).flatten(-2)
+
+    def apply(self, heads: list[Tensor], cos: Tensor, sin: Tensor, norms: Any = None) -> Any:
+        """For heads that are [..., heads, width]."""
+        if self.regroups:
+            heads = [x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in heads]
+        q, k = heads if len(heads) == 2 else (heads[0], heads[0][..., :0, :].detach())
+        if norms is None:
+            results = rope(q, k, cos, sin, interleaved=self.interleaved)
+        else:
+            _, eps, offset, early = norms[0].formula
+            results = qk_norm_rope(
+                q,
+                k,
+                norms[0].weight,
+                norms[1].weight if len(heads) == 2 else None,
+                cos,
+                sin,
+                eps,
+                interleaved=self.interleaved,
+                weight_offset=offset,
+                round_before_weight=early,
+            )
+        return [x.transpose(1, 2) if self.heads_first else x for x in results[: len(heads)]]
+
+
+class Heads:
+    """A norm's input, on its way to RoPE. Any other use computes the norm."""
+
+    def __init__(self, affine: Affine, x: Tensor, transposed: bool = False) -> None:
+        self.affine, self.x, self.transposed = affine, x, transposed
+        self.result: Tensor | None = None
+
+    def transpose(self, *_: int) -> Any:
+        if self.result is not None:
+            return self.result.transpose(1, 2)
+        return Heads(self.affine, self.x, not self.transposed)
+
+
+def defer(site: Site, module: Any, x: Any) -> Any:
+    affine = site.affine(module, x)
+    if affine is None or affine.formula.centred or affine.patch.rank != 1 or x.dim() != 4:
+        return site.normalise(module, Carry(), x)
+    return Heads(affine, x)
+
+
+def settle(value: Any) -> Any:
+    if type(value) is not Heads:
+        return value
+    if value.result is None:
+        y = value.affine.normalise(value.x)
+        value.result = y.transpose(1, 2) if value.transposed else y
+    return value.result
+
+
+class Rotation:
+    def __init__(self, as_written: Any, facts: Facts, count: int, forms: Any, dense: bool) -> None:
+        self.as_written, self.facts, self.forms, self.dense = as_written, facts, forms, dense
+        self.count = count  # of the tensors of heads, which the tables follow
+
+    def rotate(self, module: Any, cache: Any, *values: Any) -> Any:
+        results = None
+        if self.facts.check(module):
+            stored = cache is not None and not module.training
+            results = self._fused(values[: self.count], values[self.count :], stored)
+        if results is None:
+            return self.as_written(*[settle(value) for value in values])
+        results = [x.contiguous() for x in results] if self.dense else results
+        return results[0] if self.count == 1 else tuple(results)
+
+    def _fused(self, heads: Any, tables: Any, stored: bool) -> Any:
+        first, last, table = heads[0], heads[-1], tables[0]
+        deferred = type(first) is Heads and type(last) is Heads
+        x = first.x if type(first) is Heads else first
+        if not (isinstance(x, Tensor) and isinstance(table, Tensor)):
+            return None
+        form = self.forms.get((x.dim(), table.dim()))
+        if form is None or not _are_alike(table, tables[-1]):
+            return None
+        narrow = internals.is_autocast(x) and x.dtype == torch.get_autocast_dtype(x.device.type)
+        if deferred and _joins(first, last, form) and (narrow or first.affine.dtype == x.dtype):
+            norms, dtype = (first.affine, last.affine), first.affine.dtype
+            heads = [
+                h.x.transpose(1, 2) if h.transposed != form.heads_first else h.x for h in heads
+            ]
+        else:
+            norms, heads = None, [settle(value) for value in heads]
+            if not isinstance(heads[-1], Tensor) or heads[-1].dim() != x.dim():
+                return None
+            heads = [h.transpose(1, 2) for h in heads] if form.heads_first else heads
+            dtype = heads[0].dtype
+            narrow = narrow and dtype == x.dtype
+
+        dtype = form.dtypes.get((dtype, table.dtype))
+        if dtype is None:
+            return None
+        cos, sin = form.cos_and_sin(tables)
+        if not _fit(heads[0], heads[-1], cos, form.partial):
+            return None
+        if dtype == heads[0].dtype:
+            return form.apply(heads, cos, sin, norms)
+        if not narrow:
+            return None if norms else form.apply([h.to(dtype) for h in heads], cos, sin)
+        # Attention would round them next. A cache that is read later keeps the model's dtype.
+        results = form.apply(heads, cos, sin, norms)
+        return [result.to(dtype) for result in results] if stored else results
+
+
+def _are_alike(cos: Tensor, sin: Any) -> bool:
+    if not isinstance(sin, Tensor) or cos.requires_grad or sin.requires_grad:
+        return False
+    return cos.dtype == sin.dtype and cos.shape == sin.shape
+
+
+def _joins(q: Heads, k: Heads, form: Form) -> bool:
+    pending = q.result is None and k.result is None and not form.regroups
+    return pending and q.affine.formula == k.affine.formula and q.affine.dtype == k.affine.dtype
+
+
+def _fit(q: Tensor, k: Tensor, cos: Tensor, partial: bool) -> bool:
+    (*tokens, _, width), (*others, _, other_width), (*angles, turned) = q.shape, k.shape, cos.shape
+    if q.dtype != k.dtype or tokens != others or width != other_width or turned % 2:
+        return False
+    if len(angles) > len(tokens) or not (turned == width or (partial and turned < width)):
+        return False
+    for size, wanted in zip(angles[::-1], tokens[::-1], strict=False):  # noqa: SIM110 (quicker)
+        if size != wanted and size != 1:
+            return False
+    return True
+
+
+def rewrite(draft: Draft, norms: Norms) -> None:
+    named = [call for call in draft.calls if _NAMED.search(_last_name(call.func).lower())]
+    sites = {call: site for call in named if (site := _site(draft, call)) is not None}
+    heads = {value: call for call, site in sites.items() for value in _values(call)[: site.count]}
+    deferred = [call for call in list(norms.sites) if _defer(draft, norms, call, heads)]
+    caches = [p.arg for p in draft.parameters if re.search("cache$|past", p.arg)]
+    cache = next((load(n) for n in caches if n != "use_cache"), ast.Constant(None))
+    for call, site in sites.items():
+        draft.replace(call, draft.call(site.rotate, draft.me, cache, *_values(call)))
+        reached = {use for norm in deferred for use in _past_transposes(draft, norm)}
+        joined = set(_values(call)[: site.count]) <= reached
+        draft.fused.append("qk_norm_rope" if joined else "RoPE of q and k")
+    if any(map(probe.is_dense, draft.module.children())):
+        # A module that makes the tables has such a name too.
+        for call in named:
+            if call not in sites and not (sites and draft.child(call)) and call.args:
+                draft.leave(call, "RoPE is not fused: this is no function with a form that we know")
+
+
+def _last_name(function: ast.expr) -> str:
+    return getattr(function, "id", None) or getattr(function, "attr", "")
+
+
+def _values(call: ast.Call) -> list[ast.expr]:
+    values = [*call.args, *(keyword.value for keyword in call.keywords)]
+    return [value for value in values if not _is_literal(value)]
+
+
+def _is_literal(node: ast.expr) -> bool:
+    return isinstance(node.operand if isinstance(node, ast.UnaryOp) else node, ast.Constant)
+
+
+def _past_transposes(draft: Draft, value: ast.AST) -> Iterator[Any]:
+    for use in draft.flow.consumers(value):
+        name, call = draft.flow.method(use)
+        dims = (
+            sorted(getattr(dim, "value", 0) for dim in call.args)
+            if name == "transpose" and call and all(isinstance(d, ast.Constant) for d in call.args)
+            else []
+        )
+        yield from _past_transposes(draft, call) if dims == [1, 2] else [use]
+
+
+def _defer(draft: Draft, norms: Norms, call: ast.Call, heads: dict[ast.expr, ast.Call]) -> bool:
+    uses, site = set(_past_transposes(draft, call)), norms.sites[call]
+    patch = draft.patch_of(site.name)
+    read = all(isinstance(getattr(use, "ctx", ast.Load()), ast.Load) for use in uses)
+    if not (uses & heads.keys() and read) or site.overwritten or patch.centred or patch.rank != 1:
+        return False
+    del norms.sites[call]
+    draft.replace(call, draft.call(defer, draft.bind(site), draft.me, call.args[0]))
+    for use in uses - heads.keys():
+        draft.wrap(use, lambda node: draft.call(settle, node))
+    return True
+
+
+def _site(draft: Draft, call: ast.Call) -> Rotation | None:
+    roots = [node.id for node in ast.walk(call.func) if isinstance(node, ast.Name)]
+    values = _values(call)
+    unpacks = any(isinstance(a, ast.Starred) for a in call.args)
+    unpacks = unpacks or any(keyword.arg is None for keyword in call.keywords)
+    if unpacks or not 2 <= len(values) <= 4 or any(map(draft.flow.is_local, roots)):
+        return None
+    names = {value: load(f"_fusenorm_argument_{i}") for i, value in enumerate(values)}
+    keywords = [ast.keyword(k.arg, names.get(k.value, k.value)) for k in call.keywords]
+    body = ast.Call(call.func, [names.get(a, a) for a in call.args], keywords)
+    function = draft.source.expression(
+        ast.copy_location(body, call), [n.id for n in names.values()]
+    )
+    draft.facts.append(facts := Facts(None, function))
+    results = draft.flow.target(call)
+    uses = [u for name in getattr(results, "elts", [call]) for u in draft.flow.consumers(name)]
+    dense = any(draft.flow.method(use)[0] == "view" for use in uses)
+    for count in (2, 1):
+        prober = _Prober(function, count, len(values) - count)
+        forms = {ranks: form for ranks in _RANKS if (form := prober.form(*ranks))}
+        if forms:
+            return Rotation(function, facts, count, forms, dense)
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Prober:
+    function: Any
+    heads: int
+    tables: int
+
+    def form(self, rank: int, table_rank: int) -> Form | None:
+        kinds = {1: ["complex"], 2: ["whole", "first half", "half"]}.get(self.tables, [])
+        both = (False, True)
+        for heads_first, kind in itertools.product(both[: rank - 2], kinds):
+            pairings = ((False, False), (True, False), (False, True))
+            forms = [
+                Form(heads_first, kind, sin_first, *pairing, clockwise)
+                for sin_first, pairing, clockwise in itertools.product(both, pairings, both)
+            ]
+            if found := self._agreeing(forms, rank, table_rank):
+                return self._completed(found[0], rank, table_rank)
+        return None
+
+    def _completed(self, form: Form, *ranks: int) -> Form:
+        dtypes = {}
+        for x, table in itertools.product(FLOAT_DTYPES, repeat=2):
+            if found := self._agreeing([form], *ranks, x, table):
+                dtypes[x, torch.complex64 if form.tables == "complex" else table] = found[1]
+        partial = self._agreeing([form], *ranks, width=_WIDTH + 8) is not None
+        return dataclasses.replace(form, partial=partial, dtypes=dtypes)
+
+    def _agreeing(
+        self,
+        forms: list[Form],
+        rank: int,
+        table_rank: int,
+        dtype: torch.dtype = torch.float32,
+        table_dtype: torch.dtype = torch.float32,
+        width: int = _WIDTH,
+    ) -> tuple[Form, torch.dtype] | None:
+        """The first of these forms, which take the same arguments, and the result's dtype."""
+        first, kind = forms[0].heads_first, forms[0].tables
+        heads = [probe.rows(n, (size, width), dtype) for n, size in (("q", 6), ("k", 2))]
+        heads = [x if rank == 4 else x[0] for x in heads[: self.heads]]
+        shape = (*probe.TOKENS, _WIDTH // 2 if kind in ("half", "complex") else _WIDTH)
+        tables = [probe.random(name, shape).sin().to(table_dtype) for name in ("cos", "sin")]
+        tables = [torch.complex(*(t.float() for t in tables))] if kind == "complex" else tables
+        tables = [{2: t[0], 3: t, 4: t.unsqueeze(1 if first else 2)}[table_rank] for t in tables]
+        given = [(x.transpose(1, 2) if first else x).clone() for x in heads]
+        with contextlib.suppress(Mismatch):
+            expected = probe.attempt(self.function, *given, *[table.clone() for table in tables])
+            expected = expected if self.heads == 2 else (expected,)
+            out = getattr(expected[0], "dtype", None) if type(expected) is tuple else None
+            for form in forms if out in FLOAT_DTYPES else ():
+                got = form.apply([x.to(out) for x in heads], *form.cos_and_sin(tables))
+                if probe.agree(tuple(got), expected, dtype, table_dtype):
+                    return form, out  # type: ignore[return-value]
+        return None

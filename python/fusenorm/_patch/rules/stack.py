@@ -1,0 +1,167 @@
+"""A loop over layers: each layer's last add joins the next layer's first norm, or the final one.
+
+The norm's gradient then bypasses the tensor between the layers. So this stops wherever a hook, a
+checkpoint or the loop's own code could get hold of that tensor.
+"""
+
+import ast
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import ModuleList
+
+from fusenorm._base.internals import is_dynamo_compiling
+from fusenorm._patch import forward
+from fusenorm._patch.draft import Draft, store
+from fusenorm._patch.rules.norm_calls import Carry, Norms, Site, thread
+
+
+class Stack(Carry):
+    def __init__(self, module: Any, name: str, last: Site | None) -> None:
+        super().__init__()
+        self._last = None if last is None else (last, module)
+        self._open: Any = None  # a layer that was just found to be
+        self._successors: dict[int, Any] = {}
+        layers = None if is_dynamo_compiling() else module._modules.get(name)
+        if isinstance(layers, ModuleList):
+            listed = list(layers._modules.values())
+            self._successors = dict(zip(map(id, listed), [*listed[1:], module], strict=True))
+        self._module = module
+
+    def call(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return layer(*args, **kwargs)
+        self.layer, self.next = layer, self._reader_after(layer)
+        outer, thread.carry = thread.carry, self
+        try:
+            return layer(*args, **kwargs)
+        finally:
+            thread.carry = outer
+
+    def seen(self, value: Any) -> Any:
+        """For any other use of a layer's result. The copy is free to be changed in place."""
+        pending = self.ahead is not None and self.ahead[1] is value
+        self.site = self.ahead = None
+        self._successors = {}
+        return value.clone() if pending else value
+
+    def _reader_after(self, layer: Any) -> Any:
+        following = self._successors.get(id(layer))
+        if following is None or (layer is not self._open and _open(layer) is None):
+            return None
+        if following is self._module:
+            return self._last
+        entry = getattr(_open(following), "entry", None)
+        self._open = None if entry is None else following
+        return None if entry is None else (entry, following)
+
+
+def _open(layer: Any) -> Any:
+    """Its patch, if nothing comes between the loop and the layer's own code."""
+    patch = forward.bypassable(layer)
+    if patch is None or layer._compiled_call_impl is not None:
+        return None
+    checkpoints = layer.training and getattr(layer, "gradient_checkpointing", False)
+    return None if checkpoints and torch.is_grad_enabled() else patch
+
+
+def rewrite(draft: Draft, norms: Norms) -> None:
+    found = set()
+    for loop in draft.live:
+        for variable, name in (
+            _walked(draft, loop.target, loop.iter) if type(loop) is ast.For else ()
+        ):
+            uses = draft.flow.uses(variable)
+            calls = [call for call in draft.calls if call.func in uses]
+            if calls and _ends_in_sums(draft.module._modules[name]):
+                found.add(name)
+                _rewrite_loop(draft, norms, loop, name, calls)
+    for name, child in draft.module.named_children():
+        if name not in found and _ends_in_sums(child):
+            draft.left.append(f"the add between its {name} is not fused: no `for` loop calls them")
+
+
+def _ends_in_sums(layers: Any) -> bool:
+    patches = map(forward.installed, layers) if isinstance(layers, ModuleList) else ()
+    return any(getattr(patch, "ends_in_a_sum", False) for patch in patches)
+
+
+def _walked(draft: Draft, target: Any, items: Any) -> Iterator[tuple[ast.Name, str]]:
+    """The loop's variables that go through a child in order, and that child's name."""
+    function, parts = getattr(getattr(items, "func", None), "id", ""), getattr(target, "elts", [])
+    if function in ("enumerate", "zip"):
+        for part, inner in zip(parts[function == "enumerate" :], items.args, strict=False):
+            yield from _walked(draft, part, inner)
+    elif isinstance(items, ast.Subscript):
+        if isinstance(items.slice, ast.Slice) and items.slice.step is None:
+            yield from _walked(draft, target, items.value)
+    elif isinstance(target, ast.Name) and (name := draft.attribute(items)):
+        yield target, name
+
+
+def _rewrite_loop(draft: Draft, norms: Norms, loop: ast.For, name: str, calls: list[Any]) -> None:
+    flow, last, others = draft.flow, None, []
+    for use in dict.fromkeys(use for call in calls for use in _uses(draft, call)):
+        receiver = draft.receiver(use)
+        if receiver in calls and use is [*receiver.args, *(k.value for k in receiver.keywords)][0]:
+            continue
+        after = use.lineno > (loop.end_lineno or 0)
+        if (
+            receiver in norms.sites
+            and after
+            and last is None
+            and not norms.sites[receiver].overwritten
+        ):
+            last = receiver
+        else:
+            others.append(use)
+    for use in others:
+        always = flow.block(use) is loop.body and not flow.is_conditional(use)
+        if always or not isinstance(getattr(use, "ctx", None), ast.Load) or use in flow.nested:
+            reason = f"the add between its {name} is not fused, since the loop uses their result"
+            return draft.leave(flow.statement(use), reason)
+    if last and any(
+        flow.block(use) is flow.block(loop) for use in others if use.lineno > loop.lineno
+    ):
+        last = None
+    layers: Any = draft.module._modules[name]
+    if not (last or any(getattr(forward.installed(layer), "entry", None) for layer in layers)):
+        return draft.leave(loop, f"the add between its {name} is not fused: no norm reads the sum")
+
+    site = norms.sites.get(last)
+    stack = draft.variable(draft.call(Stack, draft.me, ast.Constant(name), draft.bind(site)))
+    if last is not None:
+        norms.carries[last] = stack
+    for call in calls:
+        method = ast.Attribute(stack, "call", ast.Load())
+        draft.replace(call, ast.Call(method, [call.func, *call.args], call.keywords))
+    for use in others:
+        draft.wrap(use, functools.partial(_seen, stack, getattr(use, "id", None)))
+    draft.fused.append(f"residual add across {name}")
+    return None
+
+
+def _seen(stack: ast.Name, variable: str | None, value: ast.expr) -> ast.expr:
+    call = ast.Call(ast.Attribute(stack, "seen", ast.Load()), [value], [])
+    return call if variable is None else ast.NamedExpr(store(variable), call)
+
+
+def _uses(draft: Draft, value: ast.AST) -> Iterator[Any]:
+    """Of a layer's result, which may be the first of a tuple."""
+    flow = draft.flow
+    for use in flow.consumers(value):
+        parent, target = flow.parents[use], flow.target(use)
+        index = parent.slice if isinstance(parent, ast.Subscript) else None
+        if isinstance(target, ast.Tuple) and isinstance(target.elts[0], ast.Name):
+            yield from _uses(draft, target.elts[0])
+        elif isinstance(index, ast.Constant) and index.value == 0:
+            yield from _uses(draft, parent)
+        elif not (isinstance(index, ast.Constant) or _is_inspected(draft, use)):
+            yield use
+
+
+def _is_inspected(draft: Draft, use: ast.expr) -> bool:
+    function = getattr(draft.receiver(use), "func", None)
+    return draft.flow.reads_metadata(use) or getattr(function, "id", "") in ("len", "isinstance")

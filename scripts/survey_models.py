@@ -1,0 +1,192 @@
+"""Build every causal language model of transformers small, and compare it stock and patched.
+
+Usage: survey_models.py [MODEL_TYPE ...]. Named types also print their reports. It fails if a model
+is wrong, if a report claims a fusion that did not run, or if too few models are fused.
+"""
+
+import argparse
+import copy
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from tqdm import tqdm
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import fusenorm
+
+LEAST_WITH_ROPE, LEAST_WITH_ADD = 0.85, 0.80
+MOST_PARAMETERS = 30_000_000
+LAYERS = r"(num_hidden_|n_|num_|decoder_|encoder_|num_decoder_|num_encoder_)layers?|depth|num_blocks"
+# For each setting that a config has, the first pattern that matches gives its value.
+SIZES = {
+    r".*vocab_size.*": 160,
+    r"(pad|bos|eos|decoder_start)_token_id": 1,
+    r"hidden_size|d_model|n_embd|embed_dim|emb_dim|word_embed_proj_dim|embedding_size": 64,
+    r"lru_width|attention_hidden_size|mamba_d_ssm": 128,
+    r".*(intermediate_size.*|ffn_dim|ffn_hidden_size)|d_ff|d_inner|n_inner|dff": 96,
+    r".*(key_value_heads|kv_heads|kv_n_heads|query_groups)": 2,
+    r"mamba_(n|num)_heads": 8,
+    r".*(attention_heads|n_heads?|num_heads|num_key_heads|num_value_heads)": 4,
+    r"qk_(no|ro)pe_head_dim|rotary_dim": 8,
+    r".*(head_dim|d_head|kv_channels)": 16,
+    r".*lora_rank|.*d_state|.*state_size|.*chunk_size|hidden_size_per_layer_input": 16,
+    r"num_experts_per_tok.*|moe_topk|moe_k|top_k_experts|moe_top_k": 2,
+    r".*(routed|local|num)_experts": 4,
+    r".*n_groups?|topk_group|first_k_dense_replace": 1,
+    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+    r"is_decoder": True,
+}
+
+
+class Outcome(NamedTuple):
+    has_rope: bool
+    operations: set[str]
+    fault: str
+
+
+def shrunk(config: Any, layers: int, changes: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that make a config like this one small."""
+    settings: dict[str, Any] = {}
+    fields = config.to_dict()
+    depth = next((v for k, v in fields.items() if re.fullmatch(LAYERS, k)), None)
+    for name, value in fields.items():
+        size = next((s for pattern, s in SIZES.items() if re.fullmatch(pattern, name)), None)
+        if isinstance(getattr(config, name, None), transformers.PreTrainedConfig):
+            inner = getattr(config, name)
+            settings[name] = shrunk(inner, layers, changes) | {"model_type": inner.model_type}
+        elif name in changes:
+            settings |= {name: changes[name]} if changes[name] is not None else {}
+        elif re.fullmatch(LAYERS, name):
+            settings[name] = layers
+        elif size is not None and (isinstance(value, int) or "expert" in name):
+            settings[name] = size
+        elif isinstance(value, list) and len(value) == depth and changes.get("lists", True):
+            kinds = list(dict.fromkeys(value))  # each kind of layer once
+            settings[name] = (kinds * layers)[:layers]
+    return settings
+
+
+def candidates(kind: str) -> Iterator[Any]:
+    default = transformers.AutoConfig.for_model(kind)
+    latent = {"num_key_value_heads": 4, "head_dim": None, "qk_head_dim": None}
+    for layers, changes in (
+        (2, {}),
+        (2, latent),
+        (4, {"lists": False}),
+        (4, latent | {"lists": False}),
+        (2, {"num_heads": 8, "mamba_d_head": None}),
+        (2, {"head_dim": 128, "rotary_dim": 64}),
+    ):
+        yield type(default), shrunk(default, layers, changes)
+
+
+def build(kind: str, tokens: Tensor) -> tuple[Any, dict[str, Tensor]] | None:
+    """A stock model and its results, from the first settings with which it runs."""
+    try:
+        for config_class, settings in candidates(kind):
+            if built := attempt(config_class, settings, tokens):
+                return built
+    except Exception:  # it has no default config
+        return None
+    return None
+
+
+def attempt(config_class: Any, settings: dict[str, Any], tokens: Tensor) -> Any:
+    try:
+        config = config_class(**settings)
+        with torch.device("meta"):
+            empty = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        if empty.num_parameters() > MOST_PARAMETERS:
+            return None
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
+        for parameter in model.parameters():  # norms start as ones, and biases as zeros
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        expected = results(model, tokens)
+    except Exception:  # these sizes do not suit it
+        return None
+    return (model, expected) if all(t.isfinite().all() for t in expected.values()) else None
+
+
+def results(model: Any, tokens: Tensor) -> dict[str, Tensor]:
+    model.zero_grad()
+    torch.manual_seed(0)
+    logits = model(input_ids=tokens, use_cache=False).logits
+    torch.nn.functional.cross_entropy(logits.flatten(0, -2)[: tokens.numel()], tokens.flatten()).backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"logits": logits.detach(), **gradients}
+
+
+def applies_rope(model: Any, tokens: Tensor) -> bool:
+    """Whether the stock model runs a function that is named for it, or makes its tables."""
+    called = set()
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+    try:
+        results(model, tokens)
+    finally:
+        sys.setprofile(None)
+    return any(re.search(r"apply.*(rotary|rope)|rotate_(half|every)", name) for name in called)
+
+
+def compare(model: Any, expected: dict[str, Tensor], tokens: Tensor, verbose: bool) -> Outcome:
+    has_rope = applies_rope(model, tokens)
+    report = fusenorm.patch(model)
+    with fusenorm.trace() as calls:
+        got = results(model, tokens)
+    operations = {call.op for call in calls}
+    if verbose:
+        print(report)
+    if got.keys() != expected.keys():
+        return Outcome(has_rope, operations, "other parameters have gradients")
+    # A gradient that is zero but for rounding is measured against the others.
+    floor = 1e-3 * max(float(value.norm()) for key, value in expected.items() if key != "logits")
+    errors = {k: float((got[k] - v).norm()) / max(float(v.norm()), floor) for k, v in expected.items()}
+    worst = max(errors, key=lambda key: float("inf") if errors[key] != errors[key] else errors[key])
+    if not errors[worst] < 1e-3:
+        return Outcome(has_rope, operations, f"{worst} is {errors[worst]:.1e} off")
+    fused_rope = any("rope" in operation for operation in operations)
+    if has_rope and not fused_rope and not any("RoPE" in text for text in report.skipped.values()):
+        return Outcome(has_rope, operations, "the report is silent on its RoPE")
+    return Outcome(has_rope, operations, "")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE")
+    named = parser.parse_args().kinds
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    tokens = torch.randint(3, 100, (2, 12), generator=torch.Generator().manual_seed(0))
+    kinds, outcomes = named or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
+    for kind in tqdm(kinds, disable=None, leave=False):
+        if built := build(kind, tokens):
+            try:
+                outcomes[kind] = compare(*built, tokens, bool(named))
+            except Exception as error:
+                error.args = (f"{kind}: {error}",)
+                raise
+
+    with_rope = {kind for kind, outcome in outcomes.items() if outcome.has_rope}
+    ropes = {k for k in with_rope if any("rope" in name for name in outcomes[k].operations)}
+    adds = {k for k, outcome in outcomes.items() if any("add" in n for n in outcome.operations)}
+    faults = [f"{kind} ({outcome.fault})" for kind, outcome in outcomes.items() if outcome.fault]
+    print(f"transformers {transformers.__version__}")
+    for title, part, whole in (
+        ("Built small", set(outcomes), set(kinds)),
+        ("RoPE fused", ropes, with_rope),
+        ("A residual add fused", adds, set(outcomes)),
+    ):
+        print(f"{title}: {len(part)} of {len(whole)}. Not: {', '.join(sorted(whole - part)) or 'none'}.")
+    print(f"Wrong: {', '.join(faults) or 'none'}.")
+    enough = len(ropes) >= LEAST_WITH_ROPE * len(with_rope) and len(adds) >= LEAST_WITH_ADD * len(outcomes)
+    return int(bool(faults) or not (named or enough))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
