@@ -22,10 +22,13 @@ import fusenorm
 
 LEAST_WITH_ROPE, LEAST_WITH_ADD = 0.85, 0.80
 MOST_PARAMETERS = 30_000_000
-LAYERS = r"(num_hidden_|n_|num_|decoder_|encoder_|num_decoder_|num_encoder_)layers?|depth|num_blocks"
+LAYERS = (
+    r"(num_hidden_|n_|num_|decoder_|encoder_|num_decoder_|num_encoder_)layers?|depth|num_blocks"
+)
 # For each setting that a config has, the first pattern that matches gives its value.
 SIZES = {
     r".*vocab_size.*": 160,
+    r"indexer_kv_heads|index_num_heads|n_shared_experts": 1,
     r"(pad|bos|eos|decoder_start)_token_id": 1,
     r"hidden_size|d_model|n_embd|embed_dim|emb_dim|word_embed_proj_dim|embedding_size": 64,
     r"lru_width|attention_hidden_size|mamba_d_ssm": 128,
@@ -42,6 +45,14 @@ SIZES = {
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"is_decoder": True,
 }
+# What the report says, and what the trace must then show.
+CLAIMS = {
+    "RoPE of": r"\brope",
+    "qk_norm_rope": "qk_norm_rope",
+    "residual add": "add",
+    "silu_and_mul": "silu_and_mul",
+    r"gelu\w*_and_mul": r"gelu\w*_and_mul",
+}
 
 
 class Outcome(NamedTuple):
@@ -57,9 +68,11 @@ def shrunk(config: Any, layers: int, changes: dict[str, Any]) -> dict[str, Any]:
     depth = next((v for k, v in fields.items() if re.fullmatch(LAYERS, k)), None)
     for name, value in fields.items():
         size = next((s for pattern, s in SIZES.items() if re.fullmatch(pattern, name)), None)
-        if isinstance(getattr(config, name, None), transformers.PreTrainedConfig):
+        if isinstance(vars(config).get(name), transformers.PreTrainedConfig):
             inner = getattr(config, name)
             settings[name] = shrunk(inner, layers, changes) | {"model_type": inner.model_type}
+        elif name == "per_layer_config":
+            settings[name] = None
         elif name in changes:
             settings |= {name: changes[name]} if changes[name] is not None else {}
         elif re.fullmatch(LAYERS, name):
@@ -118,27 +131,39 @@ def results(model: Any, tokens: Tensor) -> dict[str, Tensor]:
     model.zero_grad()
     torch.manual_seed(0)
     logits = model(input_ids=tokens, use_cache=False).logits
-    torch.nn.functional.cross_entropy(logits.flatten(0, -2)[: tokens.numel()], tokens.flatten()).backward()
+    torch.nn.functional.cross_entropy(
+        logits.flatten(0, -2)[: tokens.numel()], tokens.flatten()
+    ).backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return {"logits": logits.detach(), **gradients}
 
 
-def applies_rope(model: Any, tokens: Tensor) -> bool:
-    """Whether the stock model runs a function that is named for it, or makes its tables."""
-    called = set()
-    sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+def survey_calls(model: Any, tokens: Tensor) -> tuple[bool, set[str]]:
+    """Whether the stock model runs a function that is named for RoPE, and which modules it runs."""
+    called, selves = set(), set()
+
+    def note(frame: Any, *_: object) -> None:
+        called.add(frame.f_code.co_name)
+        if frame.f_code.co_name == "forward":
+            selves.add(id(frame.f_locals.get("self")))
+
+    sys.setprofile(note)
     try:
         results(model, tokens)
     finally:
         sys.setprofile(None)
-    return any(re.search(r"apply.*(rotary|rope)|rotate_(half|every)", name) for name in called)
+    rope = any(re.search(r"apply.*(rotary|rope)|rotate_(half|every)", name) for name in called)
+    return rope, {name for name, module in model.named_modules() if id(module) in selves}
 
 
 def compare(model: Any, expected: dict[str, Tensor], tokens: Tensor, verbose: bool) -> Outcome:
-    has_rope = applies_rope(model, tokens)
+    has_rope, used = survey_calls(model, tokens)
     report = fusenorm.patch(model)
-    with fusenorm.trace() as calls:
+    with fusenorm.trace() as calls, warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("default", "Part of a .* runs unfused")
         got = results(model, tokens)
+    for warning in caught:
+        tqdm.write(str(warning.message))
     operations = {call.op for call in calls}
     if verbose:
         print(report)
@@ -146,13 +171,19 @@ def compare(model: Any, expected: dict[str, Tensor], tokens: Tensor, verbose: bo
         return Outcome(has_rope, operations, "other parameters have gradients")
     # A gradient that is zero but for rounding is measured against the others.
     floor = 1e-3 * max(float(value.norm()) for key, value in expected.items() if key != "logits")
-    errors = {k: float((got[k] - v).norm()) / max(float(v.norm()), floor) for k, v in expected.items()}
+    errors = {
+        k: float((got[k] - v).norm()) / max(float(v.norm()), floor) for k, v in expected.items()
+    }
     worst = max(errors, key=lambda key: float("inf") if errors[key] != errors[key] else errors[key])
     if not errors[worst] < 1e-3:
         return Outcome(has_rope, operations, f"{worst} is {errors[worst]:.1e} off")
     fused_rope = any("rope" in operation for operation in operations)
     if has_rope and not fused_rope and not any("RoPE" in text for text in report.skipped.values()):
         return Outcome(has_rope, operations, "the report is silent on its RoPE")
+    claims = " ".join(text for name, text in report.patched.items() if name in used)
+    for claim, operation in CLAIMS.items():
+        if re.search(claim, claims) and not re.search(operation, " ".join(operations)):
+            return Outcome(has_rope, operations, f"the report claims {claim}")
     return Outcome(has_rope, operations, "")
 
 
@@ -168,9 +199,8 @@ def main() -> int:
         if built := build(kind, tokens):
             try:
                 outcomes[kind] = compare(*built, tokens, bool(named))
-            except Exception as error:
-                error.args = (f"{kind}: {error}",)
-                raise
+            except Exception as error:  # one model's fault is a result, and no reason to stop
+                outcomes[kind] = Outcome(False, set(), repr(error))
 
     with_rope = {kind for kind, outcome in outcomes.items() if outcome.has_rope}
     ropes = {k for k in with_rope if any("rope" in name for name in outcomes[k].operations)}
@@ -182,9 +212,13 @@ def main() -> int:
         ("RoPE fused", ropes, with_rope),
         ("A residual add fused", adds, set(outcomes)),
     ):
-        print(f"{title}: {len(part)} of {len(whole)}. Not: {', '.join(sorted(whole - part)) or 'none'}.")
+        print(
+            f"{title}: {len(part)} of {len(whole)}. Not: {', '.join(sorted(whole - part)) or 'none'}."
+        )
     print(f"Wrong: {', '.join(faults) or 'none'}.")
-    enough = len(ropes) >= LEAST_WITH_ROPE * len(with_rope) and len(adds) >= LEAST_WITH_ADD * len(outcomes)
+    enough = len(ropes) >= LEAST_WITH_ROPE * len(with_rope) and len(adds) >= LEAST_WITH_ADD * len(
+        outcomes
+    )
     return int(bool(faults) or not (named or enough))
 
 

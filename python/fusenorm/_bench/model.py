@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import importlib.util
+import time
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -14,6 +16,7 @@ from fusenorm._bench import steps
 from fusenorm._bench.steps import Results, Training
 
 Forward = Callable[[Tensor], Tensor]
+_Ways = dict[str, Callable[[Any], Forward]]
 
 
 def _stock(model: Any) -> Forward:
@@ -61,29 +64,75 @@ def _patched(model: Any, then: Callable[[Any], Forward] = _stock) -> Forward:
     return then(model)
 
 
-def _build(device: torch.device, dtype: torch.dtype) -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise ValueError("--model needs transformers: pip install transformers") from None
-    gpu = device.type == "cuda"
+def _build(device: torch.device, layers: int, width: int) -> Any:
+    import transformers
+
     sizes: dict[str, Any] = {
-        "hidden_size": 2048 if gpu else 256,
-        "intermediate_size": 6144 if gpu else 768,
-        "num_hidden_layers": 28 if gpu else 2,
-        "num_attention_heads": 16 if gpu else 2,
-        "num_key_value_heads": 8 if gpu else 1,
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": width // 128,
+        "num_key_value_heads": width // 256,
     }
     with device:
         model: Any = transformers.Qwen3Model(
             transformers.Qwen3Config(vocab_size=1, head_dim=128, **sizes)
         )
     model.embed_tokens = None
-    return model.to(dtype)
+    return model
+
+
+def _with_lora(model: Any) -> Any:
+    import peft
+
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config).get_base_model()
+
+
+def _sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def _time_work(stock: Any, ways: _Ways, x: Tensor, autocast: torch.dtype | None) -> Results:
+    context: Any = torch.autocast(x.device.type, autocast) if autocast else lambda forward: forward
+    models = {name: _sharing_weights(stock) for name in ways}
+    dy, token = torch.randn_like(x), x[:1, :1].clone()
+    training = {
+        name: Training(model, context(ways[name](model)), x.requires_grad_(), dy)
+        for name, model in models.items()
+    }
+    steps.check(training, 0.1)
+    step_times = steps.milliseconds(training, x.device, 2)
+    eager = {
+        name: functools.partial(step.forward, token)
+        for name, step in training.items()
+        if "compile" not in name and autocast is None
+    }
+    with torch.no_grad():
+        token_times = steps.milliseconds(eager, x.device, 5) if eager else {}
+    return {
+        name: {
+            "step, ms": step_times[name],
+            "kept, GiB": step.kept_gib(),
+            "peak, GiB": step.peak_gib(),
+            "one token, ms": token_times.get(name),
+        }
+        for name, step in training.items()
+    }
+
+
+def _seconds_to_patch() -> float:
+    """The first call of a process, when no verdict is known yet."""
+    model = _build(torch.device("meta"), 80, 8192)
+    start = time.perf_counter()
+    fusenorm.patch(model)
+    return time.perf_counter() - start
 
 
 def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str, Results]:
-    ways: dict[str, Callable[[Any], Forward]] = {"stock": _stock}
+    if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
+        raise ValueError("--model needs transformers and PEFT: pip install transformers peft")
+    ways: _Ways = {"stock": _stock}
     ways |= {
         name: way
         for name, way in (("aten", _aten), ("liger", _liger), ("compile", _compiled))
@@ -93,33 +142,23 @@ def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str
     if "compile" in peers:
         ways["fusenorm.patch + compile"] = functools.partial(_patched, then=_compiled)
 
-    stock = _build(device, dtype)
-    batch, tokens = (4, 2048) if device.type == "cuda" else (1, 128)
-    x, dy = (
-        torch.randn(batch, tokens, stock.config.hidden_size, device=device, dtype=dtype)
-        for _ in range(2)
+    seconds = _seconds_to_patch()
+    layers, width, batch, tokens = (
+        (28, 2048, 4, 2048) if device.type == "cuda" else (2, 256, 1, 128)
     )
-    token = x[:1, :1].clone()
-    models = {name: copy.deepcopy(stock) for name in ways}
-    training = {
-        name: Training(model, ways[name](model), x.requires_grad_(), dy)
-        for name, model in models.items()
-    }
-    steps.check(training, 0.1)
-    step_times = steps.milliseconds(training, device, 2)
-    eager = {
-        name: functools.partial(step.forward, token)
-        for name, step in training.items()
-        if "compile" not in name
-    }
-    with torch.no_grad():
-        token_times = steps.milliseconds(eager, device, 5)
-    title = f"{len(stock.layers)} Qwen3 layers {x.shape[-1]} wide, on {batch} x {tokens} tokens"
-    return title, {
-        name: {
-            "step, ms": step_times[name],
-            "peak, GiB": step.peak_gib(),
-            "one token, ms": token_times.get(name),
-        }
-        for name, step in training.items()
-    }
+    narrow = torch.bfloat16 if dtype == torch.float32 else dtype
+    results = {}
+    for work, weights, autocast in (
+        ("plain", dtype, None),
+        ("autocast", torch.float32, narrow),
+        ("LoRA", dtype, narrow),
+    ):
+        torch.compiler.reset()
+        stock = _build(device, layers, width).to(weights)
+        x = torch.randn(batch, tokens, width, device=device, dtype=weights)
+        timed = _time_work(_with_lora(stock) if work == "LoRA" else stock, ways, x, autocast)
+        results |= {f"{work}: {name}": row for name, row in timed.items()}
+    return (
+        f"{layers} Qwen3 layers {width} wide, on {batch} x {tokens} tokens. "
+        f"Patching 80 layers 8192 wide takes {seconds:.1f} s"
+    ), results

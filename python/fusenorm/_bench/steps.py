@@ -25,7 +25,8 @@ class Training:
 
     def __call__(self) -> tuple[Tensor, Tensor]:
         y = self.forward(self.x)
-        dx, *_ = torch.autograd.grad(y, [self.x, *self.module.parameters()], self.dy)
+        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        dx, *_ = torch.autograd.grad(y, [self.x, *trained], self.dy)
         return y.detach(), dx
 
     def kept_gib(self) -> float | None:

@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._patch import forward, probe
-from fusenorm._patch.facts import Facts
 from fusenorm._patch.flow import Flow, in_order
 from fusenorm._patch.report import Mismatch
 from fusenorm._patch.source import Source
@@ -26,7 +25,8 @@ _PLAIN_TEST += (ast.Tuple, ast.List, ast.cmpop, ast.boolop, ast.unaryop, ast.Loa
 
 
 class Draft:
-    def __init__(self, module: Module, source: Source) -> None:
+    def __init__(self, module: Module, source: Source, is_forward: bool) -> None:
+        self.is_forward = is_forward  # or a method that it calls
         self.module, self.source, self.flow = module, source, _flow(source.tree)
         self.parameters = [*source.tree.args.posonlyargs, *source.tree.args.args]
         self.me = load(self.parameters[0].arg if self.parameters else "")
@@ -40,7 +40,7 @@ class Draft:
         self.minor: list[str] = []
         self.left: list[str] = []
         self.needed = False  # whether to install it even so
-        self.facts: list[Facts] = []  # of each probe, whatever its verdict
+        self.facts: list[Any] = []  # what each probe's verdict rests on, whatever that is
         self.prologue: list[ast.stmt] = []
         self.replaced: dict[ast.AST, ast.AST] = {}
         self._wrappers: dict[ast.AST, list[Callable[[Any], ast.expr]]] = defaultdict(list)

@@ -3,13 +3,15 @@
 from collections.abc import Hashable
 from typing import Any
 
-from torch.nn import Module, ModuleDict, ModuleList
+import torch
+from torch.nn import Module, ModuleList
 
 from fusenorm._patch import forward, probe, rewrite
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.report import Finding, Mismatch
 from fusenorm._patch.rules import gated_norm, lora, norm
 
+_CONTAINERS = (Module.__module__, ModuleList.__module__)
 _leaves: dict[Hashable, Finding] = {}
 
 
@@ -31,7 +33,7 @@ def examine(module: Module) -> Finding:
 
 def _finding(module: Module) -> Finding:
     kind = type(module)
-    if kind.__module__.startswith("fusenorm.") or isinstance(module, (ModuleList, ModuleDict)):
+    if kind.__module__.startswith("fusenorm.") or isinstance(module, torch.jit.ScriptModule):
         return Finding()
     if lora.is_candidate(module):
         return lora.examine(module)
@@ -46,7 +48,7 @@ def _finding(module: Module) -> Finding:
     projections = sum(map(probe.is_projection, module.children()))
     if projections > 1 and hasattr(module, "processor"):
         raise Mismatch("its processor does the work, and only a module's forward is rewritten")
-    return rewrite.examine(module) if _has_parts_to_join(module) else Finding()
+    return _rewritten(module)
 
 
 def _leaf(rule: Any, module: Module) -> Finding:
@@ -58,15 +60,15 @@ def _leaf(rule: Any, module: Module) -> Finding:
     return _leaves[key]
 
 
-def _has_parts_to_join(module: Module) -> bool:
-    """The forward of a container, or of a model's head, would yield nothing."""
-    if type(module).forward.__module__ in ("torch.nn.modules.container", Module.__module__):
-        return False
+def _rewritten(module: Module) -> Finding:
     children = list(module.children())
-    layers = [layer for child in children if isinstance(child, ModuleList) for layer in child]
-    return (
-        sum(map(probe.is_dense, children)) > 1
-        or any(isinstance(forward.installed(child), norm.NormPatch) for child in children)
-        or any(getattr(forward.installed(layer), "ends_in_a_sum", False) for layer in layers)
-        or (any(map(probe.is_dense, children)) and not all(map(probe.has_parameters, children)))
-    )
+    if not children or type(module).forward.__module__ in _CONTAINERS:
+        return Finding()
+    try:
+        return rewrite.examine(module, type(module).forward)
+    except Mismatch:
+        # Unread, a forward is worth a line in the report only if its children suggest a fusion.
+        norms = any(isinstance(forward.installed(child), norm.NormPatch) for child in children)
+        if norms or sum(map(probe.is_dense, children)) > 1:
+            raise
+    return Finding()

@@ -76,7 +76,7 @@ class Facts:
         """`hold`, with a warning if they do not."""
         if self.hold(module):
             return True
-        forward.warn_of_change(type(module).__name__)
+        forward.warn_of_fallback(type(module).__name__, forward.CHANGED)
         return False
 
     def is_watched(self, module: Any) -> bool:

@@ -24,9 +24,9 @@ _COPYING = ("__reduce_ex__", "_replicate_for_data_parallel")
 
 
 class Patch(abc.ABC):
-    def __init__(self, kind: type[Module]) -> None:
-        self.original = kind.forward
-        self.forward = _entrance(kind.forward, type(self))
+    def __init__(self, original: Any) -> None:
+        self.original = original
+        self.forward = _entrance(original)
 
     @abc.abstractmethod
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
@@ -43,7 +43,7 @@ class Leaf(Patch):
     """Takes the place of a whole `forward` of so many tensors."""
 
     def __init__(self, kind: type[Module], inputs: int) -> None:
-        super().__init__(kind)
+        super().__init__(kind.forward)
         self._names = tuple(parameter.name for parameter in parameters(kind))[:inputs]
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,7 +66,7 @@ def _enter(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _entrance(original: Any, _: type) -> FunctionType:
+def _entrance(original: Any) -> FunctionType:
     # torch.compile keeps only a few variants of one code object, so each class gets its own.
     function: Any = FunctionType(_enter.__code__.replace(co_name="forward"), globals())
     # No `__wrapped__`: Accelerate follows that to the end when it takes its own wrapper off.
@@ -111,7 +111,7 @@ def _slot(module: Module) -> tuple[dict[str, Any], str] | None:
     """Where the `forward` is kept that is the class's, ours or a hub kernel."""
     fields = vars(module)
     for holder, name in _places(module):
-        function = getattr(holder.get(name), "__func__", None)
+        function = function_of(holder.get(name))
         if function is type(module).forward or _is_ours(holder.get(name)):
             return holder, name
         if function is not None and "_kernel_repo" in fields:
@@ -128,8 +128,13 @@ def _places(module: Module) -> Iterator[tuple[dict[str, Any], str]]:
             yield from ((vars(reference), name) for name in ("original_forward", "forward"))
 
 
+def function_of(method: object) -> Any:
+    """Traced by PyTorch 2.11, `getattr` with a default finds no `__func__`."""
+    return method.__func__ if isinstance(method, MethodType) else None
+
+
 def _is_ours(method: object) -> bool:
-    return getattr(getattr(method, "__func__", None), "__globals__", None) is globals()
+    return getattr(function_of(method), "__globals__", None) is globals()
 
 
 def is_stock(module: Any) -> bool:
@@ -139,13 +144,13 @@ def is_stock(module: Any) -> bool:
         return True
     moves = type(fields.get("_hf_hook")).__name__ == "AlignDevicesHook"
     inner = fields.get("_old_forward" if moves else "forward")
-    return getattr(inner, "__func__", None) is type(module).forward
+    return function_of(inner) is type(module).forward
 
 
 def bypassable(module: Any) -> Any:
     """The module's patch, if nothing else runs when the module is called."""
     patch = getattr(module, _MARK, None)
-    if patch is None or getattr(module.forward, "__func__", None) is not patch.forward:
+    if patch is None or function_of(module.forward) is not patch.forward:
         return None
     return None if has_hooks(module) else patch
 
@@ -166,13 +171,13 @@ def _is_idle(hook: Any) -> bool:
     return hook.__closure__[names.index("key")].cell_contents not in (collector.get() or ())
 
 
+CHANGED = "its code or settings changed after fusenorm.patch. Call fusenorm.patch again"
+
+
 @internals.fixed_when_traced
-def warn_of_change(kind: str) -> None:
-    message = (
-        f"The code or settings of a {kind} changed after fusenorm.patch, so that part runs "
-        "unfused. Call fusenorm.patch again."
-    )
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def warn_of_fallback(kind: str, cause: str) -> None:
+    """For what the report calls fused. Python shows each text once."""
+    warnings.warn(f"Part of a {kind} runs unfused: {cause}.", RuntimeWarning, stacklevel=1)
 
 
 def parameters(kind: type[Module]) -> list[inspect.Parameter]:

@@ -19,7 +19,8 @@ def modules_of(holder: object) -> list[tuple[str, Module]]:
         return list(holder.named_modules())
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(holder).__mro__}
     if not kinds & _HOLDERS:
-        raise checks.wrong_type("model", "a torch.nn.Module, a trainer or a pipeline", holder)
+        error = checks.wrong_type("model", "a torch.nn.Module", holder)
+        raise TypeError(f"{error}. A trainer or a pipeline that holds one will do too.")
     models = {}
     # `model` first: a trainer also holds it wrapped.
     for name, value in sorted(vars(holder).items(), key=lambda item: item[0] != "model"):

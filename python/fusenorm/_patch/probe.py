@@ -69,6 +69,12 @@ def rows(name: str, shape: tuple[int, ...], dtype: torch.dtype, largest: float =
     return values.to(dtype)
 
 
+def with_leading(x: Tensor, rank: int) -> Tensor:
+    """`rows`, with that many leading dimensions."""
+    leading = ((), (12,), TOKENS, (2, 3, 2), (1, 2, 3, 2), (1, 2, 1, 3, 2))[rank]
+    return x.view(*leading, *x.shape[2:]) if leading else x[0, 0]
+
+
 def twin(
     module: Module,
     dtype: torch.dtype,

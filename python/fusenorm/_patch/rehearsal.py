@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusenorm._patch import probe, source
+from fusenorm._patch import probe
 from fusenorm._patch.draft import Draft
 from fusenorm._patch.report import Mismatch
 from fusenorm._patch.rules.norm import NormPatch
@@ -24,11 +24,10 @@ _HEAD_SIZES = ("rotary_ndims", "rotary_dim", "qk_rope_head_dim", "head_dim", "he
 
 def difference(draft: Draft, new: FunctionType) -> str | None:
     """The child whose arguments differ first, or "the result"."""
-    old = draft.source.function
     with contextlib.suppress(Mismatch):
-        expected = _observed(draft, old)
+        expected = _observed(draft, draft.source.function)
         try:
-            return probe.first_difference(_observed(draft, source.dressed(new, old)), expected)
+            return probe.first_difference(_observed(draft, new), expected)
         except Mismatch:
             return "that it fails"
     return None

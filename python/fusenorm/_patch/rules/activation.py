@@ -19,7 +19,7 @@ from torch.nn import Module
 
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._ops import activation as kernels
-from fusenorm._patch import probe, products
+from fusenorm._patch import forward, probe, products
 from fusenorm._patch.draft import Draft, load, store
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.flow import in_order
@@ -27,11 +27,13 @@ from fusenorm._patch.report import Mismatch
 
 _NAMED = re.compile(r"silu|swish|gelu|relu|glu|sigmoid")  # only nominates: the probe decides
 _METHODS = {"clamp", "clamp_max", "clamp_min", "clip", "sigmoid", "square", "chunk", "split"}
+_CASTS = {"float", "to", "type_as"}
 _GATED = {
     kernels.SILU: kernels.silu_and_mul,
     kernels.GELU: kernels.gelu_and_mul,
     kernels.GELU_TANH: kernels.gelu_tanh_and_mul,
 }
+_UNCOVERED = "its activation has operands of shapes or dtypes that we do not take"
 _NAMES = ("silu", "gelu", "gelu_tanh", "relu", "relu_squared")
 
 
@@ -63,7 +65,8 @@ class Activation:
     as_written: Any
     facts: Facts
     form: Form
-    inputs: frozenset[tuple[torch.dtype, int]]  # the dtypes and ranks that were probed
+    dtypes: tuple[torch.dtype, ...]
+    ranks: tuple[int, ...]
     width: int | None  # if it matters
     feeds_a_product: bool = False
 
@@ -78,15 +81,16 @@ class Activation:
         return products.note_recipe(form.apply(*operands), form.apply, operands)
 
     def _covers(self, module: Any, x: Any, up: Any) -> bool:
-        if not (isinstance(x, Tensor) and (x.dtype, x.dim()) in self.inputs) or x.is_nested:
+        if not (isinstance(x, Tensor) and isinstance(up, Tensor)) or x.is_nested:
             return False
-        if up is not x and not (
-            isinstance(up, Tensor) and up.dtype == x.dtype and up.shape == x.shape
-        ):
+        if x.dtype not in self.dtypes or not self.facts.check(module):
             return False
-        if self.width is not None and x.shape[-1] != self.width:
+        shape = x.shape
+        alike = up.dtype == x.dtype and up.shape == shape and len(shape) in self.ranks
+        if not alike or (self.width is not None and shape[-1] != self.width):
+            forward.warn_of_fallback(type(module).__name__, _UNCOVERED)
             return False
-        return self.facts.check(module) and not self.facts.is_watched(module)
+        return not self.facts.is_watched(module)
 
 
 class _Region:
@@ -94,7 +98,7 @@ class _Region:
 
     def __init__(self, draft: Draft, root: ast.expr, deep: bool) -> None:
         """Unless `deep`, only products and activations belong to it."""
-        self._draft, self._flow, self._root, self._deep = draft, draft.flow, root, deep
+        self._draft, self._flow, self.root, self._deep = draft, draft.flow, root, deep
         self.parts: dict[Any, ast.expr] = {}  # by what makes two the same
         self.absorbed: dict[Any, list[ast.Name]] = {}  # each definition, with its uses in here
         self.members: set[ast.AST] = set()
@@ -128,19 +132,22 @@ class _Region:
         new = copy.copy(node)
         if isinstance(node, ast.BinOp):
             new.left, new.right = self._expanded(node.left), self._expanded(node.right)
-        elif isinstance(node, ast.Subscript):
+        elif isinstance(node, (ast.Subscript, ast.Attribute)):
             new.value = self._expanded(node.value)
         elif _is_activation(self._draft, node) or _is_setting(self._draft, node.func):
             new.args = [self._expanded(argument) for argument in node.args]
         else:
             new.func = copy.copy(node.func)
             new.func.value = self._expanded(node.func.value)
+            new.args = [self._expanded(argument) for argument in node.args]
         return new
 
     def _belongs(self, node: Any) -> bool:
         draft = self._draft
         if isinstance(node, ast.BinOp):
-            return isinstance(node.op, ast.Mult)
+            return isinstance(node.op, ast.Mult) and (self._deep or node is self.root)
+        if _is_cast(self.root) and (_is_cast(node) or getattr(node, "attr", "") == "dtype"):
+            return True
         if isinstance(node, ast.Subscript):
             return self._deep and _is_setting(draft, node.slice)
         if not isinstance(node, ast.Call) or not all(_is_setting(draft, k) for k in node.keywords):
@@ -156,7 +163,7 @@ class _Region:
         if more or not isinstance(definition, ast.Name):
             return None
         statement: Any = flow.statement(definition)
-        if type(statement) is not ast.Assign or flow.block(statement) is not flow.block(self._root):
+        if type(statement) is not ast.Assign or flow.block(statement) is not flow.block(self.root):
             return None
         target = statement.targets[0]
         if len(statement.targets) > 1 or not self._belongs(statement.value):
@@ -168,6 +175,10 @@ class _Region:
         if target is definition:
             return value
         return ast.Subscript(value, ast.Constant(target.elts.index(definition)), ast.Load())
+
+
+def _is_cast(node: Any) -> bool:
+    return getattr(getattr(node, "func", None), "attr", "") in _CASTS and not node.keywords
 
 
 def _is_setting(draft: Draft, node: ast.AST) -> bool:
@@ -198,19 +209,24 @@ def _is_activation(draft: Draft, call: Any) -> bool:
     )
 
 
-def _origins(draft: Draft, node: ast.AST) -> Iterator[str | None]:
+def _origins(draft: Draft, node: ast.AST, seen: set[ast.AST]) -> Iterator[str | None]:
     """The dense layers whose results, or slices of them, this may be. None for anything else."""
     flow = draft.flow
-    for source in flow.sources(node):
+    for source in flow.sources(node, seen):
         unpacked = flow.value(flow.parents[source]) if isinstance(source, ast.Name) else None
         if isinstance(unpacked, ast.IfExp) and (truth := draft.truth(unpacked.test)) is not None:
             unpacked = unpacked.body if truth else unpacked.orelse
         if isinstance(unpacked, ast.Tuple):
-            yield from _origins(draft, unpacked.elts[flow.parents[source].elts.index(source)])
+            yield from _origins(draft, unpacked.elts[flow.parents[source].elts.index(source)], seen)
         elif isinstance(source, ast.Subscript):
-            yield from _origins(draft, source.value)
-        elif getattr(getattr(call := unpacked or source, "func", None), "attr", "") in _METHODS:
-            yield from _origins(draft, call.func.value)
+            yield from _origins(draft, source.value, seen)
+        elif isinstance(source, ast.BinOp):
+            yield from _origins(draft, source.left, seen)
+        elif (
+            getattr(getattr(call := unpacked or source, "func", None), "attr", "")
+            in _METHODS | _CASTS
+        ):
+            yield from _origins(draft, call.func.value, seen)
         else:
             yield draft.applied(source, probe.is_dense)
 
@@ -223,8 +239,10 @@ def rewrite(draft: Draft) -> None:
         if root in taken or not (multiplies or _is_activation(draft, root)):
             continue
         regions = [_Region(draft, root, deep) for deep in (True, False)]
+        if _is_cast(cast := draft.flow.method(root)[1]):  # of a product in float32
+            regions.insert(0, _Region(draft, cast, deep=True))
         regions = [region for region in regions if _is_candidate(draft, region)]
-        fused = any(_rewrite_region(draft, root, region) for region in regions)
+        fused = any(_rewrite_region(draft, region) for region in regions)
         if regions and not fused and (multiplies or len(regions[0].parts) > 1 or _fed(draft, root)):
             draft.leave(root, "the activation is none of SiLU, GELU and ReLU, gated or not")
         taken.update(*(region.members for region in regions))
@@ -233,13 +251,13 @@ def rewrite(draft: Draft) -> None:
 def _is_candidate(draft: Draft, region: _Region) -> bool:
     if region.members & draft.replaced.keys() or not region.is_closed():
         return False
-    origins = [name for part in region.parts.values() for name in _origins(draft, part)]
+    origins = [name for part in region.parts.values() for name in _origins(draft, part, set())]
     activates = any(_is_activation(draft, node) for node in region.members)
-    return activates and len(region.parts) in (1, 2) and all(origins)
+    return activates and len(region.parts) in (1, 2) and bool(origins) and all(origins)
 
 
 def _fed(draft: Draft, value: ast.AST) -> bool:
-    """Whether a dense layer reads it, perhaps after dropout; or it is returned."""
+    """Whether a dense layer reads it, perhaps after dropout."""
     for use in draft.flow.consumers(value):
         call = draft.receiver(use)
         if call is not None and "dropout" in ast.unparse(call.func).lower() and _fed(draft, call):
@@ -249,9 +267,9 @@ def _fed(draft: Draft, value: ast.AST) -> bool:
     return False
 
 
-def _rewrite_region(draft: Draft, root: ast.expr, region: _Region) -> bool:
-    parts = region.arguments()
-    origins = [str(next(_origins(draft, part))) for part in parts]
+def _rewrite_region(draft: Draft, region: _Region) -> bool:
+    root, parts = region.root, region.arguments()
+    origins = [str(next(_origins(draft, part, set()))) for part in parts]
     sliced = any(
         isinstance(n, ast.Slice) or getattr(n, "attr", "") == "split" for n in ast.walk(region.body)
     )
@@ -288,7 +306,7 @@ def _rewrite_region(draft: Draft, root: ast.expr, region: _Region) -> bool:
     origins = origins[::-1] if form.up_first else origins
     text = f"{_NAMES[form.kind]}{'_and_mul' * form.gated} of {' and '.join(dict.fromkeys(origins))}"
     text += f", limit={form.limit:g}" if form.limit else ""
-    draft.fused.append(text + probe.dtype_note({dtype for dtype, _ in site.inputs}))
+    draft.fused.append(text + probe.dtype_note(set(site.dtypes)))
     return True
 
 
@@ -300,8 +318,8 @@ def _probed(draft: Draft, function: Any, count: int, width: int | None) -> Activ
     limits = [None, *facts.numbers(int, float), *constants, *_limits_within(facts)]
 
     def agreeing(forms: list[Form], dtype: torch.dtype, rank: int, training: bool) -> Form | None:
-        leading = {2: (12,), 3: probe.TOKENS, 4: (2, 3, 2)}[rank]
-        parts = [probe.rows(n, (width or 48,), dtype).view(*leading, -1) for n in "xy"[:count]]
+        parts = [probe.rows(n, (width or 48,), dtype) for n in "xy"[:count]]
+        parts = [probe.with_leading(part, rank - 1) for part in parts]
         twin = probe.twin(module, dtype, training, absent)
         with contextlib.suppress(Mismatch):
             expected = probe.attempt(function, twin, *[part.clone() for part in parts])
@@ -318,8 +336,8 @@ def _probed(draft: Draft, function: Any, count: int, width: int | None) -> Activ
     if form is None or not agreeing([form], torch.float32, 3, True):
         return None
     dtypes = [dtype for dtype in FLOAT_DTYPES if agreeing([form], dtype, 3, False)]
-    ranks = [rank for rank in (2, 3, 4) if agreeing([form], torch.float32, rank, False)]
-    return Activation(function, facts, form, frozenset(itertools.product(dtypes, ranks)), width)
+    ranks = [rank for rank in range(1, 7) if agreeing([form], torch.float32, rank, False)]
+    return Activation(function, facts, form, tuple(dtypes), tuple(ranks), width)
 
 
 def _limits_within(facts: Facts) -> list[Any]:

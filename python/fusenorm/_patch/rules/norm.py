@@ -308,10 +308,8 @@ class _Prober:
     def leading_ranks(self, formula: Formula) -> tuple[int, ...]:
         """Some modules treat an input of another rank as channels first."""
         x, ranks = self.inputs(torch.float32)[0], []
-        for leading in ((), (12,), probe.TOKENS, (2, 3, 2), (1, 2, 3, 2), (1, 2, 1, 3, 2)):
+        for rank in range(6):
             with contextlib.suppress(Mismatch):
-                sample = self.sample(
-                    x.view(*leading, *x.shape[2:]) if leading else x[0, 0], torch.float32, False
-                )
-                ranks += [len(leading)] if sample and formula.explains(*sample) else []
+                sample = self.sample(probe.with_leading(x, rank), torch.float32, False)
+                ranks += [rank] if sample and formula.explains(*sample) else []
         return tuple(ranks)

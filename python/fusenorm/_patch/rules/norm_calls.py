@@ -70,7 +70,9 @@ class Site:
         affine = self._for_readers(module, affine, x)
         return self._noted(affine.normalise(x), affine, x)
 
-    def add_ahead(self, module: Any, carry: Carry, x: Any, other: Any, scale: Any = None, x2: Any = None) -> Any:
+    def add_ahead(
+        self, module: Any, carry: Carry, x: Any, other: Any, scale: Any = None, x2: Any = None
+    ) -> Any:
         """`x * scale + x2 + other`, with its norm left in `carry`; or None, with nothing run."""
         if not (isinstance(x, Tensor) and isinstance(other, Tensor)):
             return None
@@ -126,7 +128,8 @@ class Norms:
     """The sites of a draft's calls. Other rules take some, and `rewrite` does the rest."""
 
     def __init__(self, draft: Draft) -> None:
-        self._draft, self._carry = draft, None
+        self._draft = draft
+        self._carry: Any = None
         self.sites: dict[Any, Site] = {}
         self.carries: dict[ast.Call, ast.Name] = {}  # where it is not the function's own
         for call in draft.calls:
@@ -138,7 +141,11 @@ class Norms:
 
     def carry(self) -> Any:
         draft = self._draft
-        self._carry = self._carry or draft.variable(draft.call(carry_for, draft.me))  # type: ignore[assignment]
+        if self._carry is None:
+            shared = draft.is_forward
+            self._carry = draft.variable(
+                draft.call(carry_for, draft.me) if shared else draft.call(Carry)
+            )
         return self._carry
 
     def rewrite(self) -> None:

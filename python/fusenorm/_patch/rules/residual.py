@@ -66,7 +66,17 @@ def rewrite(draft: Draft, norms: Norms) -> tuple[Site | None, bool]:
         ):
             returns |= _rewrite_add(draft, norms, node, search.reader_of(node))
             inner.add(node.left)
+    if entry is not None and not (draft.needed or draft.left):
+        _note_other_code(draft)
     return (entry if entry and not entry.overwritten else None), returns
+
+
+def _note_other_code(draft: Draft) -> None:
+    """The layer's input goes past its first norm, into a helper or a child."""
+    for use in draft.flow.consumers(draft.parameters[1]):
+        call = draft.receiver(use)
+        if call in draft.calls and len(call.args) + len(call.keywords) > 1:
+            draft.leave(call, "a residual add in another function is not fused: write it inline")
 
 
 def _rewrite_add(draft: Draft, norms: Norms, node: ast.BinOp, reader: Any) -> bool:
@@ -167,7 +177,7 @@ class _Search:
         if call is not None and method in ("to", "contiguous"):  # which mostly return the tensor
             return self._use(call)
         if isinstance(parent, ast.Return) or getattr(parent, "elts", [])[:1] == [node]:
-            return _RETURNED
+            return _RETURNED if self._draft.is_forward else _ESCAPES
         if receiver is not None:
             return None if ast.unparse(receiver.func).startswith(("torch.", "len")) else _ESCAPES
         reads = self._flow.reads_metadata(node) or isinstance(parent, (ast.BinOp, ast.Compare))

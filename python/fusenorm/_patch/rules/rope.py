@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import ModuleList
 
 from fusenorm._base import internals
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._ops.rope import qk_norm_rope, rope
-from fusenorm._patch import probe
+from fusenorm._patch import forward, probe
 from fusenorm._patch.draft import Draft, load
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.report import Mismatch
 from fusenorm._patch.rules.norm import Affine
 from fusenorm._patch.rules.norm_calls import Carry, Norms, Site
 
-# A name only nominates a call. The probe decides.
-_NAMED = re.compile(r"rotar|rotat|(?<![a-z])rope")
 _RANKS = ((4, 3), (3, 2), (4, 2), (4, 4))  # of the heads, and of the tables
 _WIDTH = 16
+_UNCOVERED = "its RoPE has tables that need a gradient, or shapes or dtypes that we do not take"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +118,8 @@ class Rotation:
         if self.facts.check(module):
             stored = cache is not None and not module.training
             results = self._fused(values[: self.count], values[self.count :], stored)
+            if results is None and getattr(values[-1], "dtype", None) != torch.float64:
+                forward.warn_of_fallback(type(module).__name__, _UNCOVERED)
         if results is None:
             return self.as_written(*[settle(value) for value in values])
         results = [x.contiguous() for x in results] if self.dense else results
@@ -185,7 +187,7 @@ def _fit(q: Tensor, k: Tensor, cos: Tensor, partial: bool) -> bool:
 
 
 def rewrite(draft: Draft, norms: Norms) -> None:
-    named = [call for call in draft.calls if _NAMED.search(_last_name(call.func).lower())]
+    named = [call for call in draft.calls if is_named_for_it(_last_name(call.func))]
     sites = {call: site for call in named if (site := _site(draft, call)) is not None}
     heads = {value: call for call, site in sites.items() for value in _values(call)[: site.count]}
     deferred = [call for call in list(norms.sites) if _defer(draft, norms, call, heads)]
@@ -196,11 +198,18 @@ def rewrite(draft: Draft, norms: Norms) -> None:
         reached = {use for norm in deferred for use in _past_transposes(draft, norm)}
         joined = set(_values(call)[: site.count]) <= reached
         draft.fused.append("qk_norm_rope" if joined else "RoPE of q and k")
-    if any(map(probe.is_dense, draft.module.children())):
-        # A module that makes the tables has such a name too.
+    if not any(isinstance(child, ModuleList) for child in draft.module.children()):
+        # A module that makes the tables has such a name too, and so may a stack's own method.
         for call in named:
-            if call not in sites and not (sites and draft.child(call)) and call.args:
+            fused = sites or draft.fused  # the latter, so far, by a method that it calls
+            own = getattr(getattr(call.func, "value", None), "id", "") == draft.me.id
+            if call not in sites and not (fused and own) and call.args:
                 draft.leave(call, "RoPE is not fused: this is no function with a form that we know")
+
+
+def is_named_for_it(name: str) -> bool:
+    """A name only nominates a call. The probe decides."""
+    return re.search(r"rotar|rotat|(?<![a-z])rope", name.lower()) is not None
 
 
 def _last_name(function: ast.expr) -> str:
@@ -219,12 +228,8 @@ def _is_literal(node: ast.expr) -> bool:
 def _past_transposes(draft: Draft, value: ast.AST) -> Iterator[Any]:
     for use in draft.flow.consumers(value):
         name, call = draft.flow.method(use)
-        dims = (
-            sorted(getattr(dim, "value", 0) for dim in call.args)
-            if name == "transpose" and call and all(isinstance(d, ast.Constant) for d in call.args)
-            else []
-        )
-        yield from _past_transposes(draft, call) if dims == [1, 2] else [use]
+        dims = sorted(map(ast.unparse, call.args)) if name == "transpose" and call else []
+        yield from _past_transposes(draft, call) if dims == ["1", "2"] else [use]
 
 
 def _defer(draft: Draft, norms: Norms, call: ast.Call, heads: dict[ast.expr, ast.Call]) -> bool:
@@ -280,42 +285,54 @@ class _Prober:
                 Form(heads_first, kind, sin_first, *pairing, clockwise)
                 for sin_first, pairing, clockwise in itertools.product(both, pairings, both)
             ]
-            if found := self._agreeing(forms, rank, table_rank):
+            if found := self._agreeing(forms, *self._arguments(forms[0], rank, table_rank)):
                 return self._completed(found[0], rank, table_rank)
         return None
 
-    def _completed(self, form: Form, *ranks: int) -> Form:
+    def _completed(self, form: Form, *ranks: int) -> Form | None:
+        wider = self._arguments(form, *ranks, width=_WIDTH + 8)
+        partial = self._agreeing([form], *wider) is not None
+        if not partial and self._result(form, *wider) is not None:
+            return None  # it rotates another part of a wider head
         dtypes = {}
         for x, table in itertools.product(FLOAT_DTYPES, repeat=2):
-            if found := self._agreeing([form], *ranks, x, table):
+            if found := self._agreeing([form], *self._arguments(form, *ranks, x, table)):
                 dtypes[x, torch.complex64 if form.tables == "complex" else table] = found[1]
-        partial = self._agreeing([form], *ranks, width=_WIDTH + 8) is not None
         return dataclasses.replace(form, partial=partial, dtypes=dtypes)
 
-    def _agreeing(
+    def _arguments(
         self,
-        forms: list[Form],
+        form: Form,
         rank: int,
         table_rank: int,
         dtype: torch.dtype = torch.float32,
         table_dtype: torch.dtype = torch.float32,
         width: int = _WIDTH,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        heads = [probe.rows(n, (size, width), dtype) for n, size in (("q", 6), ("k", 2))]
+        shape = (*probe.TOKENS, _WIDTH // 2 if form.tables in ("half", "complex") else _WIDTH)
+        tables = [probe.random(name, shape).sin().to(table_dtype) for name in ("cos", "sin")]
+        if form.tables == "complex":
+            tables = [torch.complex(*(table.float() for table in tables))]
+        axis = 1 if form.heads_first else 2
+        tables = [{2: t[0], 3: t, 4: t.unsqueeze(axis)}[table_rank] for t in tables]
+        return [x if rank == 4 else x[0] for x in heads[: self.heads]], tables
+
+    def _result(self, form: Form, heads: list[Tensor], tables: list[Tensor]) -> Any:
+        given = [x.transpose(1, 2) if form.heads_first else x for x in heads]
+        with contextlib.suppress(Mismatch):
+            result = probe.attempt(self.function, *[x.clone() for x in (*given, *tables)])
+            return result if self.heads == 2 else (result,)
+        return None
+
+    def _agreeing(
+        self, forms: list[Form], heads: list[Tensor], tables: list[Tensor]
     ) -> tuple[Form, torch.dtype] | None:
         """The first of these forms, which take the same arguments, and the result's dtype."""
-        first, kind = forms[0].heads_first, forms[0].tables
-        heads = [probe.rows(n, (size, width), dtype) for n, size in (("q", 6), ("k", 2))]
-        heads = [x if rank == 4 else x[0] for x in heads[: self.heads]]
-        shape = (*probe.TOKENS, _WIDTH // 2 if kind in ("half", "complex") else _WIDTH)
-        tables = [probe.random(name, shape).sin().to(table_dtype) for name in ("cos", "sin")]
-        tables = [torch.complex(*(t.float() for t in tables))] if kind == "complex" else tables
-        tables = [{2: t[0], 3: t, 4: t.unsqueeze(1 if first else 2)}[table_rank] for t in tables]
-        given = [(x.transpose(1, 2) if first else x).clone() for x in heads]
-        with contextlib.suppress(Mismatch):
-            expected = probe.attempt(self.function, *given, *[table.clone() for table in tables])
-            expected = expected if self.heads == 2 else (expected,)
-            out = getattr(expected[0], "dtype", None) if type(expected) is tuple else None
-            for form in forms if out in FLOAT_DTYPES else ():
-                got = form.apply([x.to(out) for x in heads], *form.cos_and_sin(tables))
-                if probe.agree(tuple(got), expected, dtype, table_dtype):
-                    return form, out  # type: ignore[return-value]
+        expected = self._result(forms[0], heads, tables)
+        dtype: Any = getattr(expected[0], "dtype", None) if type(expected) is tuple else None
+        for form in forms if dtype in FLOAT_DTYPES else ():
+            got = form.apply([x.to(dtype) for x in heads], *form.cos_and_sin(tables))
+            if probe.agree(tuple(got), expected, heads[0].dtype, tables[0].real.dtype):
+                return form, dtype
         return None

@@ -15,6 +15,7 @@ from torch.nn import ModuleList
 from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._patch import forward
 from fusenorm._patch.draft import Draft, store
+from fusenorm._patch.flow import in_order
 from fusenorm._patch.rules.norm_calls import Carry, Norms, Site, thread
 
 
@@ -41,11 +42,15 @@ class Stack(Carry):
             thread.carry = outer
 
     def seen(self, value: Any) -> Any:
-        """For any other use of a layer's result. The copy is free to be changed in place."""
-        pending = self.ahead is not None and self.ahead[1] is value
+        """For any other use of a layer's result."""
         self.site = self.ahead = None
         self._successors = {}
-        return value.clone() if pending else value
+        return value
+
+    def released(self, value: Any) -> Any:
+        """The same for a variable. Its copy, which no norm keeps, may be changed in place."""
+        pending = self.ahead is not None and self.ahead[1] is value
+        return self.seen(value.clone() if pending else value)
 
     def _reader_after(self, layer: Any) -> Any:
         following = self._successors.get(id(layer))
@@ -69,10 +74,8 @@ def _open(layer: Any) -> Any:
 
 def rewrite(draft: Draft, norms: Norms) -> None:
     found = set()
-    for loop in draft.live:
-        for variable, name in (
-            _walked(draft, loop.target, loop.iter) if type(loop) is ast.For else ()
-        ):
+    for loop in (node for node in draft.live if isinstance(node, ast.For)):
+        for variable, name in _walked(draft, loop.target, loop.iter):
             uses = draft.flow.uses(variable)
             calls = [call for call in draft.calls if call.func in uses]
             if calls and _ends_in_sums(draft.module._modules[name]):
@@ -102,50 +105,60 @@ def _walked(draft: Draft, target: Any, items: Any) -> Iterator[tuple[ast.Name, s
 
 
 def _rewrite_loop(draft: Draft, norms: Norms, loop: ast.For, name: str, calls: list[Any]) -> None:
-    flow, last, others = draft.flow, None, []
-    for use in dict.fromkeys(use for call in calls for use in _uses(draft, call)):
-        receiver = draft.receiver(use)
-        if receiver in calls and use is [*receiver.args, *(k.value for k in receiver.keywords)][0]:
-            continue
-        after = use.lineno > (loop.end_lineno or 0)
-        if (
-            receiver in norms.sites
-            and after
-            and last is None
-            and not norms.sites[receiver].overwritten
-        ):
-            last = receiver
-        else:
-            others.append(use)
+    flow, unfused = draft.flow, f"the add between its {name} is not fused"
+    inputs = [argument for call in calls for argument in _arguments(call)[:1]]
+    others = in_order({use for call in calls for use in _uses(draft, call)}.difference(inputs))
+    # The final norm must be the first to read the last result, unless a condition says otherwise.
+    after = [
+        use for use in others if flow.block(use) is flow.block(loop) and use.lineno > loop.lineno
+    ]
+    last = draft.receiver(after[0]) if after else None
+    site = norms.sites.get(last)
+    if site is not None and not site.overwritten:
+        others.remove(after[0])
+    else:
+        site = None
     for use in others:
         always = flow.block(use) is loop.body and not flow.is_conditional(use)
-        if always or not isinstance(getattr(use, "ctx", None), ast.Load) or use in flow.nested:
-            reason = f"the add between its {name} is not fused, since the loop uses their result"
-            return draft.leave(flow.statement(use), reason)
-    if last and any(
-        flow.block(use) is flow.block(loop) for use in others if use.lineno > loop.lineno
+        if (
+            always
+            or isinstance(getattr(use, "ctx", None), (ast.Store, ast.Del))
+            or use in flow.nested
+        ):
+            draft.leave(flow.statement(use), f"{unfused}, since the loop uses their result")
+            return
+    patches = [forward.installed(layer) for layer in getattr(draft.module, name)]
+    readers = [*(getattr(patch, "entry", None) for patch in patches[1:]), site]
+    if not any(
+        getattr(p, "ends_in_a_sum", False) and r for p, r in zip(patches, readers, strict=True)
     ):
-        last = None
-    layers: Any = draft.module._modules[name]
-    if not (last or any(getattr(forward.installed(layer), "entry", None) for layer in layers)):
-        return draft.leave(loop, f"the add between its {name} is not fused: no norm reads the sum")
+        draft.leave(loop, f"{unfused}, since no norm reads the sum")
+        return
 
-    site = norms.sites.get(last)
     stack = draft.variable(draft.call(Stack, draft.me, ast.Constant(name), draft.bind(site)))
-    if last is not None:
+    if site is not None:
         norms.carries[last] = stack
     for call in calls:
-        method = ast.Attribute(stack, "call", ast.Load())
-        draft.replace(call, ast.Call(method, [call.func, *call.args], call.keywords))
+        draft.replace(
+            call, ast.Call(_method(stack, "call"), [call.func, *call.args], call.keywords)
+        )
     for use in others:
-        draft.wrap(use, functools.partial(_seen, stack, getattr(use, "id", None)))
+        draft.wrap(use, functools.partial(_seen, stack))
     draft.fused.append(f"residual add across {name}")
-    return None
 
 
-def _seen(stack: ast.Name, variable: str | None, value: ast.expr) -> ast.expr:
-    call = ast.Call(ast.Attribute(stack, "seen", ast.Load()), [value], [])
-    return call if variable is None else ast.NamedExpr(store(variable), call)
+def _arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
+def _method(stack: ast.Name, name: str) -> ast.expr:
+    return ast.Attribute(stack, name, ast.Load())
+
+
+def _seen(stack: ast.Name, value: ast.expr) -> ast.expr:
+    if isinstance(value, ast.Name):
+        return ast.NamedExpr(store(value.id), ast.Call(_method(stack, "released"), [value], []))
+    return ast.Call(_method(stack, "seen"), [value], [])
 
 
 def _uses(draft: Draft, value: ast.AST) -> Iterator[Any]:
