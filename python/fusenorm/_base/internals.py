@@ -25,6 +25,7 @@ RECORDS: dict[type, tuple[str, ...]] = {}
 
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _transforms_are_active = torch._C._are_functorch_transforms_active
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 OBSERVERS = (torch._C._len_torch_dispatch_stack, _transforms_are_active, torch._C._is_tracing)
 has_function_modes = torch._C._is_torch_function_mode_enabled
 count_function_modes = torch._C._len_torch_function_stack
@@ -136,6 +137,8 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def is_autocast(tensor: Tensor) -> bool:
+    if not (is_dynamo_compiling() or _is_any_autocast_enabled()):  # a tenth of the cost
+        return False
     kind = tensor.device.type
     return kind != "meta" and torch.is_autocast_enabled(kind)
 
@@ -150,6 +153,16 @@ def autocast_widens(operator: str, device: str) -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_plain_inference() -> bool:
+    return not (is_dynamo_compiling() or torch.is_grad_enabled() or _C.is_observed())
+
+
+def parameter(module: torch.nn.Module, name: str) -> Any:
+    """`getattr`, at a fifth of its cost."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
 
 
 def has_hooks(module: torch.nn.Module, is_idle: Callable[[Any], bool]) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from fusenorm._base import internals
@@ -156,7 +157,8 @@ def bypassable(module: Any) -> Any:
 
 
 def has_hooks(module: Module) -> bool:
-    return as_in_forward(internals.has_hooks(module, _is_idle))
+    found = internals.has_hooks(module, _is_idle)
+    return as_in_forward(found) if torch.is_grad_enabled() else found
 
 
 def _is_idle(hook: Any) -> bool:

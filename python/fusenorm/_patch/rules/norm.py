@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from fusenorm._base import internals
 from fusenorm._base.checks import FLOAT_DTYPES
+from fusenorm._base.internals import parameter
 from fusenorm._ops.norm import add_layer_norm, add_rms_norm, layer_norm, norm_then_add, rms_norm
 from fusenorm._ops.norm_formulas import LAYER, RMS
 from fusenorm._patch import forward, probe
@@ -149,8 +150,8 @@ class NormPatch(forward.Leaf):
         """None if the call is not covered."""
         if not isinstance(x, Tensor) or x.is_nested or not self.facts.check(module):
             return None
-        weight = None if self.weight is None else getattr(module, self.weight)
-        bias = None if self.bias is None else getattr(module, self.bias)
+        weight = None if self.weight is None else parameter(module, self.weight)
+        bias = None if self.bias is None else parameter(module, self.bias)
         rules = self.rules
         if (self.aten or not self.under_autocast) and internals.is_autocast(x):
             if not self.under_autocast:
@@ -162,9 +163,8 @@ class NormPatch(forward.Leaf):
         sizes, shape = x.shape, self.shape
         if len(sizes) - self.rank not in self.leading_ranks:
             return None
-        if shape is not None and (
-            sizes[-self.rank :] != shape or (weight is not None and weight.shape != shape)
-        ):
+        trailing = (sizes[-1],) if self.rank == 1 else sizes[-self.rank :]  # a slice is slow
+        if shape is not None and (trailing != shape or (weight is not None and weight.shape != shape)):
             return None
         if self.facts.children and self.facts.is_watched(module):
             return None

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
+from fusenorm._base.internals import is_plain_inference, parameter
 from fusenorm._patch import products
 from fusenorm._patch.draft import Draft, store
 from fusenorm._patch.flow import position
@@ -17,15 +18,15 @@ from fusenorm._patch.rules import lora
 def product_of(layer: Any) -> products.Product | None:
     """What the layer computes, if that is a product and nobody would notice it not being called."""
     if products.is_linear(layer):
-        return products.Product(layer.weight, layer.bias)
+        return products.Product(parameter(layer, "weight"), parameter(layer, "bias"))
     return lora.product_of(layer)
 
 
 def project(module: Any, name: str, x: Any) -> Any:
     layer = module._modules.get(name)
+    if is_plain_inference() and products.is_linear(layer):
+        return functional.linear(x, parameter(layer, "weight"), parameter(layer, "bias"))
     if _may_bypass(x):
-        if not internals.records_gradients() and products.is_linear(layer):
-            return functional.linear(x, layer.weight, layer.bias)
         product = product_of(layer)
         if product is not None and (results := products.multiply(x, [product])):
             return results[0]
