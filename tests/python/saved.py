@@ -11,11 +11,13 @@ import fusenorm
 import promises
 import small_models
 from fusenorm import Fp8, nn
+from fusenorm._ops.activation import gated_backward
+from fusenorm._ops.norm import norm_then_add
 from fusenorm.compat import transformer_engine as te
 from support import randomised
 
 PROGRAMS = promises.STORED / "programs-1"
-PICKLES = promises.STORED / "pickles-1"
+PICKLES = promises.STORED / "pickles-2"  # the version that is written today
 
 
 def functions(x, residual, weight):
@@ -75,7 +77,12 @@ def _programs():
     def products(x, residual, weight):
         return torch.ops.fusenorm.sum_of_products([x, residual], [x.t(), residual.t()])
 
+    def recomputing(x, residual, weight):
+        shifted = norm_then_add(x, residual, weight, None, 0, 1e-6, 0.0, False, x.dtype)
+        return shifted, gated_backward(residual, x, shifted, 0, None, True)
+
     return {
+        "recomputing": (Calls(recomputing), rows, False),
         "functions": (Calls(functions), rows, False),
         "gradients": (make_fx(gradients)(*rows), rows, False),
         "in-place": (Calls(in_place), rows, False),

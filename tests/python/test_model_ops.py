@@ -1,4 +1,4 @@
-"""`qk_norm_rope` and `gated_rms_norm`."""
+"""`qk_norm_rope`, `rope` and `gated_rms_norm`."""
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import contract
 import exact
 import fusenorm
-from fusenorm._ops import rope
 from support import (
     DTYPES,
     assert_quantized,
@@ -145,12 +144,12 @@ def test_a_weight_for_each_head_must_have_that_side_s_heads(device):
 
 @pytest.mark.parametrize("width", [64, 96, 100, 520])
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
-def test_the_rotation_alone(kernels, width, used):
-    call = sample_call("qk_norm_rope", kernels.device, width=width, gradients=True)
-    call = {key: call[key] for key in ("q", "k", "cos", "sin")}
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_rotation_alone(kernels, width, used, interleaved):
+    call = sample_call("rope", kernels.device, width=width, gradients=True)
     wide = exact.widened(call)
-    got = rope.rope(**call)
-    expected = [exact.embed(wide[key], wide["cos"], wide["sin"], False) for key in "qk"]
+    got = fusenorm.rope(**call, interleaved=interleaved)
+    expected = [exact.embed(wide[key], wide["cos"], wide["sin"], interleaved) for key in "qk"]
     for outputs in (got, expected):
         sum(outputs[index].square().sum() for index in used).backward()
     for index, key in enumerate("qk"):

@@ -1,4 +1,4 @@
-"""Later releases of transformers call attention's cache `cache`, and hand it the keywords."""
+"""A subclass that renames attention's cache and hands it the keywords, around `super().forward`."""
 
 import copy
 from types import SimpleNamespace
@@ -11,10 +11,6 @@ import fusenorm
 from small_models import build
 from support import assert_near
 
-# `patch` looks for these beside the attention class.
-ALL_ATTENTION_FUNCTIONS = qwen3.ALL_ATTENTION_FUNCTIONS
-eager_attention_forward = qwen3.eager_attention_forward
-
 
 class Attention(qwen3.Qwen3Attention):
     def forward(self, hidden_states, position_embeddings, attention_mask, cache=None, **kwargs):
@@ -25,8 +21,8 @@ class Attention(qwen3.Qwen3Attention):
         return super().forward(hidden_states, position_embeddings, attention_mask, told, **kwargs)
 
 
-@pytest.mark.parametrize(("name", "fused"), [("cache", True), ("past_key_values", False)])
-def test_the_cache_is_updated_under_either_name(device, name, fused):
+@pytest.mark.parametrize("name", ["cache", "past_key_values"])
+def test_the_cache_is_updated_under_either_name(device, name):
     stock = build("qwen3", device).model.layers[0].self_attn
     stock.__class__ = Attention
     patched = copy.deepcopy(stock)
@@ -47,4 +43,4 @@ def test_the_cache_is_updated_under_either_name(device, name, fused):
 
     with fusenorm.trace() as calls:
         assert_near(run(patched), run(stock), 1e-5)
-    assert ("qk_norm_rope" in {call.op for call in calls}) == fused
+    assert [call.op for call in calls] == ["qk_norm_rope"]

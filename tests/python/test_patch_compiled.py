@@ -39,7 +39,8 @@ def test_both_passes_run_on_the_kernels(device, architecture, norms):
 
 
 def test_under_checkpointing_and_autocast(device):
-    stock, patched, graphs = compiled_pair("llama", device)
+    # The `kernels` package keeps a checkpointed Llama from compiling whole, patched or not.
+    stock, patched, graphs = compiled_pair("phi3", device)
     patched.train().gradient_checkpointing_enable({"use_reentrant": False})
     with torch.autocast(device, torch.bfloat16):
         assert_near(results(patched, tokens(device)), results(stock, tokens(device)), 5e-2)

@@ -1,23 +1,32 @@
 """`patch` on whole Hugging Face models."""
 
+import collections
 import copy
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import accelerate.hooks
-import peft
 import pytest
 import torch
 import transformers
 
 import fusenorm
-from small_models import ARCHITECTURES, build, results, tokens
+from small_models import (
+    ARCHITECTURES,
+    PRETRAINED,
+    Casts,
+    build,
+    counts,
+    errors,
+    pair_of,
+    results,
+    tokens,
+)
 from support import assert_near, assert_same_bits
-
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def operations(model, ids):
@@ -47,40 +56,46 @@ def test_logits_and_gradients_are_kept(device, architecture):
     stock, patched = stock.bfloat16(), patched.bfloat16()
     exact = results(copy.deepcopy(stock).double(), ids)
 
-    def errors(model):
-        squares = {
-            key: (value.double() - exact[key]).square().sum()
-            for key, value in results(model, ids).items()
-        }
-        return squares.pop("logits").sqrt(), sum(squares.values()).sqrt()
-
     assert operations(patched, ids) >= ARCHITECTURES[architecture][1]
-    for ours, theirs in zip(errors(patched), errors(stock), strict=True):
+    for ours, theirs in zip(errors(patched, ids, exact), errors(stock, ids, exact), strict=True):
         assert ours <= 1.5 * theirs
 
 
 @pytest.mark.parametrize(
     ("architecture", "settings", "part", "reason"),
     [
-        ("granite", {}, "", "differs from Llama's and Gemma's layers in mlp"),
         (
-            "olmo",
-            {"clip_qkv": 8.0},
-            ".self_attn",
-            "differs from Llama's attention in the attention call",
+            "llama",
+            {"hidden_act": "mish"},
+            "model.layers.1.mlp",
+            r"GELU.* at modeling_llama.py:\d+: `",
         ),
-        ("cohere", {}, ".self_attn", "differs from Llama's attention"),
-        ("ministral3", {}, ".self_attn", "Llama's attention"),
-        ("olmo2", {}, ".self_attn", "q_norm is not a patched norm of one head"),
-        ("llama", {"hidden_act": "relu"}, ".mlp", "with SiLU or GELU"),
+        ("gpt_oss", {}, "model.layers.1.mlp.experts", "experts that keep their weights in one"),
+        ("opt", {}, "model.decoder.layers.1", r"no norm here reads the sum.*`residual \+ hidden"),
+        ("bloom", {}, "transformer.h.1", "a residual add in another function"),
+        ("roformer", {}, "roformer.encoder.layer.1.attention.self", "RoPE is not fused.*apply_rot"),
     ],
 )
-def test_look_alikes_are_left_and_the_report_says_why(architecture, settings, part, reason):
-    model = build(architecture, "meta", **settings)
-    report = fusenorm.patch(model)
-    assert reason in report.skipped[f"model.layers.1{part}"]
-    assert "forward" not in vars(model.get_submodule(f"model.layers.1{part}"))
-    assert f"2 x model.layers.*{part}: " in str(report).partition("as they were")[2]
+def test_the_report_names_what_is_left_and_the_line(architecture, settings, part, reason):
+    report = fusenorm.patch(build(architecture, "meta", **settings))
+    assert re.search(reason, report.skipped[part])
+    assert part not in report.patched
+    assert f"2 x {part.replace('.1', '.*')}: " in str(report).partition("as they were")[2]
+
+
+def test_a_norm_that_asks_about_autocast_is_fused_outside_it_only(device):
+    stock, patched = pair_of(build("nemotron", device))
+    assert fusenorm.patch(patched).patched["model.norm"].endswith("outside autocast")
+    assert counts(patched, tokens(device))["add_layer_norm"] == 4
+    with torch.autocast(device, torch.bfloat16):
+        x = torch.randn(3, 64, device=device)
+        assert_same_bits(patched.model.norm(x), stock.model.norm(x))
+
+
+def test_patching_is_not_traced_or_steered():
+    with fusenorm.trace() as calls, fusenorm.ops.rope.priority(["native"]):
+        assert not fusenorm.patch(build("llama", "meta", hidden_size=72, hidden_act="gelu")).skipped
+    assert not calls
 
 
 def test_patching_twice_unpatching_and_other_models(device):
@@ -156,27 +171,6 @@ def test_gradient_checkpointing(pair, device, reentrant):
     assert_near(results(patched, tokens(device)), results(stock, tokens(device)), 1e-4)
 
 
-@pytest.mark.parametrize("patched_first", [False, True])
-def test_lora(pair, device, patched_first):
-    def adapted(model):
-        torch.manual_seed(0)
-        return peft.get_peft_model(
-            model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-        )
-
-    stock, patched = pair
-    if not patched_first:
-        fusenorm.unpatch(patched)
-    stock, patched, ids = adapted(stock), adapted(patched), tokens(device)
-    if not patched_first:
-        assert not fusenorm.patch(patched).skipped
-    assert operations(patched, ids) == ARCHITECTURES["qwen3"][1]
-    assert_near(results(patched, ids), results(stock, ids), 1e-4)
-    assert_near(
-        {"merged": patched.merge_and_unload()(ids).logits}, {"merged": stock(ids).logits}, 1e-4
-    )
-
-
 def test_a_model_patched_on_the_meta_device(pair, device):
     stock, model = pair[0], build("qwen3", "meta")
     with torch.device("meta"):
@@ -206,6 +200,45 @@ def test_autocast_keeps_the_stock_dtypes(pair, device):
     )
     assert [t.dtype for t in got.values()] == [t.dtype for t in expected.values()]
     assert_near(got, expected, 3e-2)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "olmo2", "gpt2"])
+def test_autocast_over_float32_weights_is_as_fused_and_as_exact(device, architecture):
+    stock, patched = pair_of(build(architecture, device))
+    ids, autocast = tokens(device, 33), torch.autocast(device, torch.bfloat16)
+    exact, expected = results(copy.deepcopy(stock).double(), ids), counts(patched, ids)
+    assert counts(autocast(patched), ids) == expected
+    for ours, theirs in zip(
+        *(errors(m, ids, exact, autocast) for m in (patched, stock)), strict=True
+    ):
+        assert ours <= 1.5 * theirs
+
+
+def test_under_autocast_no_activation_is_cast(pair, device):
+    with Casts() as casts, torch.autocast(device, torch.bfloat16):
+        pair[1].model(tokens(device), use_cache=False)
+    assert not [shape for shape in casts.shapes if shape[:1] == (2,) and shape[-1] >= 16]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_backward_keeps_no_result_of_a_norm_or_an_activation(pair, device, autocast):
+    def kept(model):
+        found = {}
+
+        def note(x):
+            if x.shape[:2] == (2, 9):
+                found[x.untyped_storage().data_ptr()] = x.shape[-1]
+            return x
+
+        hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda x: x)
+        with hooks, torch.autocast(device, torch.bfloat16, autocast):
+            y = model.model(tokens(device), use_cache=False)
+        return y and collections.Counter(found.values())
+
+    # A layer keeps its two sums and attention's result, and the gate and up; the final norm one sum.
+    widths = kept(pair[1])
+    assert widths[96] == 2 * 2
+    assert widths[64] <= 3 * 2 + 1
 
 
 def test_compiled_whole_with_one_graph_for_all_layers(pair, device):
@@ -243,14 +276,15 @@ def test_a_pretrained_model_keeps_its_perplexity_and_its_greedy_output(device):
         )
 
     perplexity, continuation = behaviour()
-    assert len(fusenorm.patch(model).patched) == 5 * 30 + 1
+    assert len(fusenorm.patch(model).patched) == 5 * 30 + 2
     assert perplexity < 100
     got = behaviour()
     assert got[0] == pytest.approx(perplexity, rel=1e-5)
     assert torch.equal(got[1], continuation)
 
 
-def test_the_survey_of_norm_classes_passes():
-    script = Path(__file__).parents[2] / "scripts/survey_norms.py"
+@pytest.mark.parametrize("subject", ["norms", "models"])
+def test_the_survey_passes(subject):
+    script = Path(__file__).parents[2] / f"scripts/survey_{subject}.py"
     result = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -135,15 +135,129 @@ def test_what_the_probe_did_not_see_goes_to_the_original(device):
     assert fused_calls(norm, x)
     assert not fused_calls(norm, x.view(1, 1, 1, 64))
     norm.eps = 3.0
+    with pytest.warns(RuntimeWarning, match="Computes runs unfused.*patch again"):
+        torch.testing.assert_close(norm(x), x / 2)
+    fusenorm.patch(norm)
+    assert fused_calls(norm, x)
     torch.testing.assert_close(norm(x), x / 2)
 
-    mlp = Gated(lambda a, b: silu(a) * b).to(device)
-    mlp.dropout.p = 0.5
-    assert fusenorm.patch(mlp).patched[""].endswith("outside training only")
-    assert not fused_calls(mlp, x[:16])
-    assert fused_calls(mlp.eval(), x[:16])
-    mlp.dropout = nn.ReLU()
-    assert not fused_calls(mlp.eval(), x[:16])
+
+def test_dropout_after_the_activation_runs_as_it_did(device):
+    stock, x = Gated(lambda a, b: silu(a) * b).to(device), torch.randn(9, 16, device=device)
+    stock.dropout.p = 0.5
+    patched = copy.deepcopy(stock)
+    fusenorm.patch(patched)
+    assert fused_calls(patched, x) == ["silu_and_mul"]
+    seeded = [torch.manual_seed(1) and module_results(module, x) for module in (patched, stock)]
+    assert_near(*seeded, 1e-5)
+
+
+class Spelt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(16, 24), nn.Linear(24, 16), nn.Linear(16, 24)
+        self.packed, self.size, self.limit = nn.Linear(16, 48), 24, 2.0
+
+
+class Inline(Spelt):
+    def forward(self, x):
+        gate = self.a(x)
+        return self.b(gate * torch.sigmoid(gate) * self.c(x))
+
+
+class Sliced(Spelt):
+    def forward(self, x):
+        both = self.packed(x)
+        return self.b(both[..., : self.size] * gelu(both[..., self.size :]))
+
+
+class Clamped(Spelt):
+    def forward(self, x):
+        gate = self.a(x).clamp(max=self.limit)
+        up = torch.clamp(self.c(x), -self.limit, self.limit)
+        hidden = silu(gate)
+        hidden = hidden * up
+        return self.b(hidden)
+
+
+class Widened(Spelt):
+    def forward(self, x):
+        gate, up = self.a(x), self.c(x)
+        return self.b((silu(gate.float()) * up.float()).to(gate.dtype))
+
+
+class Reused(Spelt):
+    def forward(self, x):
+        gate = self.a(x).clamp(max=self.limit)
+        return self.b(silu(gate) * self.c(x) + gate)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (Inline, "silu_and_mul of a and c"),
+        (Sliced, "gelu_and_mul of packed"),
+        (Clamped, "silu_and_mul of a and c, limit=2"),
+        (Widened, "silu_and_mul of a and c"),
+        (Reused, "silu_and_mul of a and c"),
+    ],
+)
+def test_an_activation_is_found_however_it_is_spelt(device, kind, text):
+    stock, x = randomised(kind()).to(device), 4 * torch.randn(3, 5, 16, device=device)
+    for name in ("a", "c") if kind is Sliced else ("packed",):
+        delattr(stock, name)
+    patched = copy.deepcopy(stock)
+    assert fusenorm.patch(patched).patched == {"": text}
+    assert_near(module_results(patched, x), module_results(stock, x), 1e-5)
+    assert fused_calls(patched.bfloat16(), x.bfloat16()) == [text.split()[0]]
+
+
+def test_a_jagged_input_runs_as_written(device):
+    stock = Widened().to(device)
+    rows = [torch.randn(length, 16, device=device) for length in (2, 5)]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged)
+    expected = stock(x).values()
+    fusenorm.patch(stock)
+    assert torch.equal(stock(x).values(), expected)
+
+
+class Overwrites(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        h = x * 1
+        h += self.inner(h)
+        return h
+
+
+class Passes(Overwrites):
+    def forward(self, x):
+        return self.inner(x)
+
+
+@pytest.mark.parametrize("depth", ["caller", "parent", "grandparent"])
+def test_a_norm_s_input_may_be_overwritten_where_the_original_allows_it(device, depth):
+    norm = Computes(llama)
+    stock = randomised(Overwrites(Passes(norm) if depth == "grandparent" else norm))
+    patched = copy.deepcopy(stock.to(device, torch.bfloat16))
+    fusenorm.patch(patched.inner if depth == "caller" else patched)
+    x = torch.randn(5, 64, device=device, dtype=torch.bfloat16)
+    assert fused_calls(patched, x) == ["rms_norm"]
+    assert_near(module_results(patched, x), module_results(stock, x), 2e-2)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 3, 2)])
+@pytest.mark.parametrize("build", [lambda: Computes(llama), lambda: nn.LayerNorm(64)])
+def test_the_result_lies_in_memory_as_the_original_s(device, build, order):
+    stock = randomised(build()).to(device)
+    patched = copy.deepcopy(stock)
+    fusenorm.patch(patched)
+    x = torch.randn(2, 3, 64, 64, device=device).permute(order)
+    assert fused_calls(patched, x)
+    assert patched(x).stride() == stock(x).stride()
+    assert_near(module_results(patched, x), module_results(stock, x), 1e-5)
 
 
 @pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
@@ -161,6 +275,7 @@ def test_aten_s_norms_keep_their_autocast_dtype(device, kind):
         fusenorm.patch(patched)
         with torch.autocast(device, torch.bfloat16):
             torch.testing.assert_close(patched(x), stock(x))
+            assert fused_calls(patched, x)
 
 
 def test_another_library_s_forward_is_respected():

@@ -1,13 +1,21 @@
 """Patched models as trainers use them: loaded from disk, switched between modes, checkpointed."""
 
+import collections
+import math
 import pickle
+from pydoc_data.topics import topics
 
+import peft
 import pytest
 import torch
 import transformers
 
 import fusenorm
 import small_models
+from small_models import PRETRAINED
+
+LAYERS, STEPS = 3, 3
+TEXTS = [topics[name] for name in ("assert", "class", "exceptions", "import", "try", "with")]
 
 
 @pytest.fixture
@@ -75,32 +83,110 @@ def test_gradient_checkpointing_stays_on(loaded, reentrant):
     stock, expected = saved_bytes(loaded), small_models.results(loaded, ids)
     fusenorm.patch(loaded)
     assert saved_bytes(loaded) <= stock
-    assert {"rms_norm", "qk_norm_rope", "silu_and_mul"} <= set(operations(loaded))
+    assert set(operations(loaded)) == set(small_models.QWEN3)
     torch.testing.assert_close(small_models.results(loaded, ids), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_trl_trains_a_patched_model_with_lora(loaded, tmp_path):
-    trl = pytest.importorskip("trl", reason="only the newest releases include it")
-    import datasets
-    import peft
-    import tokenizers
+@pytest.fixture(scope="module")
+def tokenizer():
+    try:
+        return transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    except OSError as error:
+        pytest.skip(f"{PRETRAINED} cannot be downloaded: {error}")
 
-    words = tokenizers.models.WordLevel({str(token): token for token in range(97)}, "0")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
+
+@pytest.fixture(scope="module")
+def pretrained(tokenizer, tmp_path_factory):
+    """A folder with the model's first layers, which is enough for a CPU to train."""
+    folder = tmp_path_factory.mktemp("pretrained")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(PRETRAINED, num_hidden_layers=LAYERS, dtype=torch.float32).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def train_both(make):
+    """The losses of a stock trainer and of a patched one, and what each of the latter's passes ran."""
+    losses = []
+    for patches in (False, True):
+        transformers.set_seed(0)
+        trainer = make()
+        assert not (patches and fusenorm.patch(trainer).skipped)
+        with fusenorm.trace() as calls:
+            trainer.train()
+        losses.append([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+    assert len(losses[0]) == STEPS
+    return losses, collections.Counter(call.op for call in calls)
+
+
+def settings(folder, device):
+    steps = {"max_steps": STEPS, "logging_steps": 1, "per_device_train_batch_size": 2}
+    return {"output_dir": folder, "use_cpu": device == "cpu", "save_strategy": "no", **steps}
+
+
+def expected_calls(checkpoints, device):
+    # On a GPU, backward runs on a thread that the trace does not see.
+    runs = STEPS * LAYERS * (1 + (checkpoints and device == "cpu"))
+    return {"rope": runs, "silu_and_mul": runs, "add_rms_norm": runs * (2 - checkpoints)}
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_trainer_has_the_stock_losses(pretrained, tokenizer, tmp_path, device, checkpoints):
+    rows = [tokenizer(text).input_ids[:24] for text in TEXTS]
+
+    def make():
+        return transformers.Trainer(
+            transformers.AutoModelForCausalLM.from_pretrained(pretrained),
+            transformers.TrainingArguments(
+                gradient_checkpointing=checkpoints, **settings(tmp_path, device)
+            ),
+            train_dataset=[{"input_ids": row, "labels": row} for row in rows],
+        )
+
+    (stock, patched), ran = train_both(make)
+    assert patched == pytest.approx(stock, rel=1e-4)
+    assert ran.items() >= expected_calls(checkpoints, device).items()
+
+
+@pytest.fixture
+def trl():
+    return pytest.importorskip("trl", reason="only the newest releases include it")
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_sft_trainer_has_the_stock_losses(trl, pretrained, tmp_path, device, lora, checkpoints):
+    import datasets
+
+    def make():
+        changed = {} if checkpoints else {"gradient_checkpointing": False}
+        return trl.SFTTrainer(
+            pretrained,
+            trl.SFTConfig(max_length=24, **changed, **settings(tmp_path, device)),
+            train_dataset=datasets.Dataset.from_dict({"text": TEXTS}),
+            peft_config=peft.LoraConfig(target_modules="all-linear") if lora else None,
+        )
+
+    (stock, patched), ran = train_both(make)
+    assert patched == pytest.approx(stock, rel=1e-2)  # its default is autocast to bfloat16
+    assert ran.items() >= expected_calls(checkpoints, device).items()
+
+
+def test_dpo_s_reference_model_is_patched_too(trl, pretrained, tmp_path, device):
+    import datasets
+
+    columns = {"prompt": ["Python"] * 2, "chosen": [" raises"] * 2, "rejected": [" sings"] * 2}
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    trainer = trl.DPOTrainer(
+        load(pretrained),
+        load(pretrained),
+        trl.DPOConfig(**settings(tmp_path, device) | {"max_steps": 1}),
+        train_dataset=datasets.Dataset.from_dict(columns),
     )
-    fusenorm.patch(loaded)
-    trainer = trl.SFTTrainer(
-        loaded,
-        trl.SFTConfig(
-            tmp_path, max_steps=2, use_cpu=True, bf16=False, report_to=[], save_strategy="no"
-        ),
-        train_dataset=datasets.Dataset.from_dict(
-            {"input_ids": small_models.tokens("cpu").tolist()}
-        ),
-        processing_class=tokenizer,
-        peft_config=peft.LoraConfig(target_modules=["q_proj", "up_proj"]),
-    )
-    with fusenorm.trace() as calls:
-        assert 0 < trainer.train().training_loss < 10
-    assert {"rms_norm", "qk_norm_rope", "silu_and_mul"} <= {call.op for call in calls}
+    assert {name.split(".")[0] for name in fusenorm.patch(trainer).patched} == {
+        "model",
+        "ref_model",
+    }
+    assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-6)
+    fusenorm.unpatch(trainer)
+    assert not operations(trainer.ref_model.cpu())

@@ -11,7 +11,11 @@ from saved import PICKLES, PROGRAMS, run
 from support import assert_same_bits
 
 PROGRAM_FILES = sorted(PROGRAMS.glob("*.pt2"))
-PICKLE_FILES = sorted(PICKLES.glob("*.pt"))
+PICKLE_FILES = sorted(PICKLES.parent.glob("pickles-*/*.pt"))
+
+
+def name_of(file):
+    return f"{file.parent.name}/{file.stem}"
 
 
 def contents(file):
@@ -44,7 +48,7 @@ def test_the_programs_use_every_operator():
     assert used == {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("fusenorm::")}
 
 
-@pytest.mark.parametrize("file", PICKLE_FILES, ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", PICKLE_FILES, ids=name_of)
 def test_a_pickle_gives_what_it_gave_and_is_as_fused(file):
     for module, arguments, expected, fused in torch.load(file, weights_only=False).values():
         got, operations = run(module, arguments)
@@ -52,16 +56,16 @@ def test_a_pickle_gives_what_it_gave_and_is_as_fused(file):
         assert set(operations) >= set(fused)
 
 
-def test_a_pickled_patch_can_be_taken_back():
-    module, arguments, expected, _ = torch.load(PICKLES / "layers.pt", weights_only=False)[
-        "patched"
-    ]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pickled_patch_can_be_taken_back(version):
+    file = PICKLES.parent / f"pickles-{version}/layers.pt"
+    module, arguments, expected, _ = torch.load(file, weights_only=False)["patched"]
     fusenorm.unpatch(module)
     got, operations = run(module, arguments)
     torch.testing.assert_close(got, expected)
     assert not operations
 
 
-@pytest.mark.parametrize("file", PROGRAM_FILES + PICKLE_FILES, ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", PROGRAM_FILES + PICKLE_FILES, ids=name_of)
 def test_no_file_names_a_path(file):
     assert not re.search(rb"site-packages|/\w+\.py\b", contents(file))

@@ -32,6 +32,7 @@ from support import (
 # Between them, these reach every operator.
 OPCHECKED = ["add_layer_norm", "silu_and_mul", "bias_gelu", "qk_norm_rope", "gated_rms_norm"]
 OPCHECKED += ["quantize", "dequantize", "quantize_tiles", "add", "sum_of_products"]
+OPCHECKED += ["gated_backward", "norm_then_add"]
 LAYOUTS = ["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 
 
@@ -61,12 +62,17 @@ def operator_calls(name, device):
     if name == "sum_of_products":
         left, right = (list(torch.randn(2, 4, 4, device=device)) for _ in range(2))
         return [(torch.ops.fusenorm.sum_of_products.default, (left, right))]
-    private = {"quantize_tiles": (True, True, 1e-4), "add": (torch.randn(5, 136, device=device),)}
+    rows = torch.randn(2, 5, 136, device=device).unbind()
+    private = {
+        "quantize_tiles": (True, True, 1e-4),
+        "add": rows[:1],
+        "gated_backward": (*rows, activation.SILU, None, True),
+        "norm_then_add": (rows[0], rows[1][0], None, 0, 1e-6, 0.0, False, torch.float32),
+    }
     if name in private:
+        home = {"quantize_tiles": cast, "gated_backward": activation}.get(name, norm)
         with Recorder() as recorder:
-            getattr({"add": norm, "activation": activation}.get(name, cast), name)(
-                torch.randn(5, 136, device=device), *private[name]
-            )
+            getattr(home, name)(torch.randn(5, 136, device=device), *private[name])
         return recorder.calls
     function = getattr(fusenorm, name)
     call = sample_call(name, device, gradients=True)

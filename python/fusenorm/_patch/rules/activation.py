@@ -23,6 +23,7 @@ from fusenorm._patch import forward, probe, products
 from fusenorm._patch.draft import Draft, load, store
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.flow import in_order
+from fusenorm._patch.product_step import Recipe
 from fusenorm._patch.report import Mismatch
 
 _NAMED = re.compile(r"silu|swish|gelu|relu|glu|sigmoid")  # only nominates: the probe decides
@@ -77,7 +78,7 @@ class Activation:
         if not (self.feeds_a_product and products.may_recompute(operands)):
             return form.apply(*operands)
         if form.gated:
-            return products.Recipe(form.apply, operands, form.pull_back)
+            return Recipe(form.apply, operands, form.pull_back)
         return products.note_recipe(form.apply(*operands), form.apply, operands)
 
     def _covers(self, module: Any, x: Any, up: Any) -> bool:

@@ -164,7 +164,9 @@ class NormPatch(forward.Leaf):
         if len(sizes) - self.rank not in self.leading_ranks:
             return None
         trailing = (sizes[-1],) if self.rank == 1 else sizes[-self.rank :]  # a slice is slow
-        if shape is not None and (trailing != shape or (weight is not None and weight.shape != shape)):
+        if shape is not None and (
+            trailing != shape or (weight is not None and weight.shape != shape)
+        ):
             return None
         if self.facts.children and self.facts.is_watched(module):
             return None

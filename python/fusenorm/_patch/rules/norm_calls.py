@@ -74,12 +74,18 @@ class Site:
         self, module: Any, carry: Carry, x: Any, other: Any, scale: Any = None, x2: Any = None
     ) -> Any:
         """`x * scale + x2 + other`, with its norm left in `carry`; or None, with nothing run."""
-        if not (isinstance(x, Tensor) and isinstance(other, Tensor)):
+        if (
+            not (isinstance(x, Tensor) and isinstance(other, Tensor))
+            or x.is_nested
+            or other.is_nested
+        ):
             return None
         if x.dtype != other.dtype and other.dtype != torch.float32:
             if x.dtype != torch.float32 or scale is not None or x2 is not None:
                 return None
             x, other = other, x
+        if x.shape != other.shape and x2 is None and x.dim() and other.dim():
+            x, other = torch.broadcast_tensors(x, other)  # such as position embeddings
         affine = self.affine(module, other)
         if affine is None or not affine.takes_beside(x, other):
             return None

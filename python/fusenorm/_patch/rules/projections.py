@@ -12,6 +12,7 @@ from fusenorm._base.internals import is_plain_inference, parameter
 from fusenorm._patch import products
 from fusenorm._patch.draft import Draft, store
 from fusenorm._patch.flow import position
+from fusenorm._patch.product_step import Recipe
 from fusenorm._patch.rules import lora
 
 
@@ -42,7 +43,7 @@ def project_together(module: Any, names: tuple[str, ...], x: Any) -> list[Tensor
 
 
 def _may_bypass(x: Any) -> bool:
-    if type(x) is products.Recipe:
+    if type(x) is Recipe:
         return True
     if not isinstance(x, Tensor) or x.is_nested:
         return False
