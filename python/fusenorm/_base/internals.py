@@ -70,13 +70,16 @@ def is_observed() -> bool:
     return is_dynamo_compiling() or _C.is_observed()
 
 
+def is_plain_inference() -> bool:
+    return not (is_dynamo_compiling() or torch.is_grad_enabled() or _C.is_observed())
+
+
 def needs_modules() -> bool:
     """Whether a tracer or transform is at work, for which each module must really be called."""
     return (
         _C.is_observed()
         and (_transforms_are_active() or torch._C._is_tracing() or torch.compiler.is_exporting())
-        or in_forward_mode()
-    )
+    ) or in_forward_mode()
 
 
 def is_transformed() -> bool:
@@ -155,24 +158,26 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def is_plain_inference() -> bool:
-    return not (is_dynamo_compiling() or torch.is_grad_enabled() or _C.is_observed())
-
-
 def parameter(module: torch.nn.Module, name: str) -> Any:
     """`getattr`, at a fifth of its cost."""
     parameters = module._parameters
     return parameters[name] if name in parameters else getattr(module, name)
 
 
-def has_hooks(module: torch.nn.Module, is_idle: Callable[[Any], bool]) -> bool:
-    """Whether calling the module does more than run its `forward` and some idle forward hooks."""
+def has_hooks(modules: Iterable[Any], is_idle: Callable[[Any], bool]) -> bool:
+    """Whether calling one of them does more than run its `forward` and some idle forward hooks."""
+    for module in modules:
+        fields = module.__dict__  # a module's attributes cost three times as much
+        if (
+            fields["_forward_pre_hooks"]
+            or fields["_backward_hooks"]
+            or fields["_backward_pre_hooks"]
+        ):
+            return True
+        if fields["_forward_hooks"] and not all(map(is_idle, fields["_forward_hooks"].values())):
+            return True
     return bool(
-        (module._forward_hooks and not all(map(is_idle, module._forward_hooks.values())))
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or everyone._global_forward_hooks
+        everyone._global_forward_hooks
         or everyone._global_forward_pre_hooks
         or everyone._global_backward_hooks
         or everyone._global_backward_pre_hooks

@@ -22,11 +22,14 @@ class Training:
         self, module: Module, forward: Callable[[Tensor], Tensor], x: Tensor, dy: Tensor
     ) -> None:
         self.module, self.forward, self.x, self.dy = module, forward, x, dy
+        self.inputs = [
+            x,
+            *(parameter for parameter in module.parameters() if parameter.requires_grad),
+        ]
 
     def __call__(self) -> tuple[Tensor, Tensor]:
         y = self.forward(self.x)
-        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        dx, *_ = torch.autograd.grad(y, [self.x, *trained], self.dy)
+        dx, *_ = torch.autograd.grad(y, self.inputs, self.dy)
         return y.detach(), dx
 
     def kept_gib(self) -> float | None:

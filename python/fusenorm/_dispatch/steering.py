@@ -29,6 +29,7 @@ class _ThreadState(threading.local):
 
 
 thread = _ThreadState()
+_AS_IT_IS = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -49,7 +50,7 @@ def prefer(op: str, names: tuple[str, ...]) -> Iterator[None]:
 
 def unsteered() -> contextlib.AbstractContextManager[None]:
     """For calls that are not the user's."""
-    return _steering(priorities=(), traces=())
+    return _steering(priorities=(), traces=()) if thread.steered else _AS_IT_IS
 
 
 @contextlib.contextmanager

@@ -65,7 +65,8 @@ class Facts:
             if _identity(getattr(holder, name, None)) != value:
                 return False
         for name, part in self.parts:
-            if not part.hold(getattr(holder, name, None)):
+            child = None if part.forward is None else holder._modules.get(name)
+            if not part.hold(getattr(holder, name, None) if child is None else child):
                 return False
         for place, name, value in self.shared:  # noqa: SIM110 (a generator costs a microsecond)
             if getattr(place, name, None) != value:
@@ -82,8 +83,10 @@ class Facts:
     def is_watched(self, module: Any) -> bool:
         """Whether someone would notice that a child is not called."""
         for name, part in self.children:
-            child = getattr(module, name)
-            if forward.has_hooks(child) or not forward.is_stock(child) or part.is_watched(child):
+            child = module._modules.get(name)
+            if child is None or forward.has_hooks(child) or not forward.is_stock(child):
+                return True
+            if part.children and part.is_watched(child):
                 return True
         return False
 

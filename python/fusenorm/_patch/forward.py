@@ -151,13 +151,15 @@ def is_stock(module: Any) -> bool:
 def bypassable(module: Any) -> Any:
     """The module's patch, if nothing else runs when the module is called."""
     patch = getattr(module, _MARK, None)
-    if patch is None or function_of(module.forward) is not patch.forward:
+    if patch is None:
         return None
-    return None if has_hooks(module) else patch
+    method = module.forward
+    ours = isinstance(method, MethodType) and method.__func__ is patch.forward
+    return patch if ours and not has_hooks(module) else None
 
 
-def has_hooks(module: Module) -> bool:
-    found = internals.has_hooks(module, _is_idle)
+def has_hooks(*modules: Module) -> bool:
+    found = internals.has_hooks(modules, _is_idle)
     return as_in_forward(found) if torch.is_grad_enabled() else found
 
 

@@ -47,7 +47,44 @@ class _Parameters(NamedTuple):
         """In the products' dtype: the As as one, the weights, and then the Bs."""
         downs = [down for down in self.downs if down is not None]
         down = None if not downs else downs[0] if len(downs) == 1 else torch.cat(downs)
-        return [_cast(matrix, dtype) for matrix in (down, *self.weights, *self.ups)]
+        return [cast(matrix, dtype) for matrix in (down, *self.weights, *self.ups)]
+
+
+def run(dtype: torch.dtype, scale: float, recipe: Any, x: Any, flat: list[Any]) -> Sequence[Tensor]:
+    """`flat` is W, b, A and B of each map in turn. x may be the recipe, if that has `pull_back`."""
+    if not torch.is_grad_enabled():
+        return _multiplied(x, _Parameters.of(flat), dtype, scale)[0]
+    inputs = x.sources if x is recipe else (x, None)
+    apply: Any = Products.apply if is_dynamo_compiling() else _apply
+    return apply(dtype, scale, recipe, *inputs, *flat)  # type: ignore[no-any-return]
+
+
+def _multiplied(
+    x: Tensor, parameters: _Parameters, dtype: torch.dtype, scale: float
+) -> tuple[list[Tensor], Any, list[Any]]:
+    """The results, `scale * x A^T`, and the matrices that were used."""
+    count = len(parameters.weights)
+    down, *others = matrices = parameters.matrices(dtype)
+    weights, ups, rows = others[:count], others[count:], as_rows(x)
+    low = None if down is None else _scaled_product(rows, down.t(), scale)
+    results, leading = [], x.shape[:-1]
+    for weight, bias, up, part in zip(
+        weights, parameters.biases, ups, _parts(low, ups, 1), strict=True
+    ):
+        bias = cast(bias, dtype)
+        if up is None and bias is None:
+            results.append(functional.linear(x, weight))
+            continue
+        if up is None:
+            y = functional.linear(rows, weight, bias)
+        elif is_dynamo_compiling():
+            y = sum_of_products([part, rows], [up.t(), weight.t()])
+            y = y if bias is None else y + bias
+        else:
+            # The small product goes first, since the large one hides reading it back.
+            y = functional.linear(part, up, bias).addmm_(rows, weight.t())
+        results.append(internals.reshaped(y, (*leading, y.shape[-1])))
+    return results, low, matrices
 
 
 class Products(torch.autograd.Function):
@@ -59,29 +96,19 @@ class Products(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         if recipe is not None and recipe.pull_back is not None:
             x = recipe.function(x, second)
-        parameters, rows, count = _Parameters.of(flat), as_rows(x), len(flat) // 4
-        down, *others = matrices = parameters.matrices(dtype)
-        weights, ups = others[:count], others[count:]
-        low = None if down is None else _scaled_product(rows, down.t(), scale)
-        results = []
-        maps = zip(weights, parameters.biases, ups, _parts(low, ups, 1), strict=True)
-        for weight, bias, up, part in maps:
-            if up is None:
-                y = functional.linear(rows, weight, _cast(bias, dtype))
-            else:
-                # The small product goes first, since the large one hides reading it back.
-                y = functional.linear(part, up, _cast(bias, dtype)).addmm_(rows, weight.t())
-            results.append(internals.reshaped(y, (*x.shape[:-1], y.shape[-1])))
-
+        parameters = _Parameters.of(flat)
+        results, low, matrices = _multiplied(x, parameters, dtype, scale)
         keeps = any(matrix is not None and matrix.requires_grad for matrix in flat[::2])
         sources = () if not keeps else (x,) if recipe is None else recipe.sources
-        made = down is not None or any(weight.dtype != dtype for weight in parameters.weights)
+        made = low is not None or any(weight.dtype != dtype for weight in parameters.weights)
         matrices = matrices if made else []
         if not is_dynamo_compiling():
             ctx.set_materialize_grads(False)
         ctx.save_for_backward(low, *flat, *matrices, *sources)
-        ctx.recipe = recipe._replace(sources=()) if keeps and recipe is not None else None
-        ctx.settings = dtype, scale, x.shape, count, len(matrices)
+        ctx.recipe = (
+            Recipe(recipe.function, (), recipe.pull_back) if keeps and recipe is not None else None
+        )
+        ctx.settings = dtype, scale, x.shape, len(results), len(matrices)
         return tuple(results)
 
     @staticmethod
@@ -122,10 +149,6 @@ class Products(torch.autograd.Function):
         return None, None, None, *dinputs, *found
 
 
-def apply(*arguments: Any) -> Any:
-    return (Products.apply if is_dynamo_compiling() else _apply)(*arguments)
-
-
 _apply = internals.direct_apply(Products)
 
 
@@ -144,18 +167,22 @@ def _input(recipe: Any, sources: Sequence[Any], dx: Any) -> tuple[Any, tuple[Any
     return as_rows(x), (pulled[0], pulled[1] if pulled[1:] else None)
 
 
-def _cast(tensor: Any, dtype: torch.dtype) -> Any:
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    if scale == 1 or is_dynamo_compiling():  # the compiler may take an `addmm` apart
+        return torch.mm(left, right) if scale == 1 else torch.mm(left, right) * scale
     return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scale)
 
 
 def _gradient(left: Any, right: Any, parameter: Tensor) -> Any:
     """`left.T @ right`. A GPU's product can write it in float32."""
     widens = left.is_cuda and parameter.dtype == torch.float32 != left.dtype
-    if widens and not (torch.is_grad_enabled() or internals.is_autocast(left)):
+    if widens and not (
+        is_dynamo_compiling() or torch.is_grad_enabled() or internals.is_autocast(left)
+    ):
         return torch.mm(left.t(), right, out_dtype=torch.float32)
     return left.t() @ right
 
@@ -165,7 +192,7 @@ def _parts(joined: Any, ups: Sequence[Tensor | None], dim: int) -> list[Any]:
     if joined is None:
         return [None] * len(ups)
     ranks = [up.shape[1] for up in ups if up is not None]
-    parts = iter(joined.split(ranks, dim) if len(ranks) > 1 else [joined])
+    parts = iter(joined.split_with_sizes(ranks, dim) if len(ranks) > 1 else [joined])
     return [None if up is None else next(parts) for up in ups]
 
 

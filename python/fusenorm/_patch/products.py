@@ -13,11 +13,12 @@ from fusenorm._base.checkpoints import as_in_forward
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._dispatch.steering import thread
-from fusenorm._patch import forward, product_step
-from fusenorm._patch.product_step import Recipe, as_rows
+from fusenorm._patch import product_step
+from fusenorm._patch.product_step import Recipe, as_rows, cast
 
 # Other code may have replaced it before this module was loaded.
 _LINEAR = Linear.forward if Linear.forward.__globals__["__name__"] == Linear.__module__ else False
+ORDINARY = (Tensor, internals.Parameter)  # a subclass may be quantised or sharded
 
 
 class Adapter(NamedTuple):
@@ -37,14 +38,8 @@ _recipes = WeakIdKeyDictionary()
 
 
 def is_linear(layer: Any) -> bool:
-    """Whether calling it runs `torch.nn.Linear`'s code and nothing else."""
-    if getattr(type(layer), "forward", None) is not _LINEAR or "forward" in layer.__dict__:
-        return False
-    return not forward.has_hooks(layer)
-
-
-def is_ordinary(tensor: Any) -> bool:
-    return tensor is None or type(tensor) in (Tensor, internals.Parameter)
+    """Whether its `forward` is `torch.nn.Linear`'s."""
+    return getattr(type(layer), "forward", None) is _LINEAR and "forward" not in layer.__dict__
 
 
 def may_recompute(sources: Sequence[Tensor | None]) -> bool:
@@ -65,39 +60,40 @@ def settle(x: Any) -> Any:
     return x.function(*x.sources) if type(x) is Recipe else x
 
 
-def multiply(x: Any, products: Sequence[Product]) -> list[Tensor]:
+def multiply(x: Any, products: Sequence[Product]) -> Sequence[Tensor]:
     """Each product's result; or none, with nothing run, for tensors that we do not take."""
-    first = x.sources[0] if type(x) is Recipe else x
+    recipe = x if type(x) is Recipe else None
+    first = x if recipe is None else recipe.sources[0]
     autocast = internals.is_autocast(first)
     dtype = torch.get_autocast_dtype(first.device.type) if autocast else first.dtype
     adapters = [adapter for product in products for adapter in product.adapters]
-    tensors = [t for product in products for t in product[:2]]
-    low_rank = [t for adapter in adapters for t in adapter[:2]]
-    if not _takes([first, *tensors], low_rank, dtype, autocast):
+    if not _takes(first, products, dtype, autocast):
         return []
-    if is_dynamo_compiling() and (adapters or autocast or len(products) == 1):
-        return []  # the compiler fuses those casts and sums itself
 
-    folds = _can_fold(products, adapters)
-    keeps = internals.needs_gradient([*tensors[::2], *(low_rank[::2] if folds else ())])
-    recipe = x if type(x) is Recipe else None
+    folds = len(adapters) > 0 and _can_fold(products, adapters)
+    flat: list[Any] = []
+    for weight, bias, own in products:
+        flat += (weight, bias, *own[0][:2]) if folds and own else (weight, bias, None, None)
+    keeps = internals.needs_gradient(flat[::2])
     if recipe is None or not keeps or first.dtype != dtype or (adapters and not folds):
-        x = settle(x).to(dtype)
+        x = cast(settle(x), dtype)
         recipe = _recipe_of(x) if keeps else None
-    shares = len(products) > 1 and internals.needs_gradient([first])
-    widens = autocast and keeps and first.is_cuda and not checkpoints.is_checkpointed()
-    # A mode may keep a product's result, which must then not be changed in place.
-    if not (folds or shares or widens or recipe) or (
-        not is_dynamo_compiling() and as_in_forward(internals.is_observed())
-    ):
-        return [_adapted(functional.linear(x, *p[:2]), x, p.adapters) for p in products]
 
-    inputs = x.sources if type(x) is Recipe else (x, None)
-    folded = [p.adapters[0][:2] if folds and p.adapters else (None, None) for p in products]
-    flat = [t for p, pair in zip(products, folded, strict=True) for t in (*p[:2], *pair)]
-    results = product_step.apply(dtype, adapters[0].scale if folds else 1.0, recipe, *inputs, *flat)
-    pairs = zip(results, products, strict=True)
-    return [y if folds else _adapted(y, x, product.adapters) for y, product in pairs]
+    shares = len(products) > 1 and first.requires_grad and torch.is_grad_enabled()
+    if is_dynamo_compiling():
+        together = folds or shares
+    else:
+        widens = autocast and keeps and first.is_cuda and not checkpoints.is_checkpointed()
+        # A mode may keep a product's result, which must then not be changed in place.
+        together = (folds or shares or widens or recipe) and not as_in_forward(
+            internals.is_observed()
+        )
+    if not together:
+        return [_adapted(functional.linear(x, *p[:2]), x, p.adapters) for p in products]
+    results = product_step.run(dtype, adapters[0].scale if folds else 1.0, recipe, x, flat)
+    if folds or not adapters:
+        return results
+    return [_adapted(y, x, product.adapters) for y, product in zip(results, products, strict=True)]
 
 
 def _recipe_of(x: Tensor) -> Any:
@@ -105,26 +101,33 @@ def _recipe_of(x: Tensor) -> Any:
     return recipe if recipe is not None and version == x._version else None
 
 
-def _takes(tensors: list[Any], low_rank: list[Tensor], dtype: torch.dtype, autocast: bool) -> bool:
-    for tensor in tensors:
-        if tensor is not None and not (
-            is_ordinary(tensor)
-            and tensor.layout is torch.strided
-            and (tensor.dtype in FLOAT_DTYPES if autocast else tensor.dtype == dtype)
-        ):
-            return False
+def _takes(x: Tensor, products: Sequence[Product], dtype: torch.dtype, autocast: bool) -> bool:
+    dtypes = FLOAT_DTYPES if autocast else (dtype,)
     # bfloat16 has float32's range. In float16 an adapter's gradients need autocast's loss scaling.
-    narrows = autocast or dtype == torch.bfloat16
-    return tensors[0].dim() > 0 and all(
-        is_ordinary(t) and (t.dtype == dtype or (narrows and t.dtype in FLOAT_DTYPES))
-        for t in low_rank
-    )
+    low_rank = FLOAT_DTYPES if dtype == torch.bfloat16 else dtypes
+    if not (_is_dense(x, dtypes) and x.dim()):
+        return False
+    for weight, bias, adapters in products:
+        if not (_is_dense(weight, dtypes) and (bias is None or _is_dense(bias, dtypes))):
+            return False
+        for down, up, _, _ in adapters:
+            if not (_is_dense(down, low_rank) and _is_dense(up, low_rank)):
+                return False
+    return True
+
+
+def _is_dense(tensor: Any, dtypes: Sequence[torch.dtype]) -> bool:
+    return type(tensor) in ORDINARY and tensor.dtype in dtypes and tensor.layout is torch.strided
 
 
 def _can_fold(products: Sequence[Product], adapters: list[Adapter]) -> bool:
     """Whether the adapters' first products can be one."""
-    alike = all(a.dropout is None and a.scale == adapters[0].scale for a in adapters)
-    return bool(adapters) and alike and all(len(product.adapters) <= 1 for product in products)
+    for _, _, own in products:
+        if own and (
+            len(own) > 1 or own[0].dropout is not None or own[0].scale != adapters[0].scale
+        ):
+            return False
+    return True
 
 
 def _adapted(y: Tensor, x: Tensor, adapters: Sequence[Adapter]) -> Tensor:

@@ -14,7 +14,15 @@ from fusenorm._base import internals
 from fusenorm._patch import forward, probe, rehearsal, source
 from fusenorm._patch.draft import Draft, settings
 from fusenorm._patch.report import Finding, Mismatch
-from fusenorm._patch.rules import activation, norm_calls, projections, residual, rope, stack
+from fusenorm._patch.rules import (
+    activation,
+    norm_calls,
+    projections,
+    residual,
+    rope,
+    stack,
+    sublayers,
+)
 
 # For each function and kind of module: what was found, and what else that depended on.
 _findings: dict[Hashable, list[tuple[list[Any], Finding]]] = {}
@@ -109,6 +117,7 @@ def _rewritten(draft: Draft, outer: Any, callers: tuple[Any, ...]) -> Finding:
     norms.rewrite()
     activation.rewrite(draft)
     projections.rewrite(draft)
+    sublayers.rewrite(draft)
 
     left = "; ".join(dict.fromkeys(draft.left))
     if not (draft.fused or draft.minor or draft.needed):

@@ -203,11 +203,9 @@ def _is_activation(draft: Draft, call: Any) -> bool:
     if isinstance(value, Module):
         passes = re.search("Dropout|Identity|Norm|Rotary|Pool|Softmax", type(value).__name__)
         return not (passes or probe.has_parameters(value))
-    return (
-        callable(value)
-        and not hasattr(value, "__self__")
-        or _NAMED.search(getattr(value, "__name__", "")) is not None
-    )
+    return (callable(value) and not hasattr(value, "__self__")) or _NAMED.search(
+        getattr(value, "__name__", "")
+    ) is not None
 
 
 def _origins(draft: Draft, node: ast.AST, seen: set[ast.AST]) -> Iterator[str | None]:

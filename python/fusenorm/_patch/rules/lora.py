@@ -9,13 +9,13 @@ from torch.nn import Dropout, Identity, Linear, ModuleDict
 
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
+from fusenorm._base.internals import parameter
 from fusenorm._patch import forward, probe, products
 from fusenorm._patch.products import Adapter, Product
 from fusenorm._patch.report import Finding, Mismatch
 
 _HOME = "peft.tuners.lora.layer"
-_verdicts: dict[Any, bool] = {}  # by the class's `forward`
-_patches: dict[Any, "LoraPatch"] = {}
+_patches: dict[Any, Any] = {}  # by the class's `forward`; None if that is not plain LoRA
 
 
 class LoraPatch(forward.Leaf):
@@ -23,7 +23,7 @@ class LoraPatch(forward.Leaf):
         (x,) = inputs
         if not isinstance(x, Tensor) or x.is_nested or internals.is_dynamo_compiling():
             return None
-        product = None if as_in_forward(internals.needs_modules()) else _product(module)
+        product = None if as_in_forward(internals.needs_modules()) else _own_product(module)
         results = [] if product is None else products.multiply(x, [product])
         return results[0] if results else None
 
@@ -35,9 +35,8 @@ def is_candidate(module: Any) -> bool:
 def examine(module: Any) -> Finding:
     if not _is_plain_kind(module):
         raise Mismatch("only plain LoRA over torch.nn.Linear is fused: this runs PEFT's own code")
-    kind = type(module)
-    patch = _patches.setdefault(kind.forward, LoraPatch(kind, 1))
-    if _product(module) is None:
+    patch = _patches[type(module).forward]
+    if _own_product(module) is None:
         cause = (
             "merged or disabled, a variant such as DoRA, or has a bias, hooks or a quantised base"
         )
@@ -45,47 +44,64 @@ def examine(module: Any) -> Finding:
     return Finding(patch, "LoRA in the base layer's product")
 
 
-def product_of(layer: Any) -> Product | None:
-    """For a caller that would skip the layer's call."""
+def product_of(layer: Any, skipped: list[Any]) -> Product | None:
+    """For a caller that would not call the layer. Adds the children that it would then skip."""
     if not _is_plain_kind(layer):
         return None
-    if "forward" in layer.__dict__:
-        return None if forward.bypassable(layer) is None else _product(layer)
-    return None if forward.has_hooks(layer) else _product(layer)
+    method = layer.__dict__.get("forward")
+    if (
+        method is not None
+        and forward.function_of(method) is not _patches[type(layer).forward].forward
+    ):
+        return None
+    return _product(layer, skipped)
 
 
-def _product(layer: Any) -> Product | None:
-    base = layer.base_layer
-    if layer.disable_adapters or layer.merged or not _verdicts.get(type(layer).forward, False):
+def _product(layer: Any, skipped: list[Any]) -> Product | None:
+    parts = layer._modules
+    base = parts["base_layer"]
+    if layer.disable_adapters or layer.merged or not products.is_linear(base):
         return None
-    if not products.is_linear(base) or not products.is_ordinary(base.weight):
-        return None
+    skipped.append(base)
     adapters = []
     for name in layer.active_adapters:
-        if name not in layer.lora_A:
+        down = parts["lora_A"]._modules.get(name)
+        if down is None:
             continue
-        down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+        up, dropout = parts["lora_B"]._modules[name], parts["lora_dropout"]._modules[name]
         if name in layer.lora_variant or not (products.is_linear(down) and products.is_linear(up)):
             return None
-        scale = layer.scaling[name]
-        if down.bias is not None or up.bias is not None or type(scale) not in (int, float):
+        if parameter(down, "bias") is not None or parameter(up, "bias") is not None:
             return None
-        if type(dropout) not in (Dropout, Identity) or forward.has_hooks(dropout):
+        scale, kind = layer.scaling[name], type(dropout)
+        if type(scale) not in (int, float) or kind not in (Dropout, Identity):
             return None
-        drops = type(dropout) is Dropout and dropout.training and dropout.p > 0
-        adapters.append(Adapter(down.weight, up.weight, scale, dropout if drops else None))
-    return Product(base.weight, base.bias, tuple(adapters))
+        skipped += down, up, dropout
+        drops = kind is Dropout and dropout.training and dropout.p > 0
+        weights = parameter(down, "weight"), parameter(up, "weight")
+        adapters.append(Adapter(*weights, scale, dropout if drops else None))
+    return Product(parameter(base, "weight"), parameter(base, "bias"), tuple(adapters))
+
+
+def _own_product(layer: Any) -> Product | None:
+    """For the layer's own `forward`, around which its hooks run."""
+    skipped: list[Any] = []
+    product = _product(layer, skipped) if _is_plain_kind(layer) else None
+    if product is None or type(product.weight) not in products.ORDINARY:
+        return None
+    return None if forward.has_hooks(*skipped) else product
 
 
 def _is_plain_kind(layer: Any) -> bool:
-    function = getattr(type(layer), "forward", None)
-    if function not in _verdicts:
+    function: Any = getattr(type(layer), "forward", None)
+    if function not in _patches:
         if getattr(function, "__module__", None) != _HOME or internals.is_dynamo_compiling():
             return False
         # A wrapper takes on the name of what it wraps, but not its globals.
         own = getattr(function, "__globals__", {}).get("__name__") == _HOME
-        _verdicts[function] = own and function.__qualname__ == "Linear.forward" and _probed(layer)  # type: ignore[index, union-attr]
-    return _verdicts[function]
+        plain = own and function.__qualname__ == "Linear.forward" and _probed(layer)
+        _patches[function] = LoraPatch(type(layer), 1) if plain else None
+    return _patches[function] is not None
 
 
 def _probed(layer: Any) -> bool:

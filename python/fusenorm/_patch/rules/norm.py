@@ -54,14 +54,14 @@ class Affine(NamedTuple):
         y = self._rows(x.permute(order), weight, bias)
         return y.permute([order.index(dim) for dim in range(x.dim())])
 
-    def takes_beside(self, x: Any, other: Tensor) -> bool:
-        """Whether one kernel can read both. The next layer's weight may be on another device."""
-        if not isinstance(x, Tensor) or x.is_nested or x.dtype not in FLOAT_DTYPES:
-            return False
-        device = x.device
-        if self.patch.rank != 1 or x.shape != other.shape or device != other.device:
-            return False
-        return self.weight is None or self.weight.device == device
+    def can_add(self, x: Tensor, other: Tensor) -> bool:
+        """The next layer's weight may be on another device."""
+        device, weight = x.device, self.weight
+        return (
+            self.patch.rank == 1
+            and device == other.device
+            and (weight is None or weight.device == device)
+        )
 
     def add_then_normalise(self, x: Tensor, residual: Tensor, scale: Any, x2: Any) -> Any:
         centred, eps, offset, early = self.formula
@@ -148,27 +148,31 @@ class NormPatch(forward.Leaf):
 
     def affine(self, module: Any, x: Any) -> Affine | None:
         """None if the call is not covered."""
-        if not isinstance(x, Tensor) or x.is_nested or not self.facts.check(module):
+        facts = self.facts
+        if not isinstance(x, Tensor) or x.is_nested or not facts.check(module):
             return None
-        weight = None if self.weight is None else parameter(module, self.weight)
-        bias = None if self.bias is None else parameter(module, self.bias)
-        rules = self.rules
+        rules, shape, sizes = self.rules, self.shape, x.shape
         if (self.aten or not self.under_autocast) and internals.is_autocast(x):
             if not self.under_autocast:
                 return None
             rules = self.widened if internals.autocast_widens(self.aten, x.device.type) else rules
-        rule = rules.get((x.dtype, None if weight is None else weight.dtype))
-        if rule is None or (bias is not None and (weight is None or bias.dtype != weight.dtype)):
+        weight = bias = dtype = None
+        if self.weight is not None:
+            weight = parameter(module, self.weight)
+            if weight is None or weight.shape != shape:
+                return None
+            dtype = weight.dtype
+        if self.bias is not None:
+            bias = parameter(module, self.bias)
+            if bias is None or bias.dtype != dtype:
+                return None
+        rule = rules.get((x.dtype, dtype))
+        if rule is None or len(sizes) - self.rank not in self.leading_ranks:
             return None
-        sizes, shape = x.shape, self.shape
-        if len(sizes) - self.rank not in self.leading_ranks:
+        # A slice of sizes is slow.
+        if shape and (sizes[-1] != shape[0] if self.rank == 1 else sizes[-self.rank :] != shape):
             return None
-        trailing = (sizes[-1],) if self.rank == 1 else sizes[-self.rank :]  # a slice is slow
-        if shape is not None and (
-            trailing != shape or (weight is not None and weight.shape != shape)
-        ):
-            return None
-        if self.facts.children and self.facts.is_watched(module):
+        if facts.children and facts.is_watched(module):
             return None
         return Affine(self, rule[0], rule[1], weight, bias)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusenorm._base import checkpoints, internals
+from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._patch import forward, products
 from fusenorm._patch.draft import Draft
@@ -80,18 +81,22 @@ class Site:
             or other.is_nested
         ):
             return None
-        if x.dtype != other.dtype and other.dtype != torch.float32:
-            if x.dtype != torch.float32 or scale is not None or x2 is not None:
+        if x.dtype != other.dtype:
+            if x.dtype == torch.float32 and scale is None and x2 is None:
+                x, other = other, x
+            if other.dtype != torch.float32 or x.dtype not in FLOAT_DTYPES:
                 return None
-            x, other = other, x
-        if x.shape != other.shape and x2 is None and x.dim() and other.dim():
+        if x.shape != other.shape:
+            if x2 is not None or not (x.dim() and other.dim()):
+                return None
             x, other = torch.broadcast_tensors(x, other)  # such as position embeddings
         affine = self.affine(module, other)
-        if affine is None or not affine.takes_beside(x, other):
+        if affine is None or not affine.can_add(x, other):
             return None
-        affine = self._for_readers(module, affine, other)
+        modes = _modes(x)
+        affine = self._for_readers(module, affine, x) if modes[1] else affine
         y, total = affine.add_then_normalise(x, other, scale, x2)
-        carry.site, carry.ahead = self, (module, total, self._noted(y, affine, total), _modes(y))
+        carry.site, carry.ahead = self, (module, total, self._noted(y, affine, total), modes)
         return total
 
     def affine(self, module: Any, x: Any) -> Affine | None:
@@ -110,16 +115,14 @@ class Site:
         if affine.dtype != torch.float32 or not self.readers or not internals.is_autocast(x):
             return affine
         for name, parameter in self.readers:
-            child: Any = module._modules.get(name)
-            if parameter is None:
-                if projections.product_of(child) is None:
+            holder, names = module, (name,)
+            if parameter is not None:
+                holder = module._modules.get(name)
+                patch = forward.bypassable(holder)
+                names = getattr(patch, "readers", {}).get(parameter)
+                if names is None or not patch.is_current(holder):
                     return affine
-                continue
-            patch = forward.bypassable(child)
-            names = getattr(patch, "readers", {}).get(parameter)
-            if names is None or not patch.is_current(child):
-                return affine
-            if any(projections.product_of(child._modules.get(n)) is None for n in names):
+            if projections.products_of(holder, names) is None:
                 return affine
         return affine._replace(dtype=torch.get_autocast_dtype(x.device.type))
 

@@ -1,6 +1,7 @@
 """Calls of linear layers. Those that share an input become one step of the backward pass."""
 
 import ast
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,37 +10,44 @@ from torch.nn import functional
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
 from fusenorm._base.internals import is_plain_inference, parameter
-from fusenorm._patch import products
+from fusenorm._patch import forward, products
 from fusenorm._patch.draft import Draft, store
 from fusenorm._patch.flow import position
 from fusenorm._patch.product_step import Recipe
+from fusenorm._patch.products import Product
 from fusenorm._patch.rules import lora
 
 
-def product_of(layer: Any) -> products.Product | None:
-    """What the layer computes, if that is a product and nobody would notice it not being called."""
-    if products.is_linear(layer):
-        return products.Product(parameter(layer, "weight"), parameter(layer, "bias"))
-    return lora.product_of(layer)
+def products_of(module: Any, names: Sequence[str]) -> list[Product] | None:
+    """What those children compute, if products, and if nobody would notice them not being called."""
+    found: list[Product] = []
+    skipped: list[Any] = []
+    for name in names:
+        layer = module._modules.get(name)
+        if products.is_linear(layer):
+            found.append(Product(parameter(layer, "weight"), parameter(layer, "bias")))
+        elif (product := lora.product_of(layer, skipped)) is not None:
+            found.append(product)
+        else:
+            return None
+        skipped.append(layer)
+    return None if forward.has_hooks(*skipped) else found
 
 
 def project(module: Any, name: str, x: Any) -> Any:
-    layer = module._modules.get(name)
-    if is_plain_inference() and products.is_linear(layer):
-        return functional.linear(x, parameter(layer, "weight"), parameter(layer, "bias"))
-    if _may_bypass(x):
-        product = product_of(layer)
-        if product is not None and (results := products.multiply(x, [product])):
-            return results[0]
-    return getattr(module, name)(products.settle(x))
+    results = project_together(module, (name,), x)
+    return results[0] if results else getattr(module, name)(products.settle(x))
 
 
 def project_together(module: Any, names: tuple[str, ...], x: Any) -> list[Tensor]:
-    """Their results, the last first; or none, with nothing run."""
-    if not (internals.records_gradients() and _may_bypass(x)):
+    """Their results; or none, with nothing run."""
+    inference = is_plain_inference()
+    found = products_of(module, names) if inference or _may_bypass(x) else None
+    if found is None:
         return []
-    found: list[Any] = [product_of(module._modules.get(name)) for name in names]
-    return [] if any(p is None for p in found) else products.multiply(x, found)[::-1]
+    if inference and not any([product.adapters for product in found]):  # noqa: C419 (quicker)
+        return [functional.linear(x, weight, bias) for weight, bias, _ in found]
+    return [] if inference and not _may_bypass(x) else list(products.multiply(x, found))
 
 
 def _may_bypass(x: Any) -> bool:
@@ -69,7 +77,9 @@ def rewrite(draft: Draft) -> None:
                     every = draft.call(project_together, draft.me, draft.bind(names), call.args[0])
                     test = ast.NamedExpr(store(results.id), every)
                 new = ast.IfExp(
-                    test, ast.Call(ast.Attribute(results, "pop", ast.Load()), [], []), new
+                    test,
+                    ast.Call(ast.Attribute(results, "pop", ast.Load()), [ast.Constant(0)], []),
+                    new,
                 )
             draft.replace(call, new)
         if results is not None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._patch.draft import Draft, is_plain_test, load
 from fusenorm._patch.flow import in_order, is_stored
 from fusenorm._patch.rules.norm_calls import Carry, Norms, Site
@@ -44,7 +45,8 @@ def add_normalised(
 ) -> Any:
     """`other + norm(x)`. A norm that reads the sum saves more, since it also adds the gradients."""
     affine = site.affine(module, x) if reader is None else None
-    if affine is not None and affine.takes_beside(other, x):
+    alike = affine is not None and isinstance(other, Tensor) and other.dtype in FLOAT_DTYPES
+    if affine is not None and alike and other.shape == x.shape and affine.can_add(x, other):
         return affine.normalise_then_add(x, other)
     return add(reader, carry, other, site.normalise(module, carry, x))
 

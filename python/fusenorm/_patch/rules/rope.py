@@ -55,20 +55,22 @@ class Form:
         half = table[..., : table.shape[-1] // 2] if self.tables == "first half" else table
         return torch.stack([half, half], -1 if self.interleaved else -2).flatten(-2)
 
-    def apply(self, heads: list[Tensor], cos: Tensor, sin: Tensor, norms: Any = None) -> Any:
-        """For heads that are [..., heads, width]."""
+    def apply(self, q: Tensor, k: Any, cos: Tensor, sin: Tensor, norms: Any = None) -> Any:
+        """For heads that are [..., heads, width]. Without k, there is one result."""
+        alone = k is None
+        if alone:
+            k = q[..., :0, :].detach()
         if self.regroups:
-            heads = [x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in heads]
-        q, k = heads if len(heads) == 2 else (heads[0], heads[0][..., :0, :].detach())
+            q, k = (x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in (q, k))
         if norms is None:
-            results = rope(q, k, cos, sin, interleaved=self.interleaved)
+            q, k = rope(q, k, cos, sin, interleaved=self.interleaved)
         else:
             _, eps, offset, early = norms[0].formula
-            results = qk_norm_rope(
+            q, k = qk_norm_rope(
                 q,
                 k,
                 norms[0].weight,
-                norms[1].weight if len(heads) == 2 else None,
+                None if alone else norms[1].weight,
                 cos,
                 sin,
                 eps,
@@ -76,7 +78,9 @@ class Form:
                 weight_offset=offset,
                 round_before_weight=early,
             )
-        return [x.transpose(1, 2) if self.heads_first else x for x in results[: len(heads)]]
+        if self.heads_first:
+            return (q.transpose(1, 2),) if alone else (q.transpose(1, 2), k.transpose(1, 2))
+        return (q,) if alone else (q, k)
 
 
 class Heads:
@@ -114,76 +118,81 @@ class Rotation:
         self.count = count  # of the tensors of heads, which the tables follow
 
     def rotate(self, module: Any, cache: Any, *values: Any) -> Any:
-        results = None
+        results, count = None, self.count
         if self.facts.check(module):
             stored = cache is not None and not module.training
-            results = self._fused(values[: self.count], values[self.count :], stored)
+            results = self._fused(values[0], values[count - 1], values[count:], stored)
             if results is None and getattr(values[-1], "dtype", None) != torch.float64:
                 forward.warn_of_fallback(type(module).__name__, _UNCOVERED)
         if results is None:
             return self.as_written(*[settle(value) for value in values])
-        results = [x.contiguous() for x in results] if self.dense else results
-        return results[0] if self.count == 1 else tuple(results)
+        results = tuple([x.contiguous() for x in results]) if self.dense else results
+        return results[0] if count == 1 else results
 
-    def _fused(self, heads: Any, tables: Any, stored: bool) -> Any:
-        first, last, table = heads[0], heads[-1], tables[0]
-        deferred = type(first) is Heads and type(last) is Heads
-        x = first.x if type(first) is Heads else first
-        if not (isinstance(x, Tensor) and isinstance(table, Tensor)):
+    def _fused(self, q: Any, k: Any, tables: Any, stored: bool) -> Any:
+        """With one tensor of heads, k is q."""
+        x, table = q.x if type(q) is Heads else q, tables[0]
+        if not (isinstance(x, Tensor) and _are_alike(table, tables[-1])):
             return None
         form = self.forms.get((x.dim(), table.dim()))
-        if form is None or not _are_alike(table, tables[-1]):
+        if form is None:
             return None
-        narrow = internals.is_autocast(x) and x.dtype == torch.get_autocast_dtype(x.device.type)
-        if deferred and _joins(first, last, form) and (narrow or first.affine.dtype == x.dtype):
-            norms, dtype = (first.affine, last.affine), first.affine.dtype
-            heads = [
-                h.x.transpose(1, 2) if h.transposed != form.heads_first else h.x for h in heads
-            ]
+        dtype, first = x.dtype, form.heads_first
+        narrow = internals.is_autocast(x) and dtype == torch.get_autocast_dtype(x.device.type)
+        if not form.regroups and _can_join(q, k) and (narrow or q.affine.dtype == dtype):
+            norms, given = (q.affine, k.affine), q.affine.dtype
+            q = x if q.transposed == first else x.transpose(1, 2)
+            k = k.x if k.transposed == first else k.x.transpose(1, 2)
         else:
-            norms, heads = None, [settle(value) for value in heads]
-            if not isinstance(heads[-1], Tensor) or heads[-1].dim() != x.dim():
+            norms, q, k = None, settle(q), settle(k)
+            if not isinstance(k, Tensor) or k.dim() != q.dim():
                 return None
-            heads = [h.transpose(1, 2) for h in heads] if form.heads_first else heads
-            dtype = heads[0].dtype
-            narrow = narrow and dtype == x.dtype
+            given, narrow = q.dtype, narrow and q.dtype == dtype
+            q, k = (q.transpose(1, 2), k.transpose(1, 2)) if first else (q, k)
 
-        dtype = form.dtypes.get((dtype, table.dtype))
-        if dtype is None:
+        wanted = form.dtypes.get((given, table.dtype))
+        if wanted is None:
             return None
         cos, sin = form.cos_and_sin(tables)
-        if not _fit(heads[0], heads[-1], cos, form.partial):
+        if not _fit(q, k, cos, form.partial):
             return None
-        if dtype == heads[0].dtype:
-            return form.apply(heads, cos, sin, norms)
-        if not narrow:
-            return None if norms else form.apply([h.to(dtype) for h in heads], cos, sin)
+        widens = wanted != q.dtype
+        if widens and not narrow:
+            if norms is not None:
+                return None
+            q, k = q.to(wanted), k.to(wanted)
+        results = form.apply(q, k if self.count == 2 else None, cos, sin, norms)
         # Attention would round them next. A cache that is read later keeps the model's dtype.
-        results = form.apply(heads, cos, sin, norms)
-        return [result.to(dtype) for result in results] if stored else results
+        return tuple([y.to(wanted) for y in results]) if widens and stored else results
 
 
-def _are_alike(cos: Tensor, sin: Any) -> bool:
-    if not isinstance(sin, Tensor) or cos.requires_grad or sin.requires_grad:
+def _are_alike(cos: Any, sin: Any) -> bool:
+    if not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
         return False
-    return cos.dtype == sin.dtype and cos.shape == sin.shape
+    constant = not (cos.requires_grad or sin.requires_grad)
+    return constant and cos.dtype == sin.dtype and cos.shape == sin.shape
 
 
-def _joins(q: Heads, k: Heads, form: Form) -> bool:
-    pending = q.result is None and k.result is None and not form.regroups
-    return pending and q.affine.formula == k.affine.formula and q.affine.dtype == k.affine.dtype
+def _can_join(q: Any, k: Any) -> bool:
+    if not (type(q) is Heads and type(k) is Heads and q.result is None and k.result is None):
+        return False
+    return q.affine.formula == k.affine.formula and q.affine.dtype == k.affine.dtype
 
 
 def _fit(q: Tensor, k: Tensor, cos: Tensor, partial: bool) -> bool:
-    (*tokens, _, width), (*others, _, other_width), (*angles, turned) = q.shape, k.shape, cos.shape
-    if q.dtype != k.dtype or tokens != others or width != other_width or turned % 2:
+    """The heads have one or two dimensions of tokens, and the table no more."""
+    ours, others, angles = q.shape, k.shape, cos.shape
+    if (
+        q.dtype != k.dtype
+        or ours[0] != others[0]
+        or ours[-3] != others[-3]
+        or ours[-1] != others[-1]
+    ):
         return False
-    if len(angles) > len(tokens) or not (turned == width or (partial and turned < width)):
+    if angles[-1] % 2 or not (angles[-1] == ours[-1] or (partial and angles[-1] < ours[-1])):
         return False
-    for size, wanted in zip(angles[::-1], tokens[::-1], strict=False):  # noqa: SIM110 (quicker)
-        if size != wanted and size != 1:
-            return False
-    return True
+    batch = len(angles) == 2 or angles[0] == 1 or angles[0] == ours[0]
+    return batch and (angles[-2] == ours[-3] or angles[-2] == 1)
 
 
 def rewrite(draft: Draft, norms: Norms) -> None:
@@ -332,7 +341,8 @@ class _Prober:
         expected = self._result(forms[0], heads, tables)
         dtype: Any = getattr(expected[0], "dtype", None) if type(expected) is tuple else None
         for form in forms if dtype in FLOAT_DTYPES else ():
-            got = form.apply([x.to(dtype) for x in heads], *form.cos_and_sin(tables))
-            if probe.agree(tuple(got), expected, heads[0].dtype, tables[0].real.dtype):
+            q, k = (*(x.to(dtype) for x in heads), None)[:2]
+            got = form.apply(q, k, *form.cos_and_sin(tables))  # type: ignore[arg-type]
+            if probe.agree(got, expected, heads[0].dtype, tables[0].real.dtype):
                 return form, dtype
         return None
