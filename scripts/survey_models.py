@@ -6,6 +6,7 @@ is wrong, if a report claims a fusion that did not run, or if too few models are
 
 import argparse
 import copy
+import logging
 import re
 import sys
 import warnings
@@ -99,7 +100,7 @@ def candidates(kind: str) -> Iterator[Any]:
         yield type(default), shrunk(default, layers, changes)
 
 
-def build(kind: str, tokens: Tensor) -> tuple[Any, dict[str, Tensor]] | None:
+def build(kind: str, tokens: Tensor) -> Any:
     """A stock model and its results, from the first settings with which it runs."""
     try:
         for config_class, settings in candidates(kind):
@@ -181,7 +182,7 @@ def compare(model: Any, expected: dict[str, Tensor], tokens: Tensor, verbose: bo
     if has_rope and not fused_rope and not any("RoPE" in text for text in report.skipped.values()):
         return Outcome(has_rope, operations, "the report is silent on its RoPE")
     claims = " ".join(text for name, text in report.patched.items() if name in used)
-    for claim, operation in CLAIMS.items():
+    for claim, operation in () if caught else CLAIMS.items():  # a warning corrects the report
         if re.search(claim, claims) and not re.search(operation, " ".join(operations)):
             return Outcome(has_rope, operations, f"the report claims {claim}")
     return Outcome(has_rope, operations, "")
@@ -192,13 +193,13 @@ def main() -> int:
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE")
     named = parser.parse_args().kinds
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     tokens = torch.randint(3, 100, (2, 12), generator=torch.Generator().manual_seed(0))
     kinds, outcomes = named or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
     for kind in tqdm(kinds, disable=None, leave=False):
         if built := build(kind, tokens):
             try:
-                outcomes[kind] = compare(*built, tokens, bool(named))
+                outcomes[kind] = compare(built[0], built[1], tokens, bool(named))
             except Exception as error:  # one model's fault is a result, and no reason to stop
                 outcomes[kind] = Outcome(False, set(), repr(error))
 
@@ -212,13 +213,11 @@ def main() -> int:
         ("RoPE fused", ropes, with_rope),
         ("A residual add fused", adds, set(outcomes)),
     ):
-        print(
-            f"{title}: {len(part)} of {len(whole)}. Not: {', '.join(sorted(whole - part)) or 'none'}."
-        )
+        others = ", ".join(sorted(whole - part)) or "none"
+        print(f"{title}: {len(part)} of {len(whole)}. Not: {others}.")
     print(f"Wrong: {', '.join(faults) or 'none'}.")
-    enough = len(ropes) >= LEAST_WITH_ROPE * len(with_rope) and len(adds) >= LEAST_WITH_ADD * len(
-        outcomes
-    )
+    enough = len(ropes) >= LEAST_WITH_ROPE * len(with_rope)
+    enough = enough and len(adds) >= LEAST_WITH_ADD * len(outcomes)
     return int(bool(faults) or not (named or enough))
 
 

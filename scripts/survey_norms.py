@@ -86,11 +86,12 @@ def main() -> int:
             continue
         patched = copy.deepcopy(stock)
         report = fusenorm.patch(patched)
-        if "" in report.patched and disagrees(stock, patched):
+        is_a_norm = "eps=" in report.patched.get("", "")  # and no module around one
+        if is_a_norm and disagrees(stock, patched):
             outcomes["wrong"].append(name)
         elif isinstance(stock, torch.nn.LayerNorm):
-            outcomes["uncounted"].append("" in report.patched)
-        elif "" in report.patched:
+            outcomes["uncounted"].append(is_a_norm)
+        elif is_a_norm:
             outcomes["patched"].append(name)
         else:
             outcomes["left"].append(report.skipped.get("", f"{name}: it is made of other modules"))

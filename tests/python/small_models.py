@@ -3,6 +3,7 @@
 import collections
 import copy
 
+import peft
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -96,6 +97,12 @@ def build(architecture, device, **settings):
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
     return model if device == "meta" else randomised(model)
+
+
+def adapted(model, **settings):
+    torch.manual_seed(0)
+    defaults = {"target_modules": "all-linear", "init_lora_weights": False, "lora_alpha": 3}
+    return peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))
 
 
 def pair_of(stock):

@@ -1,30 +1,26 @@
 """A patched model whose layers are compiled."""
 
 import collections
-import copy
 
 import pytest
 import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
-import fusenorm
-from small_models import build, results, tokens
+from small_models import adapted, build, pair_of, results, tokens
 from support import assert_near
 
 
-def compiled_pair(architecture, device):
+def compiled_pair(architecture, device, prepare=lambda model: model):
     """A stock model, a patched copy with compiled layers, and each graph's operator counts."""
     torch.compiler.reset()
-    stock, graphs = build(architecture, device), []
-    patched = copy.deepcopy(stock)
-    fusenorm.patch(patched)
+    (stock, patched), graphs = pair_of(prepare(build(architecture, device))), []
 
     def keep(graph, _):
         graphs.append(collections.Counter(str(node.target) for node in graph.graph.nodes))
         return make_boxed_func(graph)
 
-    for layer in patched.model.layers:
+    for layer in patched.get_decoder().layers:
         layer.compile(fullgraph=True, dynamic=True, backend=aot_autograd(fw_compiler=keep))
     return stock, patched, graphs
 
@@ -45,6 +41,24 @@ def test_under_checkpointing_and_autocast(device):
     with torch.autocast(device, torch.bfloat16):
         assert_near(results(patched, tokens(device)), results(stock, tokens(device)), 5e-2)
     assert graphs[-1]["fusenorm.norm_backward.default"] == 2
+
+
+def test_lora_is_folded_into_the_products(device):
+    stock, patched, graphs = compiled_pair("qwen2", device, adapted)
+    assert_near(results(patched, tokens(device)), results(stock, tokens(device)), 1e-4)
+    assert graphs[0]["fusenorm.sum_of_products.default"] == 7
+
+
+def test_a_whole_model_compiles_and_exports(device):
+    torch.compiler.reset()
+    (stock, patched), ids = pair_of(build("qwen3", device)), tokens(device)
+    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
+    assert_near(results(patched, ids, lambda _: compiled), results(stock, ids), 1e-4)
+    program = torch.export.export(patched, (ids,), {"use_cache": False})
+    assert program.graph_module.code.count("fusenorm.rope.") == 2
+    assert_near(
+        {"y": program.module()(ids, use_cache=False).logits}, {"y": stock(ids).logits}, 1e-4
+    )
 
 
 def test_a_hook_on_a_fused_norm_is_called(device):

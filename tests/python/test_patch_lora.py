@@ -9,14 +9,8 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 
 import fusenorm
-from small_models import QWEN3, Casts, build, counts, errors, pair_of, results, tokens
+from small_models import QWEN3, Casts, adapted, build, counts, errors, pair_of, results, tokens
 from support import assert_near
-
-
-def adapted(model, **settings):
-    torch.manual_seed(0)
-    defaults = {"target_modules": "all-linear", "init_lora_weights": False, "lora_alpha": 3}
-    return peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))
 
 
 @contextlib.contextmanager

@@ -235,7 +235,7 @@ def test_backward_keeps_no_result_of_a_norm_or_an_activation(pair, device, autoc
             y = model.model(tokens(device), use_cache=False)
         return y and collections.Counter(found.values())
 
-    # A layer keeps its two sums and attention's result, and the gate and up; the final norm one sum.
+    # A layer keeps two sums, attention's result, the gate and up. The final norm keeps a sum.
     widths = kept(pair[1])
     assert widths[96] == 2 * 2
     assert widths[64] <= 3 * 2 + 1

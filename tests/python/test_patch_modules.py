@@ -212,6 +212,29 @@ def test_an_activation_is_found_however_it_is_spelt(device, kind, text):
     assert fused_calls(patched.bfloat16(), x.bfloat16()) == [text.split()[0]]
 
 
+class ChangesThePart(Spelt):
+    def forward(self, x):
+        gate = self.a(x)
+        hidden = silu(gate * 1)
+        gate.mul_(3)
+        return self.b(hidden * self.c(x))
+
+
+class ActsInPlace(Spelt):
+    def forward(self, x):
+        gate = self.a(x)
+        return self.b(self.act(gate) * self.c(x) + gate)
+
+
+@pytest.mark.parametrize("kind", [ChangesThePart, ActsInPlace])
+def test_what_happens_in_place_still_happens(device, kind):
+    module, x = kind().to(device), torch.randn(5, 16, device=device)
+    module.act = nn.SiLU(inplace=True)
+    expected = module(x)
+    assert "differs" not in str(fusenorm.patch(module))  # the rule itself must see it
+    torch.testing.assert_close(module(x), expected)
+
+
 def test_a_jagged_input_runs_as_written(device):
     stock = Widened().to(device)
     rows = [torch.randn(length, 16, device=device) for length in (2, 5)]

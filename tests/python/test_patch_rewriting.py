@@ -122,6 +122,43 @@ def test_decorators_and_methods_are_kept_and_a_replaced_method_takes_effect():
     torch.testing.assert_close(patched(x), stock(x))
 
 
+class Comprehends(Decorated):
+    def forward(self, x):
+        self.log.append(len(x))
+        first, second = [y.sin() for y in (self.a(x), self.b(x))]
+        return self.norm(first + second)
+
+
+def test_probing_leaves_no_trace_in_the_module_or_the_random_state(device):
+    module, x = Comprehends().to(device), torch.randn(3, 8, device=device)
+    module.log, expected = [], torch.manual_seed(5) and torch.rand(3, device=device)
+    torch.manual_seed(5)
+    assert fusenorm.patch(module).patched[""] == "residual add in norm"
+    assert torch.equal(torch.rand(3, device=device), expected)
+    assert (counts(module, x), module.log) == ({"add_rms_norm": 1}, [3])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_subclass_made_afterwards_as_fsdp2_makes_one(device, compiled):
+    torch.compiler.reset()
+    stock, patched = pair_of(build("phi3", device).train())
+    graphs, checkpointed = [], []
+    for layer in patched.model.layers:
+        layer.__class__ = type("Sharded", (type(layer),), {})
+        if compiled:
+            layer.compile(
+                fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph
+            )
+    if compiled:
+        assert_near(results(patched, tokens(device)), results(stock, tokens(device)), 1e-4)
+        assert "fusenorm.norm" in graphs[0]
+        return
+    patched.gradient_checkpointing_enable()
+    for layer in patched.model.layers:
+        layer._gradient_checkpointing_func = lambda f, *args: checkpointed.append(f) or f(*args)
+    assert counts(patched, tokens(device))["add_rms_norm"] == len(checkpointed) == 2
+
+
 def test_a_forward_that_reads_its_own_variables_is_left():
     assert "len(locals())" in fusenorm.patch(Inspects()).skipped[""]
 

@@ -67,6 +67,19 @@ def test_our_norms_take_the_place_of_hub_kernels_and_other_modules_keep_theirs(l
     assert hub_serves(kernels.Mode.INFERENCE) == ([], 9)
 
 
+def test_an_offloaded_model_stays_fused_through_train_and_eval(loaded, tmp_path):
+    places = {"model.layers.1": "disk", "model.layers.0": "cpu", "lm_head": "cpu"}
+    places |= dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb"], "cpu")
+    model = type(loaded).from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "disk"
+    )
+    assert not fusenorm.patch(model).skipped
+    expected, ids = operations(model), small_models.tokens("cpu")
+    assert expected.count("silu_and_mul") == 2
+    assert operations(model.train()) == operations(model.eval()) == expected
+    torch.testing.assert_close(model(ids).logits, loaded(ids).logits, rtol=1e-4, atol=1e-4)
+
+
 def saved_bytes(model):
     sizes, ids = [], small_models.tokens("cpu")
     with torch.autograd.graph.saved_tensors_hooks(
@@ -106,7 +119,7 @@ def pretrained(tokenizer, tmp_path_factory):
 
 
 def train_both(make):
-    """The losses of a stock trainer and of a patched one, and what each of the latter's passes ran."""
+    """The losses of a stock trainer and of a patched one, and what the latter ran."""
     losses = []
     for patches in (False, True):
         transformers.set_seed(0)

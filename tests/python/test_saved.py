@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 import torch
+import transformers
 
 import fusenorm
 from saved import PICKLES, PROGRAMS, run
@@ -50,6 +51,8 @@ def test_the_programs_use_every_operator():
 
 @pytest.mark.parametrize("file", PICKLE_FILES, ids=name_of)
 def test_a_pickle_gives_what_it_gave_and_is_as_fused(file):
+    if file.stem != "layers" and not transformers.__version__.startswith("5.17."):
+        pytest.skip("transformers' own classes are pickled for one release of it, patched or not")
     for module, arguments, expected, fused in torch.load(file, weights_only=False).values():
         got, operations = run(module, arguments)
         torch.testing.assert_close(got, expected)

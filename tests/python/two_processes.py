@@ -201,8 +201,8 @@ def patched_under_fsdp2(mesh):
         single = small_models.build("qwen3", "cpu")
         sharded = copy.deepcopy(single)
 
-        def run(model, ids, sharded=sharded):
-            if model is sharded:
+        def run(model, ids, sharded=sharded, patched_first=patched_first):
+            if model is sharded and not patched_first:
                 assert not fusenorm.patch(model).skipped
             return model(ids).logits
 

@@ -71,7 +71,21 @@ def is_observed() -> bool:
 
 
 def is_plain_inference() -> bool:
-    return not (is_dynamo_compiling() or torch.is_grad_enabled() or _C.is_observed())
+    """Whether this is eager, without gradients, and watched by no mode and no global hook."""
+    return not (
+        is_dynamo_compiling()
+        or torch.is_grad_enabled()
+        or _C.is_observed()
+        or everyone._global_forward_hooks
+        or everyone._global_forward_pre_hooks
+    )
+
+
+def bare_parameters(module: Any) -> Any:
+    """In plain inference: its parameters, if calling it runs its class's `forward` alone."""
+    fields = module.__dict__
+    wrapped = fields["_forward_hooks"] or fields["_forward_pre_hooks"] or "forward" in fields
+    return () if wrapped else fields["_parameters"]
 
 
 def needs_modules() -> bool:
@@ -151,7 +165,7 @@ def autocast_widens(operator: str, device: str) -> bool:
     """For ATen's norms, which autocast runs in float32 on some devices and in some releases."""
     key = f"Autocast{device.upper()}"
     known = key in torch._C.DispatchKey.__members__
-    return known and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)  # type: ignore[arg-type]
+    return known and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
 
 
 def is_in_backward() -> bool:

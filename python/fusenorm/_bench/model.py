@@ -147,7 +147,7 @@ def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str
         (28, 2048, 4, 2048) if device.type == "cuda" else (2, 256, 1, 128)
     )
     narrow = torch.bfloat16 if dtype == torch.float32 else dtype
-    results = {}
+    results: Results = {}
     for work, weights, autocast in (
         ("plain", dtype, None),
         ("autocast", torch.float32, narrow),

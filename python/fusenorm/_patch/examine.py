@@ -1,6 +1,5 @@
 """Decides what one module is, and installs its patch."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from fusenorm._patch.report import Finding, Mismatch
 from fusenorm._patch.rules import gated_norm, lora, norm
 
 _CONTAINERS = (Module.__module__, ModuleList.__module__)
-_leaves: dict[Hashable, Finding] = {}
+_leaves: dict[object, list[tuple[Facts, Finding]]] = {}
 
 
 def examine(module: Module) -> Finding:
@@ -52,12 +51,19 @@ def _finding(module: Module) -> Finding:
 
 
 def _leaf(rule: Any, module: Module) -> Finding:
-    facts = Facts(module)
     tensors = probe.own_tensors(module).items()
-    key = facts.key, tuple((name, probe.shape_of(tensor)) for name, tensor in tensors)
-    if key not in _leaves:
-        _leaves[key] = rule.examine(module, facts)
-    return _leaves[key]
+    shapes = tuple((name, probe.shape_of(tensor)) for name, tensor in tensors)
+    known = _leaves.setdefault((type(module), shapes), [])
+    for facts, finding in known:
+        if facts.hold(module):
+            return finding
+    facts = Facts(module)
+    try:
+        finding = rule.examine(module, facts)
+    except Mismatch as reason:
+        finding = Finding(left=str(reason))
+    known.append((facts, finding))
+    return finding
 
 
 def _rewritten(module: Module) -> Finding:

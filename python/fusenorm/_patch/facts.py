@@ -6,7 +6,7 @@ global functions and constants, with all that those name in turn.
 
 import functools
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -43,12 +43,6 @@ class Facts:
         for name in sorted(self.names) if names else ():
             self._note(name)
         del self._seen, self._holder
-        self.key: Hashable = (
-            self.forward,
-            *[tuple(found.items()) for found in (self.values, self.methods)],
-            tuple((name, part.key) for name, part in self.parts.items()),
-            tuple((place, name, value) for (place, name), (_, value) in self.shared.items()),
-        )
         self.children = tuple(item for item in self.parts.items() if item[1].forward is not None)
         self.shared = tuple((at, name, value) for (_, name), (at, value) in self.shared.items())
         self.values, self.methods, self.parts = (
@@ -135,7 +129,7 @@ class Facts:
         if not (even_if_absent or hasattr(self._holder, name)):
             return
         value = getattr(self._holder, name, None)
-        if type(value) in _SIMPLE or isinstance(value, tuple):
+        if _is_simple(value):
             self.values[name] = value
         elif isinstance(value, Module):
             self.parts[name] = Facts(value)
@@ -144,6 +138,10 @@ class Facts:
             self._read(value.__func__ if isinstance(value, MethodType) else value)
         elif not isinstance(value, Tensor) and isinstance(self._holder, Module):
             self.parts[name] = Facts(value, names=set(self.names))  # such as a config
+
+
+def _is_simple(value: object) -> bool:
+    return all(map(_is_simple, value)) if isinstance(value, tuple) else type(value) in _SIMPLE
 
 
 def _identity(function: Any) -> object:

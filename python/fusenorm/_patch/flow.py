@@ -117,13 +117,23 @@ class Flow:
         outer = self.following(parent) if isinstance(parent, (ast.If, ast.With)) else []
         return block[block.index(statement) + 1 :] + outer
 
+    def context(self, node: ast.AST) -> ast.AST | None:
+        """The `with` around it, which may change how tensors are computed."""
+        parent = self.parents.get(node)
+        return parent if parent is None or isinstance(parent, ast.With) else self.context(parent)
+
     def is_conditional(self, node: ast.AST) -> bool:
         """Whether its statement may run without evaluating it exactly once."""
-        while not isinstance(node, ast.stmt):
-            node = self.parents[node]
-            if isinstance(node, (ast.IfExp, ast.BoolOp, ast.Compare, ast.While, ast.Assert)):
-                return True
-        return False
+        return self._is_within(node, (ast.IfExp, ast.BoolOp, ast.Compare, ast.While, ast.Assert))
+
+    def can_assign_at(self, node: ast.AST) -> bool:
+        """Whether Python allows `:=` there."""
+        return not self._is_within(node, (ast.comprehension,))
+
+    def _is_within(self, node: ast.AST, kinds: tuple[type, ...]) -> bool:
+        if isinstance(node, ast.stmt):
+            return False
+        return isinstance(self.parents[node], kinds) or self._is_within(self.parents[node], kinds)
 
     def _writes(self, node: ast.AST) -> bool:
         parent, (name, call) = self.parents[node], self.method(node)
@@ -145,7 +155,7 @@ class Flow:
             if isinstance(mirror, ast.Tuple) and len(mirror.elts) == len(parent.elts):
                 starred = any(isinstance(element, ast.Starred) for element in both)
                 return None if starred else mirror.elts[parent.elts.index(node)]  # type: ignore[arg-type]
-        targets = [parent.target] if isinstance(parent, ast.AnnAssign) else []
+        targets: list[Any] = [parent.target] if isinstance(parent, ast.AnnAssign) else []
         targets = parent.targets if isinstance(parent, ast.Assign) else targets
         sides = {"targets": targets[0], "value": parent.value} if len(targets) == 1 else {}
         return sides[other] if sides.get(side) is node else None

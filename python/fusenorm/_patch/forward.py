@@ -60,7 +60,7 @@ class Leaf(Patch):
 
 def _enter(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Other code may have wrapped this, and still calls it after `unpatch`.
-    patch = getattr(module, _MARK, None)
+    patch = module.__dict__.get(_MARK)
     if patch is None:
         return type(module).forward(module, *args, **kwargs)
     return patch.run(module, args, kwargs)
@@ -77,7 +77,8 @@ def _entrance(original: Any) -> FunctionType:
 
 
 def installed(module: Any) -> Any:
-    return getattr(module, _MARK, None)
+    """A wrapper's `getattr` would find the patch of what it wraps."""
+    return None if module is None else module.__dict__.get(_MARK)
 
 
 def install(module: Module, patch: Patch) -> None:
@@ -150,12 +151,13 @@ def is_stock(module: Any) -> bool:
 
 def bypassable(module: Any) -> Any:
     """The module's patch, if nothing else runs when the module is called."""
-    patch = getattr(module, _MARK, None)
+    patch = None if module is None else module.__dict__.get(_MARK)
     if patch is None:
         return None
     method = module.forward
-    ours = isinstance(method, MethodType) and method.__func__ is patch.forward
-    return patch if ours and not has_hooks(module) else None
+    if not isinstance(method, MethodType) or method.__func__ is not patch.forward:
+        return None
+    return None if has_hooks(module) else patch
 
 
 def has_hooks(*modules: Module) -> bool:
@@ -220,7 +222,8 @@ def _replicate(module: Module) -> Module:
 
 
 def _reduce(module: Module, protocol: int) -> tuple[Any, ...]:
-    make, arguments, state, *rest = type(module).__reduce_ex__(module, protocol)
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    make, arguments, state, *rest = reduced
     if isinstance(state, dict):
         state = {name: value for name, value in state.items() if name not in (_MARK, *_COPYING)}
         if _is_ours(state.get("forward")):

@@ -21,7 +21,7 @@ def modules_of(holder: object) -> list[tuple[str, Module]]:
     if not kinds & _HOLDERS:
         error = checks.wrong_type("model", "a torch.nn.Module", holder)
         raise TypeError(f"{error}. A trainer or a pipeline that holds one will do too.")
-    models = {}
+    models: dict[str, object] = {}
     # `model` first: a trainer also holds it wrapped.
     for name, value in sorted(vars(holder).items(), key=lambda item: item[0] != "model"):
         if isinstance(value, (list, tuple)):  # such as reward models

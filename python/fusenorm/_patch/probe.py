@@ -5,6 +5,8 @@ that record their calls. So it costs the same for any model size, dtype and devi
 """
 
 import contextlib
+import copy
+import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusenorm._base import internals
 from fusenorm._dispatch.steering import unsteered
@@ -24,6 +28,16 @@ Log = dict[str, list[Any]]
 TOKENS = (3, 4)
 # One for each token: from where an eps of 1e-12 matters, to where a clamp does.
 _MAGNITUDES = (1.0, 1e-6, 30.0, 1e-3, 3.0, 1e-4, 0.3, 1e-2, 1.0, 0.1, 100.0, 1e4)
+_MOST_ELEMENTS = 1 << 22
+
+
+class _Alone(TorchDispatchMode):
+    """The other ranks are not running this probe."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise Mismatch("it communicates with other ranks")
+        return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -82,24 +96,34 @@ def twin(
     stand_ins: Mapping[str, Module] | None = None,
 ) -> Any:
     """Without hooks. Children keep their patches, and the twin itself has none."""
-    copy: Any = object.__new__(type(module))
-    vars(copy).update({**vars(module), **vars(Module()), "training": training})
-    forward.remove(copy)
+    made: Any = object.__new__(type(module))
+    for name, value in {**vars(module), **vars(Module()), "training": training}.items():
+        value = _like(name, value, dtype) if isinstance(value, Tensor) else value
+        # A forward may keep a log or a cache.
+        vars(made)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
+    forward.remove(made)
     for wrapper in ("forward", "_old_forward", "_compiled_call_impl", "_diffusers_hook"):
-        vars(copy).pop(wrapper, None)
+        vars(made).pop(wrapper, None)
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        values = None if tensor is None else random(name, shape_of(tensor)) / 2 + 0.75
-        copy._parameters[name] = None if values is None else Parameter(values.to(dtype), False)
+        made._parameters[name] = None if tensor is None else _like(name, tensor, dtype)
     for name, child in module._modules.items():
         if stand_ins and name in stand_ins:
-            copy._modules[name] = stand_ins[name]
+            made._modules[name] = stand_ins[name]
         elif child is None:
-            copy._modules[name] = None
+            made._modules[name] = None
         else:
-            copy._modules[name] = twin(child, dtype, training)
+            made._modules[name] = twin(child, dtype, training)
             if found := forward.installed(child):
-                forward.install(copy._modules[name], found)
-    return copy
+                forward.install(made._modules[name], found)
+    return made
+
+
+def _like(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """One that is too large has no values, and fails the code that needs them."""
+    shape = () if is_lazy(tensor) else shape_of(tensor)
+    if math.prod(shape) > _MOST_ELEMENTS:
+        return Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
+    return Parameter((random(name, shape) / 2 + 0.75).to(dtype), False)
 
 
 class StandIn(Module):
@@ -133,14 +157,16 @@ def is_dense(module: Module) -> bool:
 
 
 def attempt(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
     try:
-        return function(*args, **kwargs)
+        with _Alone() if ranks else contextlib.nullcontext():  # type: ignore[no-untyped-call]
+            return function(*args, **kwargs)
     except Exception as error:  # it is someone else's code, on inputs that it may never have met
         raise Mismatch("it does not run on a probe's small inputs on the CPU") from error
 
 
-def run_original(copy: Module, *args: Any) -> Any:
-    return attempt(type(copy).forward, copy, *args)
+def run_original(made: Module, *args: Any) -> Any:
+    return attempt(type(made).forward, made, *args)
 
 
 def first_difference(got: Log, expected: Log) -> str | None:

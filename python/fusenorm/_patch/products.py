@@ -17,7 +17,7 @@ from fusenorm._patch import product_step
 from fusenorm._patch.product_step import Recipe, as_rows, cast
 
 # Other code may have replaced it before this module was loaded.
-_LINEAR = Linear.forward if Linear.forward.__globals__["__name__"] == Linear.__module__ else False
+LINEAR = Linear.forward if Linear.forward.__globals__["__name__"] == Linear.__module__ else False
 ORDINARY = (Tensor, internals.Parameter)  # a subclass may be quantised or sharded
 
 
@@ -39,7 +39,7 @@ _recipes = WeakIdKeyDictionary()
 
 def is_linear(layer: Any) -> bool:
     """Whether its `forward` is `torch.nn.Linear`'s."""
-    return getattr(type(layer), "forward", None) is _LINEAR and "forward" not in layer.__dict__
+    return getattr(type(layer), "forward", None) is LINEAR and "forward" not in layer.__dict__
 
 
 def may_recompute(sources: Sequence[Tensor | None]) -> bool:

@@ -43,7 +43,7 @@ def _observed(draft: Draft, function: FunctionType) -> probe.Log:
     copy = probe.twin(draft.module, torch.float32, False, stand_ins)
     if hasattr(copy, "config"):
         vars(copy)["config"] = _Eager(copy.config)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # `torch.manual_seed` would reach the GPUs too
     result = probe.attempt(function, copy, **_arguments(draft))
     return {**log, "the result": [result]}
 

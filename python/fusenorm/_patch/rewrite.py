@@ -4,7 +4,6 @@ import ast
 import contextlib
 import functools
 import inspect
-from collections.abc import Hashable
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -25,7 +24,7 @@ from fusenorm._patch.rules import (
 )
 
 # For each function and kind of module: what was found, and what else that depended on.
-_findings: dict[Hashable, list[tuple[list[Any], Finding]]] = {}
+_findings: dict[object, list[tuple[list[Any], Finding]]] = {}
 
 
 class Rewritten(forward.Patch):
@@ -102,7 +101,7 @@ def examine(module: Module, outer: Any, callers: tuple[Any, ...] = ()) -> Findin
     return known[-1][1]
 
 
-def _kind(child: Any) -> Hashable:
+def _kind(child: Any) -> object:
     """All that a rule asks about a child, unless it probes it."""
     parts = tuple(map(_kind, child)) if isinstance(child, ModuleList) else ()
     return type(child), forward.installed(child), probe.output_width(child), parts

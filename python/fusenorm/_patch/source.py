@@ -16,7 +16,7 @@ _NAME = "_fusenorm_function"
 
 
 class Source(NamedTuple):
-    function: FunctionType  # without its decorators
+    function: Any  # without its decorators
     tree: ast.FunctionDef
     owner: str  # the enclosing class, which decides how private names are mangled
 
@@ -62,7 +62,7 @@ def read(function: FunctionType) -> Source:
         raise stale from None
     for statement in module.body:
         for tree, owner in _functions(statement, ""):
-            if min(n.lineno for n in (tree, *tree.decorator_list)) != code.co_firstlineno:
+            if min([tree.lineno, *(n.lineno for n in tree.decorator_list)]) != code.co_firstlineno:
                 continue
             # A notebook compiles a cell one statement at a time, which changes some instructions.
             alone = ast.Module([statement], [])
@@ -102,7 +102,8 @@ def _parsed(text: str, file: str, flags: int) -> tuple[ast.Module, list[CodeType
 
 
 def _compile(module: ast.Module, file: str, flags: int) -> CodeType:
-    return compile(module, file, "exec", flags, dont_inherit=True)
+    code: CodeType = compile(module, file, "exec", flags, dont_inherit=True)
+    return code
 
 
 def _flags(code: CodeType) -> int:

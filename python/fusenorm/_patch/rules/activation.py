@@ -1,15 +1,14 @@
 """An activation of a projection's result, alone or times another: the middle of an MLP.
 
-The expression is gathered from however many statements spell it. It becomes a function of the
-projections' results, which is both what is probed and what runs when the kernel cannot.
+The expression becomes a function of the projections' results, which is both what is probed and what
+runs when the kernel cannot.
 """
 
 import ast
 import contextlib
-import copy
 import dataclasses
+import functools
 import itertools
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,15 +19,12 @@ from torch.nn import Module
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._ops import activation as kernels
 from fusenorm._patch import forward, probe, products
-from fusenorm._patch.draft import Draft, load, store
+from fusenorm._patch.draft import Draft
 from fusenorm._patch.facts import Facts
-from fusenorm._patch.flow import in_order
 from fusenorm._patch.product_step import Recipe
+from fusenorm._patch.region import CASTS, METHODS, Region, is_activation, is_cast
 from fusenorm._patch.report import Mismatch
 
-_NAMED = re.compile(r"silu|swish|gelu|relu|glu|sigmoid")  # only nominates: the probe decides
-_METHODS = {"clamp", "clamp_max", "clamp_min", "clip", "sigmoid", "square", "chunk", "split"}
-_CASTS = {"float", "to", "type_as"}
 _GATED = {
     kernels.SILU: kernels.silu_and_mul,
     kernels.GELU: kernels.gelu_and_mul,
@@ -75,7 +71,8 @@ class Activation:
         if not self._covers(module, parts[0], parts[-1]):
             return self.as_written(module, *parts)
         form, operands = self.form, self.form.operands(parts)
-        if not (self.feeds_a_product and products.may_recompute(operands)):
+        trains = self.feeds_a_product and torch.is_grad_enabled()
+        if not (trains and products.may_recompute(operands)):
             return form.apply(*operands)
         if form.gated:
             return Recipe(form.apply, operands, form.pull_back)
@@ -94,120 +91,6 @@ class Activation:
         return not self.facts.is_watched(module)
 
 
-class _Region:
-    """An expression, with the statements that only it needs, as a function of its other parts."""
-
-    def __init__(self, draft: Draft, root: ast.expr, deep: bool) -> None:
-        """Unless `deep`, only products and activations belong to it."""
-        self._draft, self._flow, self.root, self._deep = draft, draft.flow, root, deep
-        self.parts: dict[Any, ast.expr] = {}  # by what makes two the same
-        self.absorbed: dict[Any, list[ast.Name]] = {}  # each definition, with its uses in here
-        self.members: set[ast.AST] = set()
-        self._names: dict[Any, ast.Name] = {}
-        self.body = self._expanded(root)
-
-    def is_closed(self) -> bool:
-        """Whether nothing else needs the statements' results."""
-        statements = {self._flow.statement(definition) for definition in self.absorbed}
-        stored = [n for s in statements for n in ast.walk(s.targets[0]) if isinstance(n, ast.Name)]  # type: ignore[attr-defined]
-        return all({*self._flow.uses(n)} <= {*self.absorbed.get(n, ())} for n in stored)
-
-    def arguments(self) -> list[ast.expr]:
-        return in_order(self.parts.values())
-
-    def function(self) -> Any:
-        keys = {part: key for key, part in self.parts.items()}
-        names = [self._names[keys[part]].id for part in self.arguments()]
-        return self._draft.source.expression(self.body, [self._draft.me.id, *names])
-
-    def _expanded(self, node: Any) -> Any:
-        if _is_setting(self._draft, node):
-            return node
-        if isinstance(node, ast.Name) and (value := self._inlined(node)) is not None:
-            return value
-        if not self._belongs(node):
-            key = frozenset(self._flow.definitions(node)) if isinstance(node, ast.Name) else node
-            self.parts.setdefault(key, node)
-            return self._names.setdefault(key, load(f"_fusenorm_part_{len(self._names)}"))
-        self.members.add(node)
-        new = copy.copy(node)
-        if isinstance(node, ast.BinOp):
-            new.left, new.right = self._expanded(node.left), self._expanded(node.right)
-        elif isinstance(node, (ast.Subscript, ast.Attribute)):
-            new.value = self._expanded(node.value)
-        elif _is_activation(self._draft, node) or _is_setting(self._draft, node.func):
-            new.args = [self._expanded(argument) for argument in node.args]
-        else:
-            new.func = copy.copy(node.func)
-            new.func.value = self._expanded(node.func.value)
-            new.args = [self._expanded(argument) for argument in node.args]
-        return new
-
-    def _belongs(self, node: Any) -> bool:
-        draft = self._draft
-        if isinstance(node, ast.BinOp):
-            return isinstance(node.op, ast.Mult) and (self._deep or node is self.root)
-        if _is_cast(self.root) and (_is_cast(node) or getattr(node, "attr", "") == "dtype"):
-            return True
-        if isinstance(node, ast.Subscript):
-            return self._deep and _is_setting(draft, node.slice)
-        if not isinstance(node, ast.Call) or not all(_is_setting(draft, k) for k in node.keywords):
-            return False
-        if _is_activation(draft, node):
-            return True
-        rest = node.args[_is_setting(draft, node.func) :]  # `torch.clamp(x, ...)` or `x.clamp(...)`
-        named = self._deep and getattr(node.func, "attr", "") in _METHODS
-        return named and all(_is_setting(draft, argument) for argument in rest)
-
-    def _inlined(self, name: ast.Name) -> Any:
-        flow, (definition, *more) = self._flow, self._flow.definitions(name) or [None]
-        if more or not isinstance(definition, ast.Name):
-            return None
-        statement: Any = flow.statement(definition)
-        if type(statement) is not ast.Assign or flow.block(statement) is not flow.block(self.root):
-            return None
-        target = statement.targets[0]
-        if len(statement.targets) > 1 or not self._belongs(statement.value):
-            return None
-        if target is not definition and not all(type(e) is ast.Name for e in target.elts):
-            return None
-        self.absorbed.setdefault(definition, []).append(name)
-        value = self._expanded(statement.value)
-        if target is definition:
-            return value
-        return ast.Subscript(value, ast.Constant(target.elts.index(definition)), ast.Load())
-
-
-def _is_cast(node: Any) -> bool:
-    return getattr(getattr(node, "func", None), "attr", "") in _CASTS and not node.keywords
-
-
-def _is_setting(draft: Draft, node: ast.AST) -> bool:
-    """Whether it is made of constants, globals and the module's attributes."""
-    nodes = list(ast.walk(node))
-    names = {n.id for n in nodes if isinstance(n, ast.Name)} - {draft.me.id}
-    return not any(isinstance(n, ast.Call) for n in nodes) and not any(
-        map(draft.flow.is_local, names)
-    )
-
-
-def _is_activation(draft: Draft, call: Any) -> bool:
-    if not (isinstance(call, ast.Call) and call.args and _is_setting(draft, call.func)):
-        return False
-    if any(isinstance(argument, ast.Starred) for argument in call.args):
-        return False
-    name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-    if getattr(getattr(call.func, "value", None), "id", "") != draft.me.id:
-        return _NAMED.search(name.lower()) is not None
-    value = vars(draft.module).get(name, draft.module._modules.get(name))
-    if isinstance(value, Module):
-        passes = re.search("Dropout|Identity|Norm|Rotary|Pool|Softmax", type(value).__name__)
-        return not (passes or probe.has_parameters(value))
-    return (callable(value) and not hasattr(value, "__self__")) or _NAMED.search(
-        getattr(value, "__name__", "")
-    ) is not None
-
-
 def _origins(draft: Draft, node: ast.AST, seen: set[ast.AST]) -> Iterator[str | None]:
     """The dense layers whose results, or slices of them, this may be. None for anything else."""
     flow = draft.flow
@@ -215,17 +98,15 @@ def _origins(draft: Draft, node: ast.AST, seen: set[ast.AST]) -> Iterator[str | 
         unpacked = flow.value(flow.parents[source]) if isinstance(source, ast.Name) else None
         if isinstance(unpacked, ast.IfExp) and (truth := draft.truth(unpacked.test)) is not None:
             unpacked = unpacked.body if truth else unpacked.orelse
+        method: Any = getattr(unpacked or source, "func", None)
         if isinstance(unpacked, ast.Tuple):
             yield from _origins(draft, unpacked.elts[flow.parents[source].elts.index(source)], seen)
         elif isinstance(source, ast.Subscript):
             yield from _origins(draft, source.value, seen)
         elif isinstance(source, ast.BinOp):
             yield from _origins(draft, source.left, seen)
-        elif (
-            getattr(getattr(call := unpacked or source, "func", None), "attr", "")
-            in _METHODS | _CASTS
-        ):
-            yield from _origins(draft, call.func.value, seen)
+        elif getattr(method, "attr", "") in METHODS | CASTS:
+            yield from _origins(draft, method.value, seen)
         else:
             yield draft.applied(source, probe.is_dense)
 
@@ -235,11 +116,11 @@ def rewrite(draft: Draft) -> None:
     products_first = sorted(draft.live, key=lambda node: not isinstance(node, ast.BinOp))
     for root in products_first:
         multiplies = isinstance(root, ast.BinOp) and isinstance(root.op, ast.Mult)
-        if root in taken or not (multiplies or _is_activation(draft, root)):
+        if root in taken or not (multiplies or is_activation(draft, root)):
             continue
-        regions = [_Region(draft, root, deep) for deep in (True, False)]
-        if _is_cast(cast := draft.flow.method(root)[1]):  # of a product in float32
-            regions.insert(0, _Region(draft, cast, deep=True))
+        regions = [Region(draft, root, deep) for deep in (True, False)]
+        if is_cast(cast := draft.flow.method(root)[1]):  # of a product in float32
+            regions.insert(0, Region(draft, cast, deep=True))
         regions = [region for region in regions if _is_candidate(draft, region)]
         fused = any(_rewrite_region(draft, region) for region in regions)
         if regions and not fused and (multiplies or len(regions[0].parts) > 1 or _fed(draft, root)):
@@ -247,11 +128,13 @@ def rewrite(draft: Draft) -> None:
         taken.update(*(region.members for region in regions))
 
 
-def _is_candidate(draft: Draft, region: _Region) -> bool:
+def _is_candidate(draft: Draft, region: Region) -> bool:
     if region.members & draft.replaced.keys() or not region.is_closed():
         return False
+    if any(map(draft.flow.is_overwritten, region.parts.values())):
+        return False
     origins = [name for part in region.parts.values() for name in _origins(draft, part, set())]
-    activates = any(_is_activation(draft, node) for node in region.members)
+    activates = any(is_activation(draft, node) for node in region.members)
     return activates and len(region.parts) in (1, 2) and bool(origins) and all(origins)
 
 
@@ -266,41 +149,28 @@ def _fed(draft: Draft, value: ast.AST) -> bool:
     return False
 
 
-def _rewrite_region(draft: Draft, region: _Region) -> bool:
+def _feeds_a_product(draft: Draft, value: ast.AST) -> bool:
+    """Whether one projection reads it, and nothing else does."""
+    use, *more = list(draft.flow.consumers(value)) or [value]
+    call = draft.receiver(use)
+    alone = (
+        not more and call in draft.calls and draft.flow.context(use) is draft.flow.context(value)
+    )
+    return alone and draft.projection(call) is not None
+
+
+def _rewrite_region(draft: Draft, region: Region) -> bool:
     root, parts = region.root, region.arguments()
     origins = [str(next(_origins(draft, part, set()))) for part in parts]
-    sliced = any(
-        isinstance(n, ast.Slice) or getattr(n, "attr", "") == "split" for n in ast.walk(region.body)
-    )
-    width = probe.output_width(draft.module._modules[origins[0]]) if sliced else None
-    site = _probed(draft, region.function(), len(parts), width)
+    width = probe.output_width(getattr(draft.module, origins[0])) if region.is_sliced() else None
+    site = _probed(draft, region, width)
     if site is None:
         return False
     form = site.form
     if not form.gated and (form.kind == kernels.RELU or not _fed(draft, root)):
         return True  # ATen's own kernel is as quick, and keeps no more
-    uses = list(draft.flow.consumers(root))
-    feeds = (
-        len(uses) == 1
-        and uses[0] not in draft.flow.nested
-        and draft.receiver(uses[0]) in draft.calls
-    )
-    feeds = feeds and draft.projection(draft.receiver(uses[0])) is not None
-    site = dataclasses.replace(site, feeds_a_product=feeds)
-
-    # A part is still evaluated by the statement that holds it.
-    held = {
-        part: draft.variable()
-        for part in parts
-        if draft.flow.statement(part) is not draft.flow.statement(root)
-    }
-    for statement in {draft.flow.statement(definition) for definition in region.absorbed}:
-        own = [part for part in held if draft.flow.statement(part) is statement]
-        targets = ast.Tuple([store(held[part].id) for part in own], ast.Store())
-        draft.replace(
-            statement, ast.Assign([targets], ast.Tuple(own, ast.Load())) if own else ast.Pass()
-        )
-    draft.replace(root, draft.call(site.activate, draft.me, *[held.get(p, p) for p in parts]))
+    site = dataclasses.replace(site, feeds_a_product=_feeds_a_product(draft, root))
+    region.replace(functools.partial(draft.call, site.activate, draft.me))
 
     origins = origins[::-1] if form.up_first else origins
     text = f"{_NAMES[form.kind]}{'_and_mul' * form.gated} of {' and '.join(dict.fromkeys(origins))}"
@@ -309,8 +179,9 @@ def _rewrite_region(draft: Draft, region: _Region) -> bool:
     return True
 
 
-def _probed(draft: Draft, function: Any, count: int, width: int | None) -> Activation | None:
-    module = draft.module
+def _probed(draft: Draft, region: Region, width: int | None) -> Activation | None:
+    module, function, count = draft.module, region.function(), len(region.parts)
+    named = any(isinstance(part, ast.Name) for part in region.parts.values())
     draft.facts.append(facts := Facts(module, function))
     absent = {n: Module() for n, child in module.named_children() if probe.has_parameters(child)}
     constants = [c for c in function.__code__.co_consts if type(c) in (int, float) and c > 0]
@@ -321,7 +192,9 @@ def _probed(draft: Draft, function: Any, count: int, width: int | None) -> Activ
         parts = [probe.with_leading(part, rank - 1) for part in parts]
         twin = probe.twin(module, dtype, training, absent)
         with contextlib.suppress(Mismatch):
-            expected = probe.attempt(function, twin, *[part.clone() for part in parts])
+            expected = probe.attempt(function, twin, *(given := [part.clone() for part in parts]))
+            if named and not all(map(torch.equal, given, parts)):
+                return None  # it works in place, and the variable may be read again
             same = (f for f in forms if probe.agree(f.apply(*f.operands(parts)), expected))
             return next(same, None)
         return None

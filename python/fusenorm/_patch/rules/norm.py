@@ -54,6 +54,12 @@ class Affine(NamedTuple):
         y = self._rows(x.permute(order), weight, bias)
         return y.permute([order.index(dim) for dim in range(x.dim())])
 
+    def must_copy(self, x: Tensor) -> bool:
+        """Whether the original keeps a float32 copy for backward, so that x may be overwritten."""
+        if self.patch.keeps_input or x.dtype == torch.float32 or internals.is_dynamo_compiling():
+            return False
+        return internals.needs_gradient([x, self.weight])
+
     def can_add(self, x: Tensor, other: Tensor) -> bool:
         """The next layer's weight may be on another device."""
         device, weight = x.device, self.weight
@@ -65,7 +71,7 @@ class Affine(NamedTuple):
 
     def add_then_normalise(self, x: Tensor, residual: Tensor, scale: Any, x2: Any) -> Any:
         centred, eps, offset, early = self.formula
-        return (add_layer_norm if centred else add_rms_norm)(  # type: ignore[operator]
+        return (add_layer_norm if centred else add_rms_norm)(
             x,
             residual,
             self.weight,
@@ -84,9 +90,9 @@ class Affine(NamedTuple):
         kind = LAYER if centred else RMS
         return norm_then_add(x, other, self.weight, self.bias, kind, *options, dtype)  # type: ignore[call-arg, arg-type]
 
-    def _rows(self, x: Any, weight: Any, bias: Any) -> Any:
+    def _rows(self, x: Any, weight: Any, bias: Any) -> Tensor:
         centred, eps, offset, early = self.formula
-        return (layer_norm if centred else rms_norm)(  # type: ignore[operator]
+        return (layer_norm if centred else rms_norm)(
             x,
             weight,
             bias=bias,
@@ -138,13 +144,7 @@ class NormPatch(forward.Leaf):
     def fused(self, module: Any, /, *inputs: Any) -> Any:
         (x,) = inputs
         affine = self.affine(module, x)
-        return affine and affine.normalise(x.clone() if self.must_copy(x) else x)
-
-    def must_copy(self, x: Tensor) -> bool:
-        """Whether the original keeps a float32 copy for backward, so that x may be overwritten."""
-        if self.keeps_input or x.dtype == torch.float32 or not torch.is_grad_enabled():
-            return False
-        return not internals.is_dynamo_compiling()
+        return affine and affine.normalise(x.clone() if affine.must_copy(x) else x)
 
     def affine(self, module: Any, x: Any) -> Affine | None:
         """None if the call is not covered."""

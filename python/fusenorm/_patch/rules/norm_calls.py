@@ -66,7 +66,11 @@ class Site:
         affine = self.affine(module, x)
         if affine is None:
             return getattr(module, self.name)(x)
-        if affine.patch.must_copy(x) and (self.overwritten or self._is_exposed(module, carry)):
+        if (
+            (self.overwritten or self.given)
+            and affine.must_copy(x)
+            and self._is_exposed(module, carry)
+        ):
             x = x.clone()
         affine = self._for_readers(module, affine, x)
         return self._noted(affine.normalise(x), affine, x)
@@ -96,7 +100,8 @@ class Site:
         modes = _modes(x)
         affine = self._for_readers(module, affine, x) if modes[1] else affine
         y, total = affine.add_then_normalise(x, other, scale, x2)
-        carry.site, carry.ahead = self, (module, total, self._noted(y, affine, total), modes)
+        y = self._noted(y, affine, total) if modes[0] else y
+        carry.site, carry.ahead = self, (module, total, y, modes)
         return total
 
     def affine(self, module: Any, x: Any) -> Affine | None:
@@ -106,8 +111,8 @@ class Site:
         return patch.affine(norm, x) if type(patch) is NormPatch else None
 
     def _is_exposed(self, module: Any, carry: Carry) -> bool:
-        if not self.given or carry.layer is module:
-            return False
+        if self.overwritten or carry.layer is module:
+            return self.overwritten
         # A checkpoint keeps its input, so nobody overwrites that.
         return not (checkpoints.is_checkpointed() or internals.is_in_backward())
 
@@ -115,7 +120,8 @@ class Site:
         if affine.dtype != torch.float32 or not self.readers or not internals.is_autocast(x):
             return affine
         for name, parameter in self.readers:
-            holder, names = module, (name,)
+            holder = module
+            names: Any = (name,)
             if parameter is not None:
                 holder = module._modules.get(name)
                 patch = forward.bypassable(holder)
@@ -169,7 +175,7 @@ class Norms:
         for use in draft.flow.consumers(call):
             if draft.flow.reads_metadata(use, dtype=False):
                 continue
-            receiver = None if use in draft.flow.nested else draft.receiver(use)
+            receiver: Any = None if use in draft.flow.nested else draft.receiver(use)
             if (name := draft.child(receiver)) is None:
                 return ()
             parameter = None if draft.projection(receiver) else _parameter(receiver, use)

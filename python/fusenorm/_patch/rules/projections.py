@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.nn import functional
+from torch.nn import Linear, functional
 
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
-from fusenorm._base.internals import is_plain_inference, parameter
+from fusenorm._base.internals import bare_parameters, is_plain_inference, parameter
 from fusenorm._patch import forward, products
 from fusenorm._patch.draft import Draft, store
 from fusenorm._patch.flow import position
@@ -19,7 +19,7 @@ from fusenorm._patch.rules import lora
 
 
 def products_of(module: Any, names: Sequence[str]) -> list[Product] | None:
-    """What those children compute, if products, and if nobody would notice them not being called."""
+    """What those children compute, if that is products and nobody needs them to be called."""
     found: list[Product] = []
     skipped: list[Any] = []
     for name in names:
@@ -40,14 +40,22 @@ def project(module: Any, name: str, x: Any) -> Any:
 
 
 def project_together(module: Any, names: tuple[str, ...], x: Any) -> list[Tensor]:
-    """Their results; or none, with nothing run."""
-    inference = is_plain_inference()
-    found = products_of(module, names) if inference or _may_bypass(x) else None
-    if found is None:
-        return []
-    if inference and not any([product.adapters for product in found]):  # noqa: C419 (quicker)
-        return [functional.linear(x, weight, bias) for weight, bias, _ in found]
-    return [] if inference and not _may_bypass(x) else list(products.multiply(x, found))
+    """Their results, from the first on: all, some or none."""
+    if is_plain_inference():
+        # With one token a layer takes as long as the host does, and this is its busiest path.
+        results, children = [], module._modules
+        for name in names:
+            layer = children.get(name)
+            if type(layer) is not Linear or Linear.forward is not products.LINEAR:
+                break
+            parameters = bare_parameters(layer)
+            if "weight" not in parameters or "bias" not in parameters:
+                break
+            results.append(functional.linear(x, parameters["weight"], parameters["bias"]))
+        if results:
+            return results
+    found = products_of(module, names) if _may_bypass(x) else None
+    return [] if found is None else list(products.multiply(x, found))
 
 
 def _may_bypass(x: Any) -> bool:
@@ -94,6 +102,8 @@ def _shares(draft: Draft, first: Any, call: Any) -> bool:
         return False
     if flow.is_conditional(first) or flow.is_conditional(call) or flow.is_overwritten(x):
         return False
+    if not flow.can_assign_at(first):
+        return False
     # Whatever else gets x between the two might change it.
     uses = [use for source in flow.sources(x) for use in flow.consumers(source)]
     between = [use for use in uses if position(x) < position(use) < position(other)]
@@ -103,10 +113,10 @@ def _shares(draft: Draft, first: Any, call: Any) -> bool:
 def readers(draft: Draft) -> dict[int | str, tuple[str, ...]]:
     """For each parameter, by place and by name, that only projections read: their names."""
     found: dict[int | str, tuple[str, ...]] = {}
-    for place, parameter in enumerate(draft.parameters[1:]):
-        uses = draft.flow.consumers(parameter)
+    for place, argument in enumerate(draft.parameters[1:]):
+        uses = draft.flow.consumers(argument)
         uses = (use for use in uses if not draft.flow.reads_metadata(use, dtype=False))
         names = [draft.projection(draft.receiver(use)) for use in uses]
         if names and all(names):
-            found[place] = found[parameter.arg] = tuple(names)
+            found[place] = found[argument.arg] = tuple(names)
     return found

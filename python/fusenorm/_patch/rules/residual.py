@@ -93,7 +93,7 @@ def _rewrite_add(draft: Draft, norms: Norms, node: ast.BinOp, reader: Any) -> bo
         return False
 
     target = _expression(draft, norms, None if overwritten else reader)
-    scaled = [side for side in (node.right, node.left) if _is_scaled(draft, side)]
+    scaled: list[Any] = [side for side in (node.right, node.left) if _is_scaled(draft, side)]
     if before is not None:
         call, side = before
         site, other = norms.sites.pop(call), node.left if side is node.right else node.right
@@ -103,8 +103,8 @@ def _rewrite_add(draft: Draft, norms: Norms, node: ast.BinOp, reader: Any) -> bo
         draft.fused.append(f"residual add after {site.name}")
     elif scaled and (scaled[0] is node.right or isinstance(node.right, ast.Name)):
         other = node.left if scaled[0] is node.right else node.right
-        arguments = target, norms.carry(), other, scaled[0].left, scaled[0].right
-        draft.replace(node, draft.call(add_scaled, *arguments))
+        factors = scaled[0].left, scaled[0].right
+        draft.replace(node, draft.call(add_scaled, target, norms.carry(), other, *factors))
     elif _is_add(node.left) and isinstance(node.right, ast.Name):
         terms = node.left.left, node.left.right, node.right  # type: ignore[attr-defined]
         draft.replace(node, draft.call(add_three, target, norms.carry(), *terms))
@@ -210,7 +210,8 @@ def _norm_before(draft: Draft, norms: Norms, node: ast.BinOp) -> tuple[Any, ast.
             continue
         near = [flow.statement(call), *flow.following(flow.statement(call))[:1]]
         takes_a_sum = any(source in draft.replaced for source in flow.sources(call.args[0]))
-        if list(flow.consumers(call)) == [side] and statement in near and not takes_a_sum:
+        adjacent = statement in near and flow.context(call) is flow.context(node)
+        if list(flow.consumers(call)) == [side] and adjacent and not takes_a_sum:
             return None if site.given or flow.is_conditional(call) else (call, side)
     return None
 

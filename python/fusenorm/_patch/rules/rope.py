@@ -1,9 +1,6 @@
 """A call of a function that applies RoPE, with the RMSNorm of each head that may come before it."""
 
 import ast
-import contextlib
-import dataclasses
-import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,74 +10,14 @@ from torch import Tensor
 from torch.nn import ModuleList
 
 from fusenorm._base import internals
-from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._ops.rope import qk_norm_rope, rope
-from fusenorm._patch import forward, probe
+from fusenorm._patch import forward
 from fusenorm._patch.draft import Draft, load
 from fusenorm._patch.facts import Facts
-from fusenorm._patch.report import Mismatch
+from fusenorm._patch.rope_forms import forms_of
 from fusenorm._patch.rules.norm import Affine
 from fusenorm._patch.rules.norm_calls import Carry, Norms, Site
 
-_RANKS = ((4, 3), (3, 2), (4, 2), (4, 4))  # of the heads, and of the tables
-_WIDTH = 16
 _UNCOVERED = "its RoPE has tables that need a gradient, or shapes or dtypes that we do not take"
-
-
-@dataclasses.dataclass(frozen=True)
-class Form:
-    """How a function's arguments map to the kernel's."""
-
-    heads_first: bool  # [batch, heads, tokens, width]
-    tables: str  # "whole"; or each angle once: "half", "first half" of a whole one, or "complex"
-    sin_first: bool
-    interleaved: bool
-    regroups: bool  # reads neighbours as pairs, and writes halves
-    clockwise: bool
-    partial: bool = False  # whether the heads may be wider than the tables
-    dtypes: Any = None  # of the result, by those of the heads and the tables
-
-    def cos_and_sin(self, tables: Any) -> tuple[Tensor, Tensor]:
-        if self.tables == "complex":
-            tables = torch.view_as_real(tables[0]).unbind(-1)
-        cos, sin = tables[::-1] if self.sin_first else tables
-        if self.tables != "whole" or cos.dim() == 4:
-            cos, sin = self._whole(cos), self._whole(sin)
-        return cos, -sin if self.clockwise else sin
-
-    def _whole(self, table: Tensor) -> Tensor:
-        table = table.squeeze(1 if self.heads_first else 2) if table.dim() == 4 else table
-        if self.tables == "whole":
-            return table
-        half = table[..., : table.shape[-1] // 2] if self.tables == "first half" else table
-        return torch.stack([half, half], -1 if self.interleaved else -2).flatten(-2)
-
-    def apply(self, q: Tensor, k: Any, cos: Tensor, sin: Tensor, norms: Any = None) -> Any:
-        """For heads that are [..., heads, width]. Without k, there is one result."""
-        alone = k is None
-        if alone:
-            k = q[..., :0, :].detach()
-        if self.regroups:
-            q, k = (x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in (q, k))
-        if norms is None:
-            q, k = rope(q, k, cos, sin, interleaved=self.interleaved)
-        else:
-            _, eps, offset, early = norms[0].formula
-            q, k = qk_norm_rope(
-                q,
-                k,
-                norms[0].weight,
-                None if alone else norms[1].weight,
-                cos,
-                sin,
-                eps,
-                interleaved=self.interleaved,
-                weight_offset=offset,
-                round_before_weight=early,
-            )
-        if self.heads_first:
-            return (q.transpose(1, 2),) if alone else (q.transpose(1, 2), k.transpose(1, 2))
-        return (q,) if alone else (q, k)
 
 
 class Heads:
@@ -247,6 +184,8 @@ def _defer(draft: Draft, norms: Norms, call: ast.Call, heads: dict[ast.expr, ast
     read = all(isinstance(getattr(use, "ctx", ast.Load()), ast.Load) for use in uses)
     if not (uses & heads.keys() and read) or site.overwritten or patch.centred or patch.rank != 1:
         return False
+    if any(draft.flow.context(use) is not draft.flow.context(call) for use in uses):
+        return False
     del norms.sites[call]
     draft.replace(call, draft.call(defer, draft.bind(site), draft.me, call.args[0]))
     for use in uses - heads.keys():
@@ -272,77 +211,6 @@ def _site(draft: Draft, call: ast.Call) -> Rotation | None:
     uses = [u for name in getattr(results, "elts", [call]) for u in draft.flow.consumers(name)]
     dense = any(draft.flow.method(use)[0] == "view" for use in uses)
     for count in (2, 1):
-        prober = _Prober(function, count, len(values) - count)
-        forms = {ranks: form for ranks in _RANKS if (form := prober.form(*ranks))}
-        if forms:
+        if forms := forms_of(function, count, len(values) - count):
             return Rotation(function, facts, count, forms, dense)
     return None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Prober:
-    function: Any
-    heads: int
-    tables: int
-
-    def form(self, rank: int, table_rank: int) -> Form | None:
-        kinds = {1: ["complex"], 2: ["whole", "first half", "half"]}.get(self.tables, [])
-        both = (False, True)
-        for heads_first, kind in itertools.product(both[: rank - 2], kinds):
-            pairings = ((False, False), (True, False), (False, True))
-            forms = [
-                Form(heads_first, kind, sin_first, *pairing, clockwise)
-                for sin_first, pairing, clockwise in itertools.product(both, pairings, both)
-            ]
-            if found := self._agreeing(forms, *self._arguments(forms[0], rank, table_rank)):
-                return self._completed(found[0], rank, table_rank)
-        return None
-
-    def _completed(self, form: Form, *ranks: int) -> Form | None:
-        wider = self._arguments(form, *ranks, width=_WIDTH + 8)
-        partial = self._agreeing([form], *wider) is not None
-        if not partial and self._result(form, *wider) is not None:
-            return None  # it rotates another part of a wider head
-        dtypes = {}
-        for x, table in itertools.product(FLOAT_DTYPES, repeat=2):
-            if found := self._agreeing([form], *self._arguments(form, *ranks, x, table)):
-                dtypes[x, torch.complex64 if form.tables == "complex" else table] = found[1]
-        return dataclasses.replace(form, partial=partial, dtypes=dtypes)
-
-    def _arguments(
-        self,
-        form: Form,
-        rank: int,
-        table_rank: int,
-        dtype: torch.dtype = torch.float32,
-        table_dtype: torch.dtype = torch.float32,
-        width: int = _WIDTH,
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        heads = [probe.rows(n, (size, width), dtype) for n, size in (("q", 6), ("k", 2))]
-        shape = (*probe.TOKENS, _WIDTH // 2 if form.tables in ("half", "complex") else _WIDTH)
-        tables = [probe.random(name, shape).sin().to(table_dtype) for name in ("cos", "sin")]
-        if form.tables == "complex":
-            tables = [torch.complex(*(table.float() for table in tables))]
-        axis = 1 if form.heads_first else 2
-        tables = [{2: t[0], 3: t, 4: t.unsqueeze(axis)}[table_rank] for t in tables]
-        return [x if rank == 4 else x[0] for x in heads[: self.heads]], tables
-
-    def _result(self, form: Form, heads: list[Tensor], tables: list[Tensor]) -> Any:
-        given = [x.transpose(1, 2) if form.heads_first else x for x in heads]
-        with contextlib.suppress(Mismatch):
-            result = probe.attempt(self.function, *[x.clone() for x in (*given, *tables)])
-            return result if self.heads == 2 else (result,)
-        return None
-
-    def _agreeing(
-        self, forms: list[Form], heads: list[Tensor], tables: list[Tensor]
-    ) -> tuple[Form, torch.dtype] | None:
-        """The first of these forms, which take the same arguments, and the result's dtype."""
-        expected = self._result(forms[0], heads, tables)
-        dtype: Any = getattr(expected[0], "dtype", None) if type(expected) is tuple else None
-        for form in forms if dtype in FLOAT_DTYPES else ():
-            q, k = (*(x.to(dtype) for x in heads), None)[:2]
-            got = form.apply(q, k, *form.cos_and_sin(tables))  # type: ignore[arg-type]
-            if probe.agree(got, expected, heads[0].dtype, tables[0].real.dtype):
-                return form, dtype
-        return None

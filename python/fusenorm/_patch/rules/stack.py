@@ -112,7 +112,7 @@ def _rewrite_loop(draft: Draft, norms: Norms, loop: ast.For, name: str, calls: l
     after = [
         use for use in others if flow.block(use) is flow.block(loop) and use.lineno > loop.lineno
     ]
-    last = draft.receiver(after[0]) if after else None
+    last: Any = draft.receiver(after[0]) if after else None
     site = norms.sites.get(last)
     if site is not None and not site.overwritten:
         others.remove(after[0])
@@ -143,7 +143,7 @@ def _rewrite_loop(draft: Draft, norms: Norms, loop: ast.For, name: str, calls: l
             call, ast.Call(_method(stack, "call"), [call.func, *call.args], call.keywords)
         )
     for use in others:
-        draft.wrap(use, functools.partial(_seen, stack))
+        draft.wrap(use, functools.partial(_seen, stack, flow.can_assign_at(use)))
     draft.fused.append(f"residual add across {name}")
 
 
@@ -155,8 +155,8 @@ def _method(stack: ast.Name, name: str) -> ast.expr:
     return ast.Attribute(stack, name, ast.Load())
 
 
-def _seen(stack: ast.Name, value: ast.expr) -> ast.expr:
-    if isinstance(value, ast.Name):
+def _seen(stack: ast.Name, rebinds: bool, value: ast.expr) -> ast.expr:
+    if rebinds and isinstance(value, ast.Name):
         return ast.NamedExpr(store(value.id), ast.Call(_method(stack, "released"), [value], []))
     return ast.Call(_method(stack, "seen"), [value], [])
 

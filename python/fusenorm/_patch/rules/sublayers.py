@@ -14,7 +14,7 @@ from fusenorm._patch.draft import Draft
 def callee(module: Any, name: str) -> Any:
     """The child's rewritten `forward`, if calling the child would run nothing else."""
     child = module._modules.get(name)
-    patch = forward.bypassable(child) if is_plain_inference() else None
+    patch: Any = forward.bypassable(child) if is_plain_inference() else None
     kind = type(child)
     if not hasattr(patch, "function") or kind.forward is not patch.original:
         return getattr(module, name)
