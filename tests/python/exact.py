@@ -82,6 +82,10 @@ def qk_norm_rope(q, k, q_weight, k_weight, cos, sin, eps=1e-6, interleaved=False
     )
 
 
+def rope(q, k, cos, sin, interleaved=False):
+    return tuple(embed(x, cos, sin, interleaved) for x in (q, k))
+
+
 def gated_rms_norm(x, gate, weight=None, eps=1e-6, gate_first=False, group=None, **_):
     factor = gate * torch.sigmoid(gate)
     slices = (x * factor if gate_first else x).unflatten(-1, (-1, group or x.shape[-1]))

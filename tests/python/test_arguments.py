@@ -131,7 +131,7 @@ def test_empty_tensors(target, name, rows, width):
     call = sample_call(name, target.device, rows=rows, width=width, gradients=True)
     backend = getattr(fusenorm.ops, name).backends[target.backend or target.device]
     results = outputs_and_gradients(backend.run, call)
-    assert results[0].shape == (*rows, *([4] if name == "qk_norm_rope" else []), width)
+    assert results[0].shape == (*rows, *([4] if name.endswith("rope") else []), width)
     if is_differentiable(name):
         for gradient, tensor in zip(reversed(results), reversed(trainable(call)), strict=False):
             assert torch.equal(gradient, torch.zeros_like(tensor))

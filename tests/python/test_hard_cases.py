@@ -86,7 +86,7 @@ def test_any_layout_has_the_bits_of_a_dense_copy(target, name, place):
 @pytest.mark.parametrize("width", [1, 7, 769, 3420])
 def test_odd_widths_match_native(kernels, name, width):
     call = sample_call(name, kernels.device, width=width, gradients=True)
-    if name == "qk_norm_rope":
+    if name.endswith("rope"):
         call |= {key: call[key][..., : width // 2 * 2] for key in ("cos", "sin")}
     call |= {"eps": 0.1} if takes(name, "eps") else {}
     got, expected = (
