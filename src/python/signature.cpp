@@ -98,6 +98,7 @@ bool Signature::is_repeated(PyObject* object) {
   return false;
 }
 
+// NOLINTBEGIN(misc-no-recursion): each level takes one of the few slots.
 void Signature::read(PyObject* object, bool in_record) {
   exists_ = exists_ && slots.size() < Slots::capacity / 2;
   if (!exists_) return;
@@ -126,6 +127,7 @@ void Signature::read(PyObject* object, bool in_record) {
   for_each_item(parts,
                 [&](PyObject* name) { read(Owned(PyObject_GetAttr(object, name)).get(), true); });
 }
+// NOLINTEND(misc-no-recursion)
 
 void Signature::read_tensor(PyObject* object) {
   if (is_repeated(object)) return;

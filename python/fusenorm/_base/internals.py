@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.nn.modules import module as everyone
 from torch.utils._device import DeviceContext as DeviceContext
 
 from fusenorm import _C
@@ -68,24 +67,6 @@ def fixed_when_traced(function: _Function) -> _Function:
 def is_observed() -> bool:
     """Whether a tracer, mode or transform needs to see each operator that runs."""
     return is_dynamo_compiling() or _C.is_observed()
-
-
-def is_plain_inference() -> bool:
-    """Whether this is eager, without gradients, and watched by no mode and no global hook."""
-    return not (
-        is_dynamo_compiling()
-        or torch.is_grad_enabled()
-        or _C.is_observed()
-        or everyone._global_forward_hooks
-        or everyone._global_forward_pre_hooks
-    )
-
-
-def bare_parameters(module: Any) -> Any:
-    """In plain inference: its parameters, if calling it runs its class's `forward` alone."""
-    fields = module.__dict__
-    wrapped = fields["_forward_hooks"] or fields["_forward_pre_hooks"] or "forward" in fields
-    return () if wrapped else fields["_parameters"]
 
 
 def needs_modules() -> bool:
@@ -170,32 +151,6 @@ def autocast_widens(operator: str, device: str) -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def parameter(module: torch.nn.Module, name: str) -> Any:
-    """`getattr`, at a fifth of its cost."""
-    parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name)
-
-
-def has_hooks(modules: Iterable[Any], is_idle: Callable[[Any], bool]) -> bool:
-    """Whether calling one of them does more than run its `forward` and some idle forward hooks."""
-    for module in modules:
-        fields = module.__dict__  # a module's attributes cost three times as much
-        if (
-            fields["_forward_pre_hooks"]
-            or fields["_backward_hooks"]
-            or fields["_backward_pre_hooks"]
-        ):
-            return True
-        if fields["_forward_hooks"] and not all(map(is_idle, fields["_forward_hooks"].values())):
-            return True
-    return bool(
-        everyone._global_forward_hooks
-        or everyone._global_forward_pre_hooks
-        or everyone._global_backward_hooks
-        or everyone._global_backward_pre_hooks
-    )
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._patch import forward, source
+from fusenorm._patch.calling import has_hooks
 
 _SIMPLE = (bool, int, float, str, type(None), torch.dtype)
 _EVERY_MODULE_HAS = frozenset(dir(Module()))
@@ -78,7 +79,7 @@ class Facts:
         """Whether someone would notice that a child is not called."""
         for name, part in self.children:
             child = module._modules.get(name)
-            if child is None or forward.has_hooks(child) or not forward.is_stock(child):
+            if child is None or has_hooks(child) or not forward.is_stock(child):
                 return True
             if part.children and part.is_watched(child):
                 return True

@@ -7,17 +7,15 @@ untouched. The patch itself holds no module: those that probed alike share one.
 import abc
 import functools
 import inspect
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch.nn import Module
 
 from fusenorm._base import internals
-from fusenorm._base.checkpoints import as_in_forward
+from fusenorm._patch.calling import has_hooks
 
 _MARK = "_fusenorm"
 _SLOTS = ("forward", "_old_forward")
@@ -151,30 +149,11 @@ def is_stock(module: Any) -> bool:
 
 def bypassable(module: Any) -> Any:
     """The module's patch, if nothing else runs when the module is called."""
-    patch = None if module is None else module.__dict__.get(_MARK)
-    if patch is None:
-        return None
-    method = module.forward
-    if not isinstance(method, MethodType) or method.__func__ is not patch.forward:
+    fields = {} if module is None else module.__dict__
+    patch, method = fields.get(_MARK), fields.get("forward")
+    if patch is None or not isinstance(method, MethodType) or method.__func__ is not patch.forward:
         return None
     return None if has_hooks(module) else patch
-
-
-def has_hooks(*modules: Module) -> bool:
-    found = internals.has_hooks(modules, _is_idle)
-    return as_in_forward(found) if torch.is_grad_enabled() else found
-
-
-def _is_idle(hook: Any) -> bool:
-    """transformers leaves its recording hooks in place after the one call that needed them."""
-    home = "transformers.utils.output_capturing"
-    if internals.is_dynamo_compiling() or getattr(hook, "__module__", None) != home:
-        return False
-    collector = getattr(sys.modules[home], "_active_collector", None)
-    names = getattr(getattr(hook, "__code__", None), "co_freevars", ())
-    if collector is None or "key" not in names:
-        return False
-    return hook.__closure__[names.index("key")].cell_contents not in (collector.get() or ())
 
 
 CHANGED = "its code or settings changed after fusenorm.patch. Call fusenorm.patch again"

@@ -46,8 +46,19 @@ class _Parameters(NamedTuple):
     def matrices(self, dtype: torch.dtype) -> list[Any]:
         """In the products' dtype: the As as one, the weights, and then the Bs."""
         downs = [down for down in self.downs if down is not None]
-        down = None if not downs else downs[0] if len(downs) == 1 else torch.cat(downs)
-        return [cast(matrix, dtype) for matrix in (down, *self.weights, *self.ups)]
+        if len(downs) < 2 or torch.is_grad_enabled() or is_dynamo_compiling():
+            down = None if not downs else downs[0] if len(downs) == 1 else torch.cat(downs)
+            return [cast(matrix, dtype) for matrix in (down, *self.weights, *self.ups)]
+        # One kernel for them all: the host's time bounds a forward pass with adapters.
+        ranks, sources = (
+            [down.shape[0] for down in downs],
+            [up for up in self.ups if up is not None],
+        )
+        down = downs[0].new_empty((sum(ranks), downs[0].shape[1]), dtype=dtype)
+        ups = [up if up is None else torch.empty_like(up, dtype=dtype) for up in self.ups]
+        targets = [*down.split_with_sizes(ranks), *[up for up in ups if up is not None]]
+        torch._foreach_copy_(targets, downs + sources)
+        return [down, *[cast(weight, dtype) for weight in self.weights], *ups]
 
 
 def run(dtype: torch.dtype, scale: float, recipe: Any, x: Any, flat: list[Any]) -> Sequence[Tensor]:
@@ -83,7 +94,9 @@ def _multiplied(
         else:
             # The small product goes first, since the large one hides reading it back.
             y = functional.linear(part, up, bias).addmm_(rows, weight.t())
-        results.append(internals.reshaped(y, (*leading, y.shape[-1])))
+        y = y.view(*leading, y.shape[-1])
+        # An autograd function's result may be changed in place only if it is no view.
+        results.append(y if is_dynamo_compiling() else y.data)
     return results, low, matrices
 
 

@@ -1,12 +1,12 @@
 """What linear layers compute, and which way of computing several of one input costs least."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Linear, functional
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fusenorm._base import checkpoints, internals
 from fusenorm._base.checkpoints import as_in_forward
@@ -34,7 +34,7 @@ class Product(NamedTuple):
     adapters: tuple[Adapter, ...] = ()
 
 
-_recipes = WeakIdKeyDictionary()
+_recipes: dict[int, tuple[object, int, Recipe]] = {}  # by a tensor's id, for as long as it lives
 
 
 def is_linear(layer: Any) -> bool:
@@ -52,7 +52,12 @@ def may_recompute(sources: Sequence[Tensor | None]) -> bool:
 def note_recipe(y: Tensor, function: Callable[..., Tensor], sources: tuple[Any, ...]) -> Tensor:
     """Let products of y keep the sources, which y's own backward pass keeps already."""
     if may_recompute(sources):
-        _recipes[y] = y._version, Recipe(function, sources)
+        key = id(y)
+        _recipes[key] = (
+            weakref.ref(y, lambda _: _recipes.pop(key)),
+            y._version,
+            Recipe(function, sources),
+        )
     return y
 
 
@@ -97,8 +102,8 @@ def multiply(x: Any, products: Sequence[Product]) -> Sequence[Tensor]:
 
 
 def _recipe_of(x: Tensor) -> Any:
-    version, recipe = (None, None) if is_dynamo_compiling() else _recipes.get(x, (None, None))
-    return recipe if recipe is not None and version == x._version else None
+    noted = None if is_dynamo_compiling() else _recipes.get(id(x))
+    return noted[2] if noted is not None and noted[1] == x._version else None
 
 
 def _takes(x: Tensor, products: Sequence[Product], dtype: torch.dtype, autocast: bool) -> bool:

@@ -9,8 +9,8 @@ from torch.nn import Dropout, Identity, Linear, ModuleDict
 
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
-from fusenorm._base.internals import parameter
 from fusenorm._patch import forward, probe, products
+from fusenorm._patch.calling import has_hooks, parameter
 from fusenorm._patch.products import Adapter, Product
 from fusenorm._patch.report import Finding, Mismatch
 
@@ -89,7 +89,7 @@ def _own_product(layer: Any) -> Product | None:
     product = _product(layer, skipped) if _is_plain_kind(layer) else None
     if product is None or type(product.weight) not in products.ORDINARY:
         return None
-    return None if forward.has_hooks(*skipped) else product
+    return None if has_hooks(*skipped) else product
 
 
 def _is_plain_kind(layer: Any) -> bool:

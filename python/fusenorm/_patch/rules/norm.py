@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_map_only
 
 from fusenorm._base import internals
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._base.internals import parameter
 from fusenorm._ops.norm import add_layer_norm, add_rms_norm, layer_norm, norm_then_add, rms_norm
 from fusenorm._ops.norm_formulas import LAYER, RMS
 from fusenorm._patch import forward, probe
+from fusenorm._patch.calling import parameter
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.formulas import Formula
 from fusenorm._patch.report import Finding, Mismatch

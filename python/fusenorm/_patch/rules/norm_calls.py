@@ -16,6 +16,7 @@ from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._patch import forward, products
 from fusenorm._patch.draft import Draft
+from fusenorm._patch.forward import bypassable
 from fusenorm._patch.rules import projections
 from fusenorm._patch.rules.norm import Affine, NormPatch
 
@@ -107,7 +108,7 @@ class Site:
     def affine(self, module: Any, x: Any) -> Affine | None:
         """The norm's formula and parameters for x, if nobody would notice that it is not called."""
         norm = module._modules.get(self.name)
-        patch = forward.bypassable(norm)
+        patch = bypassable(norm)
         return patch.affine(norm, x) if type(patch) is NormPatch else None
 
     def _is_exposed(self, module: Any, carry: Carry) -> bool:
@@ -124,7 +125,7 @@ class Site:
             names: Any = (name,)
             if parameter is not None:
                 holder = module._modules.get(name)
-                patch = forward.bypassable(holder)
+                patch = bypassable(holder)
                 names = getattr(patch, "readers", {}).get(parameter)
                 if names is None or not patch.is_current(holder):
                     return affine

@@ -9,8 +9,8 @@ from torch.nn import Linear, functional
 
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
-from fusenorm._base.internals import bare_parameters, is_plain_inference, parameter
-from fusenorm._patch import forward, products
+from fusenorm._patch import products
+from fusenorm._patch.calling import bare_parameters, has_hooks, is_plain_inference, parameter
 from fusenorm._patch.draft import Draft, store
 from fusenorm._patch.flow import position
 from fusenorm._patch.product_step import Recipe
@@ -31,7 +31,7 @@ def products_of(module: Any, names: Sequence[str]) -> list[Product] | None:
         else:
             return None
         skipped.append(layer)
-    return None if forward.has_hooks(*skipped) else found
+    return None if has_hooks(*skipped) else found
 
 
 def project(module: Any, name: str, x: Any) -> Any:

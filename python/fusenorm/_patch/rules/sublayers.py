@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.nn import Module
 
-from fusenorm._base.internals import is_plain_inference
 from fusenorm._patch import forward
+from fusenorm._patch.calling import is_plain_inference
 from fusenorm._patch.draft import Draft
 
 
