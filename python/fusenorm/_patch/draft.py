@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._patch import forward, probe
+from fusenorm._patch.calling import is_plain_inference
 from fusenorm._patch.flow import Flow, in_order
 from fusenorm._patch.report import Mismatch
 from fusenorm._patch.source import Source
@@ -46,6 +47,7 @@ class Draft:
         self._wrappers: dict[ast.AST, list[Callable[[Any], ast.expr]]] = defaultdict(list)
         self._bound: dict[str, object] = {}
         self._variables = 0
+        self._inference: ast.Name | None = None
 
     def child(self, call: ast.AST | None) -> str | None:
         """The name in `self.name(...)`, if that is a child."""
@@ -103,6 +105,13 @@ class Draft:
         if initial is not None:
             self.prologue.append(ast.Assign([store(name.id)], initial))
         return name
+
+    def inference(self, node: ast.AST) -> ast.expr:
+        """`is_plain_inference()` there. Outside every `with`, it is asked once for all."""
+        if self.flow.context(node) is not None:
+            return self.call(is_plain_inference)
+        self._inference = self._inference or self.variable(self.call(is_plain_inference))
+        return self._inference
 
     def replace(self, node: ast.AST, new: ast.AST) -> None:
         """`new` may hold nodes of the original, which get their own changes."""

@@ -50,30 +50,20 @@ class Facts:
             tuple(found.items()) for found in (self.values, self.methods, self.parts)
         )
 
-    def hold(self, holder: Any) -> bool:
-        if self.forward is not None and getattr(type(holder), "forward", None) is not self.forward:
-            return False
+    def hold(self, holder: Any, warns: bool = False) -> bool:
+        holds = self.forward is None or getattr(type(holder), "forward", None) is self.forward
         for name, value in self.values:
-            if getattr(holder, name, None) != value:
-                return False
+            holds = holds and getattr(holder, name, None) == value
         for name, value in self.methods:
-            if _identity(getattr(holder, name, None)) != value:
-                return False
+            holds = holds and _identity(getattr(holder, name, None)) == value
         for name, part in self.parts:
-            child = None if part.forward is None else holder._modules.get(name)
-            if not part.hold(getattr(holder, name, None) if child is None else child):
-                return False
-        for place, name, value in self.shared:  # noqa: SIM110 (a generator costs a microsecond)
-            if getattr(place, name, None) != value:
-                return False
-        return True
-
-    def check(self, module: Any) -> bool:
-        """`hold`, with a warning if they do not."""
-        if self.hold(module):
-            return True
-        forward.warn_of_fallback(type(module).__name__, forward.CHANGED)
-        return False
+            child = holder._modules.get(name) if holds and part.forward is not None else None
+            holds = holds and part.hold(getattr(holder, name, None) if child is None else child)
+        for place, name, value in self.shared:
+            holds = holds and getattr(place, name, None) == value
+        if warns and not holds:
+            forward.warn_of_fallback(type(holder).__name__, forward.CHANGED)
+        return holds
 
     def is_watched(self, module: Any) -> bool:
         """Whether someone would notice that a child is not called."""

@@ -82,7 +82,8 @@ def multiply(x: Any, products: Sequence[Product]) -> Sequence[Tensor]:
     keeps = internals.needs_gradient(flat[::2])
     if recipe is None or not keeps or first.dtype != dtype or (adapters and not folds):
         x = cast(settle(x), dtype)
-        recipe = _recipe_of(x) if keeps else None
+        # With adapters the host bounds a step, and a norm that runs again would add 1% to it.
+        recipe = _recipe_of(x) if keeps and not adapters else None
 
     shares = len(products) > 1 and first.requires_grad and torch.is_grad_enabled()
     if is_dynamo_compiling():

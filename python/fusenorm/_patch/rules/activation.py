@@ -81,7 +81,7 @@ class Activation:
     def _covers(self, module: Any, x: Any, up: Any) -> bool:
         if not (isinstance(x, Tensor) and isinstance(up, Tensor)) or x.is_nested:
             return False
-        if x.dtype not in self.dtypes or not self.facts.check(module):
+        if x.dtype not in self.dtypes or not self.facts.hold(module, warns=True):
             return False
         shape = x.shape
         alike = up.dtype == x.dtype and up.shape == shape and len(shape) in self.ranks

@@ -40,7 +40,11 @@ class GatedNormPatch(forward.Leaf):
 
     def fused(self, module: Any, /, *inputs: Any) -> Any:
         match, (x, gate) = self.match, inputs
-        if not (isinstance(x, Tensor) and isinstance(gate, Tensor) and self.facts.check(module)):
+        if not (
+            isinstance(x, Tensor)
+            and isinstance(gate, Tensor)
+            and self.facts.hold(module, warns=True)
+        ):
             return None
         weight = getattr(module, match.weight)
         early = match.rounding.get((x.dtype, gate.dtype, weight.dtype))

@@ -149,7 +149,7 @@ class NormPatch(forward.Leaf):
     def affine(self, module: Any, x: Any) -> Affine | None:
         """None if the call is not covered."""
         facts = self.facts
-        if not isinstance(x, Tensor) or x.is_nested or not facts.check(module):
+        if not isinstance(x, Tensor) or x.is_nested or not facts.hold(module, warns=True):
             return None
         rules, shape, sizes = self.rules, self.shape, x.shape
         if (self.aten or not self.under_autocast) and internals.is_autocast(x):

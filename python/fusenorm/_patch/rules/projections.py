@@ -10,7 +10,7 @@ from torch.nn import Linear, functional
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
 from fusenorm._patch import products
-from fusenorm._patch.calling import bare_parameters, has_hooks, is_plain_inference, parameter
+from fusenorm._patch.calling import bare_parameters, has_hooks, parameter
 from fusenorm._patch.draft import Draft, store
 from fusenorm._patch.flow import position
 from fusenorm._patch.product_step import Recipe
@@ -34,14 +34,14 @@ def products_of(module: Any, names: Sequence[str]) -> list[Product] | None:
     return None if has_hooks(*skipped) else found
 
 
-def project(module: Any, name: str, x: Any) -> Any:
-    results = project_together(module, (name,), x)
+def project(module: Any, name: str, inference: bool, x: Any) -> Any:
+    results = project_together(module, (name,), inference, x)
     return results[0] if results else getattr(module, name)(products.settle(x))
 
 
-def project_together(module: Any, names: tuple[str, ...], x: Any) -> list[Tensor]:
+def project_together(module: Any, names: tuple[str, ...], inference: bool, x: Any) -> list[Tensor]:
     """Their results, from the first on: all, some or none."""
-    if is_plain_inference():
+    if inference:
         # With one token a layer takes as long as the host does, and this is its busiest path.
         results, children = [], module._modules
         for name in names:
@@ -78,11 +78,12 @@ def rewrite(draft: Draft) -> None:
         names = tuple(map(draft.projection, group))
         results = draft.variable() if len(group) > 1 else None
         for call, name in zip(group, names, strict=True):
-            new: ast.expr = draft.call(project, draft.me, ast.Constant(name), call.args[0])
+            given = draft.inference(call), call.args[0]
+            new: ast.expr = draft.call(project, draft.me, ast.Constant(name), *given)
             if results is not None:
                 test: ast.expr = results
                 if call is group[0]:
-                    every = draft.call(project_together, draft.me, draft.bind(names), call.args[0])
+                    every = draft.call(project_together, draft.me, draft.bind(names), *given)
                     test = ast.NamedExpr(store(results.id), every)
                 new = ast.IfExp(
                     test,

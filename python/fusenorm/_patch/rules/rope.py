@@ -35,7 +35,7 @@ class Heads:
 
 def defer(site: Site, module: Any, x: Any) -> Any:
     affine = site.affine(module, x)
-    if affine is None or affine.formula.centred or affine.patch.rank != 1 or x.dim() != 4:
+    if affine is None or affine.patch.centred or affine.patch.rank != 1 or x.dim() != 4:
         return site.normalise(module, Carry(), x)
     return Heads(affine, x)
 
@@ -56,7 +56,7 @@ class Rotation:
 
     def rotate(self, module: Any, cache: Any, *values: Any) -> Any:
         results, count = None, self.count
-        if self.facts.check(module):
+        if self.facts.hold(module, warns=True):
             stored = cache is not None and not module.training
             results = self._fused(values[0], values[count - 1], values[count:], stored)
             if results is None and getattr(values[-1], "dtype", None) != torch.float64:

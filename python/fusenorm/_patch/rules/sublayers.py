@@ -7,14 +7,13 @@ from typing import Any
 from torch.nn import Module
 
 from fusenorm._patch import forward
-from fusenorm._patch.calling import is_plain_inference
 from fusenorm._patch.draft import Draft
 
 
-def callee(module: Any, name: str) -> Any:
+def callee(module: Any, name: str, inference: bool) -> Any:
     """The child's rewritten `forward`, if calling the child would run nothing else."""
     child = module._modules.get(name)
-    patch: Any = forward.bypassable(child) if is_plain_inference() else None
+    patch: Any = forward.bypassable(child) if inference else None
     kind = type(child)
     if not hasattr(patch, "function") or kind.forward is not patch.original:
         return getattr(module, name)
@@ -25,4 +24,6 @@ def callee(module: Any, name: str) -> Any:
 def rewrite(draft: Draft) -> None:
     for call in draft.calls:
         if (name := draft.child(call)) and hasattr(draft.patch_of(name), "function"):
-            draft.replace(call.func, draft.call(callee, draft.me, ast.Constant(name)))
+            draft.replace(
+                call.func, draft.call(callee, draft.me, ast.Constant(name), draft.inference(call))
+            )
