@@ -130,8 +130,8 @@ def _seconds_to_patch() -> float:
 
 
 def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str, Results]:
-    if not all(map(importlib.util.find_spec, ("transformers", "peft"))):
-        raise ValueError("--model needs transformers and PEFT: pip install transformers peft")
+    if not importlib.util.find_spec("transformers"):
+        raise ValueError("--model needs transformers: pip install transformers")
     ways: _Ways = {"stock": _stock}
     ways |= {
         name: way
@@ -148,16 +148,14 @@ def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str
     )
     narrow = torch.bfloat16 if dtype == torch.float32 else dtype
     results: Results = {}
-    for work, weights, autocast in (
-        ("plain", dtype, None),
-        ("autocast", torch.float32, narrow),
-        ("LoRA", dtype, narrow),
-    ):
+    works = [("", dtype, None), ("autocast", torch.float32, narrow)]
+    works += [("LoRA", dtype, narrow)] if importlib.util.find_spec("peft") else []
+    for work, weights, autocast in works:
         torch.compiler.reset()
         stock = _build(device, layers, width).to(weights)
         x = torch.randn(batch, tokens, width, device=device, dtype=weights)
         timed = _time_work(_with_lora(stock) if work == "LoRA" else stock, ways, x, autocast)
-        results |= {f"{work}: {name}": row for name, row in timed.items()}
+        results |= {f"{work}: {name}" if work else name: row for name, row in timed.items()}
     return (
         f"{layers} Qwen3 layers {width} wide, on {batch} x {tokens} tokens. "
         f"Patching 80 layers 8192 wide takes {seconds:.1f} s"

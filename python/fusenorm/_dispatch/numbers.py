@@ -5,6 +5,7 @@ changes travels instead in the record's `numbers`, a float64 tensor on the CPU. 
 holds a multiple of `_PLACE`, which no valid option can reach.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -68,10 +69,15 @@ def _fix_unless_changing(context: Any) -> None:
     value = context.get_local("value")
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
     node = value.as_fake().node
-    key = frame.root_tx.f_code, str(node.expr)
+    # A symbol's name may differ from one compilation to the next. Where it came from does not.
+    text, sources = str(node.expr), node.shape_env.var_to_sources
+    origins = {
+        str(symbol): str(sources.get(symbol, [symbol])[0]) for symbol in node.expr.free_symbols
+    }
+    key = frame.root_tx.f_code, re.sub(r"\w+", lambda name: origins.get(name[0], name[0]), text)
     if _first_seen.setdefault(key, node.hint) not in (node.hint, None):
         _first_seen[key] = None
-        TensorifyState.force_specializations.discard(key[1])  # or PyTorch 2.11 would fix it again
+        TensorifyState.force_specializations.discard(text)  # or PyTorch 2.11 would fix it again
     changed = torch._dynamo.config.assume_static_by_default or _first_seen[key] is None
     compiler = getattr(frame.compiler_fn, "_torchdynamo_orig_backend", frame.compiler_fn)
     graphs = config.triton.cudagraphs or getattr(compiler, "config", {}).get("triton.cudagraphs")
