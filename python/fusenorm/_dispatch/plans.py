@@ -18,7 +18,7 @@ from fusenorm._dispatch.record import PER_ROW, Call, Named, Role, Spec
 Plans = dict[bytes, object]  # None for a signature that has no plan
 _MOST_PLANS = 4096
 _MOST_DIMENSIONS = 8  # of a view in the core
-_MOST_STRIDES = 3  # leading ones
+MOST_STRIDES = 3  # leading ones
 
 
 class _Size:
@@ -160,7 +160,7 @@ def _core_takes(call: Call, given: Named) -> bool:
     rank = call.first().dim()
     tensors = [*call.tensors().values(), *given.values()]
     merge = Role.TOKENS not in call.roles().values() and all(t.is_contiguous() for t in tensors)
-    return rank - 1 <= _MOST_STRIDES or (merge and rank <= _MOST_DIMENSIONS)
+    return rank - 1 <= MOST_STRIDES or (merge and rank <= _MOST_DIMENSIONS)
 
 
 def learn(

@@ -5,9 +5,8 @@ import math
 from torch import Tensor
 
 from fusenorm._base import checks, internals
+from fusenorm._dispatch.plans import MOST_STRIDES
 from fusenorm._dispatch.record import PER_ROW, Call, Named, Role
-
-_MOST_STRIDES = 3  # leading ones, in the core
 
 
 def launch(call: Call) -> Named:
@@ -24,7 +23,7 @@ def launch(call: Call) -> Named:
         if roles[name] in PER_ROW
     }
     merged = _merged(tokens, list(rows.values()))
-    if len(merged) + call.token_rank - 1 > _MOST_STRIDES:
+    if len(merged) + call.token_rank - 1 > MOST_STRIDES:
         merged = [math.prod(tokens)]
     flat = call.replaced(
         **{n: t.reshape(*merged, *t.shape[len(tokens) :]) for n, t in rows.items()}
