@@ -5,6 +5,7 @@
 #include <fusenorm/context.hpp>
 #include <fusenorm/fp8.hpp>
 #include <fusenorm/gated_norm.hpp>
+#include <fusenorm/loss.hpp>
 #include <fusenorm/norm.hpp>
 #include <fusenorm/rope.hpp>
 #include <fusenorm/view.hpp>

@@ -9,7 +9,15 @@
 
 namespace fusenorm {
 
-enum class DType : std::uint8_t { float32, float16, bfloat16, float8_e4m3, float8_e5m2 };
+enum class DType : std::uint8_t {
+  float32,
+  float16,
+  bfloat16,
+  float8_e4m3,
+  float8_e5m2,
+  int32,
+  int64,
+};
 
 inline constexpr int max_rank = 8;
 

@@ -65,6 +65,17 @@ struct Activations {
     return {value, Math::multiply_add(value, 1.0F - gate, gate)};
   }
 
+  // The polynomial with these coefficients, the constant first.
+  template <class... Rest>
+  static FUSENORM_MATH Float horner(Float x, float constant, Rest... rest) {
+    const Float spread = constant - Float{};
+    if constexpr (sizeof...(rest) == 0) {
+      return spread;
+    } else {
+      return Math::multiply_add(horner(x, rest...), x, spread);
+    }
+  }
+
  private:
   static FUSENORM_MATH Activated<Float> relu(Float x, bool squared) {
     const Float value = Math::at_least(x, 0.0F);
@@ -98,17 +109,6 @@ struct Activations {
                               -0.0520370549F, 0.204560166F, -0.156160461F, 0.0354242314F);
     const Float gate = near < 0.0F ? tail : 1.0F - tail;
     return {floored * gate, Math::multiply_add(near * density_at_zero, bell, gate)};
-  }
-
-  // The polynomial with these coefficients, the constant first.
-  template <class... Rest>
-  static FUSENORM_MATH Float horner(Float x, float constant, Rest... rest) {
-    const Float spread = constant - Float{};
-    if constexpr (sizeof...(rest) == 0) {
-      return spread;
-    } else {
-      return Math::multiply_add(horner(x, rest...), x, spread);
-    }
   }
 };
 

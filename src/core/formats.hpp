@@ -42,7 +42,8 @@ inline constexpr uint32_t infinity_bits = 0x7F800000;
 inline constexpr uint32_t nan_bits = 0x7FFFFFFF;  // every narrowing makes this all ones
 
 FUSENORM_INLINE constexpr int size_of(DType dtype) {
-  if (dtype == DType::float32) return 4;
+  if (dtype == DType::float32 || dtype == DType::int32) return 4;
+  if (dtype == DType::int64) return 8;
   return dtype == DType::float16 || dtype == DType::bfloat16 ? 2 : 1;
 }
 

@@ -15,7 +15,8 @@ namespace {
 constexpr double size_limit = 0x1p56;
 
 std::string text(DType dtype) {
-  constexpr std::array names{"float32", "float16", "bfloat16", "float8_e4m3", "float8_e5m2"};
+  constexpr std::array names{"float32",     "float16", "bfloat16", "float8_e4m3",
+                             "float8_e5m2", "int32",   "int64"};
   const auto index = static_cast<std::size_t>(dtype);
   return index < names.size() ? names[index] : "an unknown dtype";
 }
@@ -31,7 +32,7 @@ std::string text(const std::array<int64_t, max_rank>& values, int rank) {
 }
 
 void require_floating(const char* name, DType dtype) {
-  if (size_of(dtype) == 1) refuse(name, "float32, float16 or bfloat16", text(dtype));
+  if (dtype > DType::bfloat16) refuse(name, "float32, float16 or bfloat16", text(dtype));
 }
 
 void require_aligned(const char* name, const void* data, int alignment) {
@@ -100,10 +101,13 @@ void require_shape(const char* name, const ConstView& view, const ConstView& lik
   if (!same) refuse(name, "shape " + text(like.shape, like.rank), text(view.shape, view.rank));
 }
 
-void require_eps(float eps) {
-  require_finite("eps", eps);
-  if (eps < 0) refuse("eps", "a number of at least 0", text(eps));
+void require_within(const char* name, float value, float least, float most) {
+  require_finite(name, value);
+  if (value < least) refuse(name, "a number of at least " + text(least), text(value));
+  if (value > most) refuse(name, "a number of at most " + text(most), text(value));
 }
+
+void require_eps(float eps) { require_within("eps", eps, 0); }
 
 void require_valid(const Fp8Options& options) {
   const int group = options.group;
@@ -150,6 +154,17 @@ void Operands::add_rows(const char* name, const ConstView& view, Use use, Stream
   add(name, view, use, &stream);
 }
 
+void Operands::add_short_rows(const char* name, const ConstView& view, Use use, int64_t width,
+                              Stream& stream) {
+  ConstView like = first_;
+  like.shape[like.rank - 1] = width;
+  require_shape(name, view, like);
+  require_well_formed(name, view);
+  stream = stream_of(view);
+  add(name, view, use, &stream);
+  operands_[count_ - 1].shared = true;
+}
+
 void Operands::add_bytes(const char* name, const void* data, int64_t bytes, int alignment,
                          Use use) {
   if (bytes == 0) return;
@@ -164,14 +179,24 @@ void Operands::rows(const char* name, const ConstView& view, Use use, Stream& st
 }
 
 void Operands::short_rows(const char* name, const ConstView& view, int64_t width, Stream& stream) {
-  ConstView like = first_;
-  like.shape[like.rank - 1] = width;
   require_floating(name, view.dtype);
-  require_shape(name, view, like);
-  stream = stream_of(view);
+  add_short_rows(name, view, Use::read, width, stream);
+}
+
+void Operands::numbers(const char* name, const ConstView& view, Use use, Stream& stream,
+                       DType dtype, std::optional<DType> alternative) {
+  if (!view.present()) return;
+  require_dtype(name, view, dtype, alternative.value_or(dtype));
+  add_short_rows(name, view, use, 1, stream);
+}
+
+float* Operands::scalar(const char* name, const ConstView& view, Use use) {
+  if (!view.present()) return nullptr;
   require_well_formed(name, view);
-  add(name, view, Use::read, &stream);
-  operands_[count_ - 1].shared = true;
+  require_dtype(name, view, DType::float32, DType::float32);
+  require_shape(name, view, {.rank = 1, .shape = {1}});
+  add(name, view, use, nullptr);
+  return static_cast<float*>(const_cast<void*>(view.data));
 }
 
 void Operands::apart(const char* name, const ConstView& view) {
@@ -286,7 +311,7 @@ void Operands::refuse_overlaps() const {
     for (const Operand& other : operands) {
       if (&other == &output || other.end <= output.begin || output.end <= other.begin) continue;
       // Every kernel reads an element of each input before it writes that element of an output.
-      const bool in_place = other.use == Use::read && !other.shared &&
+      const bool in_place = other.use == Use::read && !other.shared && !output.shared &&
                             other.row_stream != nullptr && output.row_stream != nullptr;
       require_apart(output.name, output.view, other.name, other.view,
                     in_place ? Aliasing::exact : Aliasing::forbidden);

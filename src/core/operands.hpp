@@ -1,6 +1,8 @@
 // Checks the views of one call against each other, and turns them into streams.
 #pragma once
 
+#include <limits>
+#include <optional>
 #include <string>
 
 #include "core/problems.hpp"
@@ -15,6 +17,8 @@ void require_dtype(const char* name, const ConstView& view, DType dtype, DType a
 void require_present(const char* name, const ConstView& view);
 void require_absent(const char* name, bool present, const char* reason);
 void require_finite(const char* name, float value);
+void require_within(const char* name, float value, float least,
+                    float most = std::numeric_limits<float>::max());
 void require_eps(float eps);
 void require_shape(const char* name, const ConstView& view, const ConstView& like);
 void require_valid(const Fp8Options& options);
@@ -33,6 +37,11 @@ class Operands {
   void rows(const char* name, const ConstView& view, Use use, Stream& stream);
   // An input with the call's rows, but only the first `width` columns.
   void short_rows(const char* name, const ConstView& view, int64_t width, Stream& stream);
+  // One number for each row: [..., 1], at any strides.
+  void numbers(const char* name, const ConstView& view, Use use, Stream& stream,
+               DType dtype = DType::float32, std::optional<DType> alternative = {});
+  // One float32 for the whole call: [1].
+  float* scalar(const char* name, const ConstView& view, Use use);
   // Memory that no output may touch.
   void apart(const char* name, const ConstView& view);
   void columns(const char* name, const ConstView& view, Use use, Stream& stream);
@@ -57,11 +66,13 @@ class Operands {
     Use use;
     Stream* row_stream;
     std::uintptr_t begin, end;  // of the bytes that it spans
-    bool shared = false;        // several rows read each element, so no output may take its place
+    bool shared = false;        // an element serves several others, so it is never done in place
   };
 
   void add(const char* name, const ConstView& view, Use use, Stream* row_stream);
   void add_rows(const char* name, const ConstView& view, Use use, Stream& stream);
+  void add_short_rows(const char* name, const ConstView& view, Use use, int64_t width,
+                      Stream& stream);
   void add_bytes(const char* name, const void* data, int64_t bytes, int alignment, Use use);
   void refuse_overlaps() const;
   [[nodiscard]] bool continues(int outer_axis, int inner_axis) const;

@@ -33,6 +33,7 @@ void ask_for_huge_pages(const Problem& problem) {
   if constexpr (requires { problem.new_residual; }) ask(problem.new_residual);
   if constexpr (requires { problem.dx; }) ask(problem.dx);
   if constexpr (requires { problem.dgate; }) ask(problem.dgate);
+  if constexpr (requires { problem.dlogits; }) ask(problem.dlogits);
   if constexpr (requires { problem.dup; }) ask(problem.dup);
   if constexpr (requires { problem.out; }) ask(problem.out);
 }

@@ -18,6 +18,11 @@ View Call::view(Name name) const {
   return slots_[index] == Py_None ? View{} : view_of(slots_.tensor(index));
 }
 
+View Call::column(Name name) const {
+  const int index = slot(name);
+  return slots_[index] == Py_None ? View{} : view_of(slots_.tensor(index), true);
+}
+
 std::optional<float> Call::optional_number(Name name) const {
   return object(name) == Py_None ? std::nullopt : std::optional(number(name));
 }
@@ -50,6 +55,15 @@ void* Call::scratch(std::size_t bytes) {
   const auto floats = static_cast<std::int64_t>(divide_up(bytes, sizeof(float)));
   slots_.add(device_.empty_floats(floats).get());
   return data_of(slots_.tensor(slots_.size() - 1));
+}
+
+View Call::scratch_like(const ConstView& like) {
+  View view{nullptr, like.dtype, like.rank, like.shape};
+  int64_t elements = 1;
+  for (int axis = like.rank - 1; axis >= 0; elements *= like.shape[axis--])
+    view.strides[axis] = elements;
+  view.data = scratch(elements * size_of(like.dtype));
+  return view;
 }
 
 void Call::add_workspace(std::size_t bytes) {

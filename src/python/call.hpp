@@ -35,6 +35,8 @@ class Call {
 
   // None gives an absent value wherever the type has one.
   [[nodiscard]] View view(Name name) const;
+  // For a tensor with one number a row, or a scalar: it gets a last dimension of size 1.
+  [[nodiscard]] View column(Name name) const;
   [[nodiscard]] std::optional<float> optional_number(Name name) const;
   [[nodiscard]] float number(Name name) const;
   [[nodiscard]] std::int64_t integer(Name name) const { return to_integer(object(name)); }
@@ -55,6 +57,8 @@ class Call {
 
   // Memory on the device, for the time of this call.
   void* scratch(std::size_t bytes);
+  // A dense view of that, with the shape and dtype of `like`.
+  View scratch_like(const ConstView& like);
   void add_workspace(std::size_t bytes);
   // For those of the `sums` over these rows that are present.
   void add_workspace(const ConstView& rows, std::initializer_list<const View*> sums);

@@ -138,9 +138,14 @@ void Signature::read_tensor(PyObject* object) {
   if (!device_) device_ = tensor->device;
   write_values('t', tensor->dtype, tensor->device, tensor->ndim, layout_of(*tensor),
                differentiated_ && needs_gradient(object));
-  for (int axis = 0; axis + 1 < tensor->ndim; ++axis)
+  // Labels, and the floats of their shape that follow, have one number a row and so no width.
+  if (!first_rank_) first_rank_ = tensor->ndim;
+  if (tensor->dtype.code == kDLInt && tensor->ndim + 1 == first_rank_) labels_ = shape_of(*tensor);
+  const bool has_width =
+      tensor->ndim > 0 && !(labels_ && std::ranges::equal(*labels_, shape_of(*tensor)));
+  for (int axis = 0; axis < tensor->ndim - static_cast<int>(has_width); ++axis)
     write_values('x', number_of(tensor->shape[axis]));
-  if (tensor->ndim > 0) write_values('w', tensor->shape[tensor->ndim - 1]);
+  if (has_width) write_values('w', tensor->shape[tensor->ndim - 1]);
 }
 
 std::uint8_t Signature::number_of(std::int64_t size) {

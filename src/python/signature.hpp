@@ -73,6 +73,8 @@ class Signature {
   bool in_operator_, differentiated_;
   bool exists_ = true;
   std::optional<DLDevice> device_;
+  std::optional<int> first_rank_;
+  std::optional<Shape> labels_;
   std::array<char, 2048> key_;
   std::size_t key_size_ = 0;
   std::array<std::int64_t, 32> sizes_;

@@ -127,19 +127,23 @@ void* data_of(const DLTensor& tensor) {
   return tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset;
 }
 
-View view_of(const DLTensor& tensor) {
-  if (tensor.ndim == 0 || tensor.ndim > max_rank)
-    throw std::invalid_argument("expected 1 to 8 dimensions");
+View view_of(const DLTensor& tensor, bool as_column) {
+  const int rank = tensor.ndim + static_cast<int>(as_column);
+  if (rank == 0 || rank > max_rank) throw std::invalid_argument("expected 1 to 8 dimensions");
   const auto dtype = [type = tensor.dtype] {
     if (type.code == kDLBfloat && type.bits == 16) return DType::bfloat16;
     if (type.code == kDLFloat && type.bits == 32) return DType::float32;
     if (type.code == kDLFloat && type.bits == 16) return DType::float16;
     if (type.code == kDLFloat8_e4m3fn) return DType::float8_e4m3;
     if (type.code == kDLFloat8_e5m2) return DType::float8_e5m2;
-    PyErr_SetString(PyExc_TypeError, "expected a tensor of float32, float16, bfloat16 or FP8");
+    if (type.code == kDLInt && type.bits == 32) return DType::int32;
+    if (type.code == kDLInt && type.bits == 64) return DType::int64;
+    PyErr_SetString(PyExc_TypeError,
+                    "expected a tensor of float32, float16, bfloat16, FP8, int32 or int64");
     throw PythonError{};
   };
-  View view{data_of(tensor), dtype(), tensor.ndim};
+  View view{data_of(tensor), dtype(), rank};
+  view.shape[rank - 1] = view.strides[rank - 1] = 1;
   std::copy_n(tensor.shape, tensor.ndim, view.shape.begin());
   std::copy_n(tensor.strides, tensor.ndim, view.strides.begin());
   return view;

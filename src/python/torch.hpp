@@ -32,7 +32,8 @@ inline Shape shape_of(const DLTensor& tensor) {
   return {tensor.shape, static_cast<std::size_t>(tensor.ndim)};
 }
 void* data_of(const DLTensor& tensor);
-View view_of(const DLTensor& tensor);
+// `as_column` adds a last dimension of size 1.
+View view_of(const DLTensor& tensor, bool as_column = false);
 DType dtype_of(PyObject* dtype);
 bool is_contiguous(const DLTensor& tensor);
 // From a tensor's first element to the end of its storage.

@@ -15,15 +15,6 @@ GatedNormInputs inputs_of(const Call& call) {
           .round_before_weight = call.flag("round_before_weight")};
 }
 
-View dense_scratch(Call& call, const ConstView& like) {
-  View view{nullptr, like.dtype, like.rank, like.shape};
-  int64_t elements = 1;
-  for (int axis = like.rank - 1; axis >= 0; elements *= like.shape[axis--])
-    view.strides[axis] = elements;
-  view.data = call.scratch(elements * size_of(like.dtype));
-  return view;
-}
-
 void forward(Call& call) {
   const GatedNormInputs inputs = inputs_of(call);
   GatedNormOutputs outputs{.y = call.output(inputs.x.dtype), .statistics = call.view("statistics")};
@@ -31,7 +22,7 @@ void forward(Call& call) {
     return call.run(gated_norm_forward, inputs, outputs);
   // Different blocks hold the slices, so the cast is a kernel of its own.
   const Fp8Tensor fp8 = std::exchange(outputs.y.fp8, {});
-  if (!outputs.y.plain.present()) outputs.y.plain = dense_scratch(call, inputs.x);
+  if (!outputs.y.plain.present()) outputs.y.plain = call.scratch_like(inputs.x);
   call.run(gated_norm_forward, inputs, outputs);
   call.run(quantize, outputs.y.plain, fp8);
 }
