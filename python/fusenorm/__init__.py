@@ -11,6 +11,8 @@ from fusenorm._dispatch.steering import trace
 from fusenorm._ops.activation import bias_gelu, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from fusenorm._ops.cast import dequantize, quantize
 from fusenorm._ops.gated_norm import gated_rms_norm
+from fusenorm._ops.loss import cross_entropy, linear_cross_entropy, linear_log_probs, log_probs
+from fusenorm._ops.loss_formulas import LogProbs
 from fusenorm._ops.norm import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
 from fusenorm._ops.rope import qk_norm_rope, rope
 
@@ -35,10 +37,12 @@ __version__: str = _C.version()
 
 __all__ = [
     "Fp8",
+    "LogProbs",
     "Quantized",
     "add_layer_norm",
     "add_rms_norm",
     "bias_gelu",
+    "cross_entropy",
     "dequantize",
     "fp8_autocast",
     "gated_rms_norm",
@@ -46,6 +50,9 @@ __all__ = [
     "gelu_tanh_and_mul",
     "l2_norm",
     "layer_norm",
+    "linear_cross_entropy",
+    "linear_log_probs",
+    "log_probs",
     "nn",
     "ops",
     "patch",

@@ -7,12 +7,16 @@ from fusenorm._dispatch.op import Op
 add_layer_norm = _OPS["add_layer_norm"]
 add_rms_norm = _OPS["add_rms_norm"]
 bias_gelu = _OPS["bias_gelu"]
+cross_entropy = _OPS["cross_entropy"]
 dequantize = _OPS["dequantize"]
 gated_rms_norm = _OPS["gated_rms_norm"]
 gelu_and_mul = _OPS["gelu_and_mul"]
 gelu_tanh_and_mul = _OPS["gelu_tanh_and_mul"]
 l2_norm = _OPS["l2_norm"]
 layer_norm = _OPS["layer_norm"]
+linear_cross_entropy = _OPS["linear_cross_entropy"]
+linear_log_probs = _OPS["linear_log_probs"]
+log_probs = _OPS["log_probs"]
 qk_norm_rope = _OPS["qk_norm_rope"]
 quantize = _OPS["quantize"]
 rms_norm = _OPS["rms_norm"]
@@ -25,12 +29,16 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "bias_gelu",
+    "cross_entropy",
     "dequantize",
     "gated_rms_norm",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "l2_norm",
     "layer_norm",
+    "linear_cross_entropy",
+    "linear_log_probs",
+    "log_probs",
     "qk_norm_rope",
     "quantize",
     "rms_norm",

@@ -9,6 +9,8 @@ def widened(arguments):
     """Float64 copies on the CPU, as leaves that want the same gradients."""
     return {
         name: value.detach().cpu().double().requires_grad_(value.requires_grad)
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+        else value.cpu()
         if isinstance(value, torch.Tensor)
         else value
         for name, value in arguments.items()
@@ -91,3 +93,40 @@ def gated_rms_norm(x, gate, weight=None, eps=1e-6, gate_first=False, group=None,
     slices = (x * factor if gate_first else x).unflatten(-1, (-1, group or x.shape[-1]))
     y = norm("rms_norm", None, slices, eps)[0].flatten(-2) * (1 if weight is None else weight)
     return y if gate_first else y * factor
+
+
+def transformed(logits, logit_scale=1.0, softcap=None, temperature=1.0):
+    z = logits * logit_scale
+    return (z if softcap is None else softcap * torch.tanh(z / softcap)) / temperature
+
+
+def log_probs(logits, labels, ignore_index=-100, **options):
+    z = transformed(logits, **options)
+    logs = z.log_softmax(-1)
+    chosen = logs.gather(-1, labels.long().masked_fill(labels == ignore_index, 0)[..., None])
+    entropy = -(logs.exp() * logs.masked_fill(z == -math.inf, 0)).sum(-1)
+    log_prob = chosen[..., 0].masked_fill(labels == ignore_index, 0)
+    return log_prob, entropy, z.logsumexp(-1), z.argmax(-1)
+
+
+def cross_entropy(
+    logits, labels, reduction="mean", label_smoothing=0.0, z_loss=0.0, ignore_index=-100, **options
+):
+    z, kept = transformed(logits, **options), labels != ignore_index
+    losses = torch.nn.functional.cross_entropy(
+        z.reshape(-1, z.shape[-1]),
+        labels.long().reshape(-1),
+        reduction="none",
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+    ).view(labels.shape)
+    losses = losses + z_loss * z.logsumexp(-1).square().where(kept, 0)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / kept.sum()}[reduction]
+
+
+def linear_log_probs(x, weight, labels, bias=None, **options):
+    return log_probs(torch.nn.functional.linear(x, weight, bias), labels, **options)
+
+
+def linear_cross_entropy(x, weight, labels, bias=None, **options):
+    return cross_entropy(torch.nn.functional.linear(x, weight, bias), labels, **options)

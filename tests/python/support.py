@@ -14,6 +14,7 @@ import fusenorm
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 OPS = [name for name, op in vars(fusenorm.ops).items() if isinstance(op, fusenorm.ops.Op)]
+LOSSES = ["cross_entropy", "log_probs", "linear_cross_entropy", "linear_log_probs"]
 NORMS = ["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm", "l2_norm"]
 
 dtypes = st.sampled_from(DTYPES)
@@ -133,6 +134,14 @@ def sample_call(name, device, dtype=torch.float32, rows=(6,), width=64, gradient
             else random(*rows, 4, width)
         ),
     }
+    if name in LOSSES:
+        classes = 40 if "linear" in name else width
+        makers |= {
+            "logits": makers["x"],
+            "weight": lambda: random(classes, width) / max(width, 1) ** 0.5,
+            "bias": lambda: random(classes),
+            "labels": lambda: torch.randint(max(classes, 1), rows, device=device),
+        }
     parameters = inspect.signature(getattr(fusenorm, name)).parameters
     call = {
         p.name: makers[p.name]()
@@ -146,7 +155,16 @@ def sample_call(name, device, dtype=torch.float32, rows=(6,), width=64, gradient
 
 
 def trainable(call):
-    return [tensor for key, tensor in call.items() if key not in ("cos", "sin")]
+    return [tensor for key, tensor in call.items() if key not in ("cos", "sin", "labels")]
+
+
+def floats_of(result):
+    """Its tensors, without an argmax."""
+    return [tensor for tensor in pytree.tree_leaves(result) if tensor.is_floating_point()]
+
+
+def has_rows(key, tensor):
+    return (tensor.dim() > 1 and key != "weight") or key == "labels"
 
 
 def is_differentiable(name):
@@ -234,7 +252,8 @@ def bits(tensor):
     tensor = tensor.detach().cpu()
     if tensor.dtype in DTYPES:
         tensor = torch.where(tensor.isnan(), torch.nan, tensor)  # a NaN's payload is free
-    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(kinds[tensor.element_size()])
 
 
 def assert_same_bits(got, expected):
@@ -244,6 +263,11 @@ def assert_same_bits(got, expected):
         if len(different):
             first = tuple(different[0].tolist())
             raise AssertionError(f"{len(different)} differ; at {first}: {a[first]} != {b[first]}")
+
+
+def assert_as_repeatable(name, got, expected):
+    """PyTorch's products round by their shapes, and by whether a factor comes before or after."""
+    (torch.testing.assert_close if name.startswith("linear_") else assert_same_bits)(got, expected)
 
 
 def assert_rounded(got, exact, slack):

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 import fusenorm
 from fusenorm import Fp8, Quantized
 from support import (
+    LOSSES,
     OPS,
     assert_same_bits,
     is_differentiable,
@@ -130,8 +131,15 @@ def test_slices_that_interleave_do_not_overlap(target):
 def test_empty_tensors(target, name, rows, width):
     call = sample_call(name, target.device, rows=rows, width=width, gradients=True)
     backend = getattr(fusenorm.ops, name).backends[target.backend or target.device]
+    if "logits" in call and not width:
+        with pytest.raises(ValueError, match="logits: expected at least one class"):
+            backend.run(**call)
+        return
     results = outputs_and_gradients(backend.run, call)
-    assert results[0].shape == (*rows, *([4] if name.endswith("rope") else []), width)
+    shape = (*rows, *([4] if name.endswith("rope") else []), width)
+    assert results[0].shape == (() if "cross" in name else rows if name in LOSSES else shape)
+    if name in LOSSES and not width:  # the bias alone makes the logits
+        del call["bias"], results[-1]
     if is_differentiable(name):
         for gradient, tensor in zip(reversed(results), reversed(trainable(call)), strict=False):
             assert torch.equal(gradient, torch.zeros_like(tensor))

@@ -10,9 +10,11 @@ import exact
 import fusenorm
 from support import (
     DIFFERENTIABLE,
+    LOSSES,
     OPS,
     assert_near,
     assert_same_bits,
+    floats_of,
     outputs_and_gradients,
     sample_call,
     seeds_for,
@@ -34,13 +36,11 @@ def placed(call, place):
     return pytree.tree_map_only(torch.Tensor, move, call)
 
 
-def assert_same(target, got, expected):
-    """PyTorch's own sums depend on the strides, so `native` need only come near."""
-    if target.backend is None:
+def assert_same(name, target, got, expected):
+    """PyTorch's own sums and products depend on the strides, so those need only come near."""
+    if target.backend is None and not name.startswith("linear_"):
         return assert_same_bits(got, expected)
-    return assert_near(
-        *({i: t.float() for i, t in enumerate(side)} for side in (got, expected)), 1e-2
-    )
+    return assert_near(*(dict(enumerate(floats_of(side))) for side in (got, expected)), 1e-2)
 
 
 def cut_from_packed(t):
@@ -76,6 +76,7 @@ def test_any_layout_has_the_bits_of_a_dense_copy(target, name, place):
     call = sample_call(name, target.device, torch.bfloat16, (5, 1, 3), 128, gradients=True)
     function = runner(name, target)
     assert_same(
+        name,
         target,
         outputs_and_gradients(function, placed(call, place)),
         outputs_and_gradients(function, call),
@@ -121,7 +122,7 @@ def test_a_small_view_whose_offsets_pass_32_bits(kernels, name, offset):
     starts = iter(range(0, 2**16, 2**12))
 
     def place(t):
-        if t.dim() == 1 or t.element_size() > 2:
+        if t.dim() == 1 or t.element_size() > 2 or len(t) > 2:
             return t.new_empty(t.shape)
         return (
             memory[next(starts) :].view(t.dtype).as_strided(t.shape, (offset, *t.stride()[1:])).data
@@ -133,7 +134,7 @@ def test_a_small_view_whose_offsets_pass_32_bits(kernels, name, offset):
     )
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name not in LOSSES])
 def test_float32_parameters_stay_fused_and_get_float32_gradients(kernels, name):
     call = sample_call(name, kernels.device, torch.bfloat16, gradients=True)
     wide = {
@@ -163,30 +164,33 @@ def test_float16_near_its_limit_stays_finite(target, name):
 def test_a_nan_stays_in_its_row(target, name):
     call = sample_call(name, target.device, torch.bfloat16, (5,), 136, gradients=True)
     function = runner(name, target)
+    call |= {"reduction": "none"} if takes(name, "reduction") else {}
     expected = outputs_and_gradients(function, call)
     pytree.tree_leaves(call)[0].data[2] = torch.nan
     got = outputs_and_gradients(function, call)
     assert got[0][2].float().isnan().all()
     others = [0, 1, 3, 4]
     assert_same_bits(
-        *([t.float()[others] for t in side if t.dim() > 1] for side in (got, expected))
+        *([t.float()[others] for t in side if len(t) == 5] for side in (got, expected))
     )
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_the_zero_strides_of_a_sum_s_gradient(target, name):
     call = sample_call(name, target.device, gradients=True)
-    outputs = pytree.tree_leaves(runner(name, target)(**call))
+    outputs = floats_of(runner(name, target)(**call))
     dense = torch.autograd.grad(
         outputs, trainable(call), [torch.ones_like(y) for y in outputs], retain_graph=True
     )
-    assert_same(target, torch.autograd.grad(sum(y.sum() for y in outputs), trainable(call)), dense)
+    assert_same(
+        name, target, torch.autograd.grad(sum(y.sum() for y in outputs), trainable(call)), dense
+    )
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_backward_twice_writes_to_nothing_that_it_was_given(target, name):
     call = sample_call(name, target.device, gradients=True)
-    outputs = pytree.tree_leaves(runner(name, target)(**call))
+    outputs = floats_of(runner(name, target)(**call))
     seeds = seeds_for(outputs)
     watched = [*seeds, *outputs, *call.values()]
     copies = [tensor.detach().clone() for tensor in watched]
@@ -202,7 +206,7 @@ def test_freezing_the_others_changes_no_gradient(kernels, name):
     call = sample_call(name, kernels.device, gradients=True)
 
     def gradient(call, key):
-        outputs = pytree.tree_leaves(getattr(fusenorm, name)(**call))
+        outputs = floats_of(getattr(fusenorm, name)(**call))
         return torch.autograd.grad(outputs, call[key], seeds_for(outputs))
 
     for key in [key for key, tensor in call.items() if tensor.requires_grad]:
@@ -258,7 +262,7 @@ def test_each_tensor_is_checked_and_named(device, name):
     for key in list(call)[1:]:
         tensor = call[key]
         wrong = [
-            (tensor.long(), TypeError),
+            (tensor.float() if key == "labels" else tensor.long(), TypeError),
             (tensor.to("meta"), ValueError),
             (tensor[..., 1:], ValueError),
         ]

@@ -46,7 +46,9 @@ def test_every_back_end_of_every_operation_matches_native(device, name, backend)
     expected = outputs_and_gradients(backends["native"].run, call)
     for value, wanted in zip(got, expected, strict=True):
         assert value.dtype == wanted.dtype
-        torch.testing.assert_close(value.float(), wanted.float(), rtol=2**-7, atol=1e-5)
+        # A product's terms cancel, so their roundings count against its largest result.
+        floor = 2**-7 * wanted.abs().max().item() if name.startswith("linear_") else 1e-5
+        torch.testing.assert_close(value.float(), wanted.float(), rtol=2**-7, atol=floor)
 
 
 def test_torch_compile_keeps_the_roundings_between_steps(device):
@@ -73,7 +75,8 @@ def test_every_public_operation_defaults_to_the_kernels(device, name):
 
 
 def test_every_function_has_an_op():
-    others = {"Fp8", "Quantized", "nn", "ops", "trace", "fp8_autocast", "patch", "unpatch"}
+    others = {"Fp8", "LogProbs", "Quantized"}
+    others |= {"nn", "ops", "trace", "fp8_autocast", "patch", "unpatch"}
     assert set(OPS) == set(fusenorm.__all__) - others
 
 

@@ -116,6 +116,8 @@ def options_of(name, device):
         "backend": device, "eps": 0.5, "x_scale": 0.5, "weight_offset": 1.0, "out_scale": 2.0,
         "round_before_weight": True, "round_sum": False, "out_dtype": torch.float16, "limit": 1.0,
         "interleaved": True, "gate_first": True, "group": 16, "dtype": torch.float16,
+        "reduction": "none", "label_smoothing": 0.1, "z_loss": 0.1, "ignore_index": 3,
+        "logit_scale": 0.5, "softcap": 2.0, "temperature": 0.5,
     }  # fmt: skip
     options = {"plain": {}} | {
         key: {key: value} for key, value in settings.items() if takes(name, key)
@@ -134,7 +136,11 @@ def with_outputs(name, call):
     )
 
 
-@pytest.mark.parametrize("name", OPS)
+# The others are loops around PyTorch's products.
+ONE_KERNEL = [name for name in OPS if not name.startswith("linear_")]
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
 @pytest.mark.parametrize("default_device", [False, True])
 def test_every_option_replays_a_plan_whatever_the_number_of_rows(device, name, default_device):
     function = getattr(fusenorm, name)
@@ -154,7 +160,7 @@ def test_every_option_replays_a_plan_whatever_the_number_of_rows(device, name, d
             assert_same_bits(got, expected)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [name for name in ONE_KERNEL if name in DIFFERENTIABLE])
 def test_training_replays_a_plan_in_both_directions(device, name):
     function = getattr(fusenorm, name)
     first, second = [sample_call(name, device, rows=(n,), gradients=True) for n in (7, 11)]

@@ -19,9 +19,12 @@ from support import (
     NORMS,
     OPS,
     Recorder,
+    assert_as_repeatable,
     assert_quantized,
     assert_rounded,
     assert_same_bits,
+    floats_of,
+    has_rows,
     outputs_and_gradients,
     sample_call,
     seeds_for,
@@ -32,7 +35,7 @@ from support import (
 # Between them, these reach every operator.
 OPCHECKED = ["add_layer_norm", "silu_and_mul", "bias_gelu", "qk_norm_rope", "gated_rms_norm"]
 OPCHECKED += ["quantize", "dequantize", "quantize_tiles", "add", "sum_of_products"]
-OPCHECKED += ["gated_backward", "norm_then_add"]
+OPCHECKED += ["gated_backward", "norm_then_add", "cross_entropy", "linear_log_probs"]
 LAYOUTS = ["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 
 
@@ -77,6 +80,12 @@ def operator_calls(name, device):
     function = getattr(fusenorm, name)
     call = sample_call(name, device, gradients=True)
     with Recorder() as recorder:
+        if name == "cross_entropy":  # as a linear loss runs it for each chunk
+            logits, labels = call["logits"].detach().clone(), call["labels"]
+            options = labels, *rows[0].flatten()[:18].abs().view(1, 6, 3), None, rows[1][0, :6]
+            torch.ops.fusenorm.loss_backward_into(
+                logits, *options, *[None] * 4, 0, -100, 1.0, None, 1.0, 0.0, 0.0, logits.clone()
+            )
         outputs_and_gradients(function, call)
         quants = [{"quant": Fp8(32, layout="column")}] if takes(name, "quant") else []
         for options in [{}, *quants] if takes(name, "out") else []:
@@ -98,7 +107,7 @@ def test_opcheck(device, name, monkeypatch):
         trains = not fp8 and not operator._schema.is_mutable
         args = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
         for index, argument in enumerate(operator._schema.arguments[: len(args)]):
-            constant = argument.name.endswith(("statistics", "cos", "sin"))
+            constant = argument.name.endswith(("statistics", "cos", "sin", "labels", "count"))
             if trains and isinstance(args[index], torch.Tensor) and not constant:
                 args[index].requires_grad_()
         torch.library.opcheck(operator, args)
@@ -174,7 +183,11 @@ def test_export_survives_saving(device, name, strict):
     call = sample_call(name, device)
     tokens = torch.export.Dim("tokens")
     shapes = {
-        key: [{0: tokens}] * 2 if name == "dequantize" else {0: tokens} if value.dim() > 1 else None
+        key: [{0: tokens}] * 2
+        if name == "dequantize"
+        else {0: tokens}
+        if has_rows(key, value)
+        else None
         for key, value in call.items()
     }
     program = torch.export.export(Model(), (call,), dynamic_shapes=(shapes,), strict=strict)
@@ -184,7 +197,7 @@ def test_export_survives_saving(device, name, strict):
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
     call = sample_call(name, device, rows=(11,), gradients=True)
     got = outputs_and_gradients(lambda **call: loaded(call), call)
-    assert_same_bits(got, outputs_and_gradients(function, call))
+    assert_as_repeatable(name, got, outputs_and_gradients(function, call))
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -200,7 +213,7 @@ def test_meta_and_fake_tensors(device, name):
         assert described(device) == expected
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in OPS if not name.startswith("linear_")])
 @pytest.mark.parametrize("backend", ["kernels", "native"])
 def test_autocast_changes_nothing(device, name, backend):
     function = getattr(fusenorm.ops, name).backends[device if backend == "kernels" else backend].run
@@ -221,7 +234,7 @@ def test_checkpointing_under_autocast(device, name, reentrant):
         return first(getattr(fusenorm, name)(linear(x), *rest))
 
     def gradients(run):
-        leaves = [tensor.detach().requires_grad_() for tensor in call.values()]
+        leaves = [t.detach().requires_grad_(t.is_floating_point()) for t in call.values()]
         with torch.autocast(device, torch.bfloat16):
             y = run(*leaves)
         y.backward(*seeds_for([y]))
@@ -245,7 +258,7 @@ def test_vmap_equals_a_loop(device, name, batched):
 
     inputs = [{key: call[key] for key in varied} for call in calls]
     got = torch.vmap(function, in_dims=1)(stacked(inputs, 1))
-    assert_same_bits(got, stacked([function(one) for one in inputs], 0))
+    assert_as_repeatable(name, got, stacked([function(one) for one in inputs], 0))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
@@ -265,18 +278,20 @@ def test_vmap_with_out(device):
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_per_sample_gradients(device, name):
     call = sample_call(name, device, rows=(3, 4))
-    dims = {key: 0 if tensor.dim() > 1 else None for key, tensor in call.items()}
+    labels = {key: call.pop(key) for key in {*call} & {"labels"}}
+    dims = {key: 0 if has_rows(key, tensor) else None for key, tensor in call.items()}
 
-    def loss(call):
-        return first(getattr(fusenorm, name)(**call)).sin().sum()
+    def loss(call, labels):
+        return first(getattr(fusenorm, name)(**call, **labels)).sin().sum()
 
-    got = torch.vmap(torch.func.grad(loss), in_dims=(dims,))(call)
+    got = torch.vmap(torch.func.grad(loss), in_dims=(dims, 0))(call, labels)
     for index in range(3):
         one = {
             k: (t if dims[k] is None else t[index]).detach().requires_grad_()
             for k, t in call.items()
         }
-        expected = torch.autograd.grad(loss(one), list(one.values()), materialize_grads=True)
+        total = loss(one, {key: tensor[index] for key, tensor in labels.items()})
+        expected = torch.autograd.grad(total, list(one.values()), materialize_grads=True)
         torch.testing.assert_close([gradient[index] for gradient in got.values()], list(expected))
 
 
@@ -290,14 +305,15 @@ def in_float64(name, narrow, **call):
     ("name", "options"),
     [(name, {}) for name in DIFFERENTIABLE]
     + [("add_rms_norm", {"x_scale": 1.5, "out_scale": 0.5, "weight_offset": 1.0})]
-    + [("layer_norm", {"x_scale": 1.5}), ("silu_and_mul", {"limit": 0.5})],
+    + [("layer_norm", {"x_scale": 1.5}), ("silu_and_mul", {"limit": 0.5})]
+    + [("cross_entropy", {"softcap": 2.0, "label_smoothing": 0.1, "z_loss": 0.1})],
 )
 def test_second_derivatives_match_float64(target, name, options):
     call = sample_call(name, target.device, width=16, gradients=True)
     options = {**options, "eps": 1e-5} if name in NORMS else options
 
     def curvature(function, call):
-        outputs = pytree.tree_leaves(function(**call, **options))
+        outputs = floats_of(function(**call, **options))
         loss = sum(
             (y * y * seed).sum() for y, seed in zip(outputs, seeds_for(outputs), strict=True)
         )

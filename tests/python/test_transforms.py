@@ -16,6 +16,7 @@ from fusenorm._dispatch import numbers
 from support import (
     DIFFERENTIABLE,
     assert_same_bits,
+    floats_of,
     outputs_and_gradients,
     randomised,
     sample_call,
@@ -46,7 +47,14 @@ class Wrapped(torch.nn.Module):
 
 def of_tensors(name, device, **options):
     call = sample_call(name, device)
-    return lambda *tensors: getattr(fusenorm, name)(*tensors, **options), tuple(call.values())
+    options |= {key: call.pop(key) for key in {*call} & {"labels"}}
+
+    def function(*tensors):
+        return floats_of(
+            getattr(fusenorm, name)(**dict(zip(call, tensors, strict=True)), **options)
+        )
+
+    return function, tuple(call.values())
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -153,7 +161,7 @@ def test_enable_grad_inside_inference_mode(device, name):
 CHANGING = [
     (name, option)
     for name in DIFFERENTIABLE
-    for option in ("eps", "x_scale", "limit")
+    for option in ("eps", "x_scale", "limit", "temperature")
     if takes(name, option)
 ]
 

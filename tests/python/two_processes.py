@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 import fusenorm
 import small_models
 from support import (
+    LOSSES,
     OPS,
     assert_same_bits,
     is_differentiable,
@@ -56,7 +57,7 @@ def gathered(tensor):
 
 
 def rows_stay_local_and_columns_are_gathered(mesh):
-    for name in OPS:
+    for name in [name for name in OPS if name not in LOSSES]:
         function = getattr(fusenorm, name)
         call = sample_call(name, "cpu", rows=(4, 5), gradients=True)
         expected = [tensor.float() for tensor in outputs_and_gradients(function, call)]

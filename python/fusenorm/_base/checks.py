@@ -87,6 +87,13 @@ def size(name: str, value: object, *, at_most: int | None = None) -> None:
         raise wrong_value(name, "at least 1", value)
 
 
+def integer(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise wrong_type(name, "an int", value)
+    if not -(2**63) <= value < 2**63:
+        raise wrong_value(name, "a number that fits int64", value)
+
+
 def flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise wrong_type(name, "a bool", value)

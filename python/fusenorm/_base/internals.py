@@ -36,6 +36,7 @@ mark_written = torch._C._increment_version
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 # Unlike a view, its result may be changed in place after it leaves an autograd function.
 reshaped = torch.ops.aten._unsafe_view.default
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # during a backward pass
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # Lets a `SingleLevelFunction` run in an operator under `torch.func`, as PyTorch's own formulas do.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
@@ -93,8 +94,8 @@ def is_exporting_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def compiles_plain_training(tensors: Iterable[Tensor | None]) -> bool:
-    """While Dynamo traces: whether the graph is for ordinary autograd on ordinary tensors."""
+def is_plain_training(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether this runs, or is compiled, for ordinary autograd on ordinary tensors."""
     if not torch.is_grad_enabled() or _is_exporting() or _transforms_are_active():
         return False
     return all(tensor is None or type(tensor) in (Tensor, Parameter) for tensor in tensors)
@@ -132,6 +133,13 @@ def dtensor_is_imported() -> bool:
 
 def is_dtensor(tensor: Tensor) -> bool:
     return dtensor_is_imported() and isinstance(tensor, torch.distributed.tensor.DTensor)
+
+
+def all_reduced(tensor: Tensor, group: Any) -> Tensor:
+    """Compiled in an autograd function, the public one, which works in place, loses the gradient."""
+    collectives = torch.ops._c10d_functional
+    total: Tensor = collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group.group_name))
+    return total
 
 
 def is_autocast(tensor: Tensor) -> bool:

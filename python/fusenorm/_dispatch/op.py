@@ -61,7 +61,7 @@ class Op:
             "torch_compile": backends.Compiled(self, "torch_compile"),
             "native": backends.Native(self, "native"),
         }
-        self._record = record
+        self._declared, self._record = declared, record
         self._fixed = fixed
         # Those that the function may replay unasked, and those that follow a choice made in Python.
         self._plans: Plans = {}
@@ -132,6 +132,11 @@ class Op:
 
         return register
 
+    def _variant(self, **fixed: Any) -> Callable[..., Any]:
+        """A private function that shows under this name, and runs on our own back ends."""
+        other = Op(self._declared, self._record, self._fixed | fixed)
+        return lambda *args, **kwargs: other._call(args, kwargs, None)
+
     def _call(self, args: tuple[Any, ...], kwargs: Arguments, backend: str | None) -> Any:
         """The function, for a call that it has no plan for or that is steered."""
         arguments = self._bind(args, self._without_backend(kwargs) if backend is None else kwargs)
@@ -142,10 +147,11 @@ class Op:
         result, route = NotImplemented, None
         if isinstance(chosen, backends.Fused):
             # Another package's back end may turn down this call, and take the next.
-            others = [self.backends[name] for name in _order(self.name)[0]]
+            others = [self.backends.get(name) for name in _order(self.name)[0]]
             steered = thread.priorities or any(isinstance(b, backends.Registered) for b in others)
             plans = self._chosen_plans if steered or backend else self._plans
-            result = routes.by_plan(plans, self._execute, args, kwargs, self._checked)
+            if not call.composed:
+                result = routes.by_plan(plans, self._execute, args, kwargs, self._checked)
             route = "operator" if result is NotImplemented else "plan"
         if thread.traces:
             self._trace(arguments, chosen, route)
@@ -174,7 +180,7 @@ class Op:
                 call, arguments, "FUSENORM_BACKEND", f"{unknown!r}, which is unknown"
             )
         for name in order:
-            if self.backends[name]._refusal(call, arguments) is None:
+            if name in self.backends and self.backends[name]._refusal(call, arguments) is None:
                 return self.backends[name]
             if name == "cuda" and call.first().is_cuda:
                 backends.warn_once_if_gpu_lacks_kernels(call.first().device.index)

@@ -40,6 +40,7 @@ def kernel(record: _Record) -> _Record:
     dataclasses.dataclass(record, kw_only=True, eq=False, repr=False)
     record.parameters = parameters_of(record)
     record.names = tuple(parameter.name for parameter in record.parameters)
+    record.all_names = tuple(field.name for field in dataclasses.fields(record))  # type: ignore[arg-type]
     record.floats = tuple(p.name for p in record.parameters if p.kind is float)
     declared = [_declaration(parameter) for parameter in record.parameters]
 
@@ -81,6 +82,10 @@ class _Operator:
     def real(self, *values: Any) -> Any:
         if len(values) > self._numbers and values[self._numbers] is not None:
             values = numbers.resolved(values, self._numbers)
+        if self._record.composed:
+            with torch.no_grad(), torch.autocast(values[0].device.type, enabled=False):
+                outputs = self._unpack(values)[0].compute()
+            return self._pack(outputs, lambda: _PLACEHOLDER.empty(values[0]))
         result = _C.replay_in_operator(self._plans, values, None)
         if result is NotImplemented and learn(
             self._plans, self._plan, values, {}, in_operator=True

@@ -144,6 +144,8 @@ class Recorder:
             return self._slots[id(value)]
         if type(value) is tuple:
             return self._step(self._after, None, None, value)
+        if isinstance(value, tuple):  # a named one
+            return self._step(self._after, type(value), None, value)
         if (names := internals.RECORDS.get(type(value))) is not None:
             return self._step(self._after, type(value), names, [getattr(value, n) for n in names])
         if isinstance(value, Tensor):

@@ -4,7 +4,6 @@ Its fields are the operator's arguments. The schema, the binding's call, autogra
 vmap and sharding rules all come from them and from its few methods.
 """
 
-import copy
 import dataclasses
 import enum
 import typing
@@ -31,6 +30,7 @@ class Role(enum.Enum):
     HEAD_SUMS = enum.auto()  # for each head, a sum over the tokens
     FLAT_ROWS = enum.auto()  # one row for each of x's, in a column-major matrix
     TILED = enum.auto()  # rows interleaved in a flat buffer
+    WHOLE = enum.auto()  # needs all rows at once, like a mean
 
 
 PER_ROW = (Role.ROWS, Role.TOKENS)
@@ -97,10 +97,12 @@ class Call:
     for_backward: ClassVar[tuple[str, ...]] = ()  # the outputs that only the backward pass reads
     # The trailing dimensions of a tensor of rows that must stay apart when the others are merged.
     token_rank: ClassVar[int] = 1
+    composed: ClassVar[bool] = False  # whether `compute` runs it, and no `Binding` or plan
 
     # `operators.kernel` fills these in.
     parameters: ClassVar[tuple[Parameter, ...]]
     names: ClassVar[tuple[str, ...]]
+    all_names: ClassVar[tuple[str, ...]]  # with the local ones
     into_names: ClassVar[tuple[str, ...]]
     floats: ClassVar[tuple[str, ...]]
     operator: ClassVar[Any]
@@ -124,6 +126,10 @@ class Call:
 
     def formula(self) -> Named:
         """Those outputs in plain PyTorch, in their own dtypes or in float32."""
+        raise NotImplementedError
+
+    def compute(self) -> Named:
+        """Those outputs by other kernels and PyTorch's products, without autograd or autocast."""
         raise NotImplementedError
 
     def execute(self, route: Route) -> Any:
@@ -161,9 +167,7 @@ class Call:
         return {parameter.name for parameter in self.parameters if mark in parameter.marks}
 
     def replaced(self, **fields: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(fields)
-        return other
+        return type(self)(**{**{n: getattr(self, n) for n in self.all_names}, **fields})
 
     @classmethod
     def like(cls, other: "Call", **fields: Any) -> Self:

@@ -60,7 +60,7 @@ def _strategies(record: type[Call], *values: Any) -> list[tuple[list[Any], list[
 
     # Shards of flattened rows line up with x's only if there was nothing to flatten.
     roles = {*inputs.values(), *outputs.values()}
-    local = Role.TILED not in roles and (Role.FLAT_ROWS not in roles or rank == 2)
+    local = not roles & {Role.TILED, Role.WHOLE} and (Role.FLAT_ROWS not in roles or rank == 2)
     return [
         (
             [placement(name, outputs.get(name), dim) for name in record.outputs],

@@ -64,13 +64,13 @@ def _may_bypass(x: Any) -> bool:
     if not isinstance(x, Tensor) or x.is_nested:
         return False
     if internals.is_dynamo_compiling():
-        return internals.compiles_plain_training([x])
+        return internals.is_plain_training([x])
     return not as_in_forward(internals.needs_modules())
 
 
 def rewrite(draft: Draft) -> None:
     groups: list[list[Any]] = []
-    for call in filter(draft.projection, draft.calls):
+    for call in [c for c in draft.calls if draft.projection(c) and c not in draft.replaced]:
         group = next((group for group in groups if _shares(draft, group[0], call)), None)
         groups += [[call]] if group is None else []
         (group or []).append(call)

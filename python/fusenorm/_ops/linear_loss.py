@@ -1,0 +1,256 @@
+"""The losses of a linear layer's logits, which exist for one chunk of tokens at a time.
+
+A sum or a mean has one upstream gradient, so its gradients are computed with the loss and only
+scaled later: three products. Any other call makes the logits again in backward: four. Both passes
+cut the same chunks, so that the products round alike.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from typing_extensions import Self
+
+from fusenorm._base import checks, internals
+from fusenorm._dispatch.gradients import Gradients, by_formula, of_fields
+from fusenorm._dispatch.operators import kernel
+from fusenorm._dispatch.record import (
+    Constant,
+    Local,
+    Named,
+    Result,
+    Role,
+    Route,
+    Rows,
+    Statistics,
+    Wanted,
+)
+from fusenorm._dispatch.routes import ByOperator
+from fusenorm._ops import loss_ranks
+from fusenorm._ops.loss_formulas import MEAN, NONE, OUTPUTS, LossCall
+from fusenorm._ops.loss_kernels import Loss, LossGradients, incoming_of, upstream
+
+_INPUTS = ("x", "weight", "bias")
+# The most tokens in a chunk: this many, or as many as have this many logits. Each chunk reads and
+# writes the weight's whole gradient, which a GPU's product hides only from 2048 tokens on.
+_CHUNKS = {"cpu": (512, 1 << 24), "other": (2048, 1 << 28)}
+
+
+def chunks(tokens: int, classes: int, device: torch.device) -> list[slice]:
+    """At least one, and all of about one size."""
+    least, logits = _CHUNKS.get(device.type, _CHUNKS["other"])
+    count = max(1, -(-tokens // max(least, logits // classes // 128 * 128)))
+    size = -(-tokens // (count * 128)) * 128
+    return [slice(index * size, (index + 1) * size) for index in range(count)]
+
+
+def _bits(names: Sequence[str]) -> int:
+    return sum([1 << _INPUTS.index(name) for name in names])
+
+
+def _names(bits: int) -> list[str]:
+    return [name for place, name in enumerate(_INPUTS) if bits >> place & 1]
+
+
+class _Head:
+    """One pass over the chunks: their logits, and the sums of the wanted gradients."""
+
+    def __init__(self, call: Any, results: dict[str, Result]) -> None:
+        self._call, self._results = call, results
+        tokens = call.labels.numel()
+        self._x, self._labels = call.x.reshape(tokens, call.x.shape[-1]), call.labels.reshape(-1)
+        self._weight = call.weight.to(call.dtype)
+        self._bias = None if call.bias is None else call.bias.to(call.dtype)
+        self.chunks = chunks(tokens, len(self._weight), call.x.device)
+        self.sums: Named = {"dx": results["dx"].empty(call.x)} if "dx" in results else {}
+
+    def run(self, chunk: slice, given: dict[str, Tensor | None]) -> Named:
+        """The chunk's results, unless `given` has its statistics. Pulls back what else that has."""
+        x = self._x[chunk].to(self._call.dtype).contiguous()
+        logits = functional.linear(x, self._weight, self._bias)
+        fields: dict[str, Any] = {"logits": logits, "labels": self._labels[chunk]}
+        found = {}
+        if given.get("statistics") is None:
+            kind = NONE if self._call.reduces() else self._call.kind
+            found = ByOperator().launch(Loss.like(self._call, kind=kind, **fields), {})
+            given = given | {"statistics": found["statistics"]}
+        if self._call.wanted:
+            call = LossGradients.like(self._call, **fields, **given)
+            place = {} if internals.in_forward_mode() else {"dlogits": logits}
+            self._pull_back(chunk, x, ByOperator().launch(call, place)["dlogits"])
+        return found
+
+    def _pull_back(self, chunk: slice, x: Tensor, dlogits: Tensor) -> None:
+        sums = self.sums
+        if "dx" in self._results:
+            sums["dx"].view(self._x.shape)[chunk] = dlogits @ self._weight
+        if "dbias" in self._results:
+            sums["dbias"] = sums.get("dbias", 0) + dlogits.sum(0, dtype=torch.float32)
+        if "dweight" not in self._results:
+            return
+        if len(self.chunks) == 1 and self._results["dweight"].dtype == x.dtype:
+            sums["dweight"] = dlogits.t() @ x
+        else:
+            sums["dweight"] = _accumulated(sums.get("dweight"), dlogits.t(), x)
+
+
+def _accumulated(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right` in float32, in place. Only a GPU's product widens by itself."""
+    wide: dict[str, Any] = {}
+    if left.is_cuda and left.dtype != torch.float32:
+        wide["out_dtype"] = torch.float32
+    else:
+        left, right = left.float(), right.float()
+    if total is None:
+        return torch.mm(left, right, **wide)
+    return torch.addmm(total, left, right, out=total, **wide)
+
+
+def _gradient_results(call: Any, ahead: bool) -> dict[str, Result]:
+    results = {}
+    for name in _names(call.wanted):
+        tensor, role = getattr(call, name), Role.ROWS if name == "x" else Role.SUM
+        dtype = torch.float32 if ahead and name != "x" else tensor.dtype
+        results[f"d{name}"] = Result(role, tensor.shape, dtype, not ahead)
+    return results
+
+
+@kernel
+class LinearLoss(LossCall):
+    name = "linear_loss"
+    outputs = (*OUTPUTS, "dx", "dweight", "dbias")
+    composed = True
+
+    x: Rows
+    weight: Tensor
+    labels: Constant[Rows]
+    bias: Tensor | None
+    wanted: int = 0  # the gradients to compute ahead: a bit for each of x, weight and bias
+    dtype: torch.dtype = None  # type: ignore[assignment]  # of the products
+    converts: Local[bool] = False  # the weight and the bias to that, even without autocast
+
+    def classes(self) -> int:
+        return self.weight.shape[0]
+
+    def check(self) -> None:
+        x, weight = self.x, self.weight
+        checks.tensor("x", x)
+        autocast = internals.is_autocast(x)
+        self.dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+        dtypes = checks.FLOAT_DTYPES if autocast or self.converts else (x.dtype,)
+        checks.tensor("weight", weight, dtypes=dtypes, device=x.device)
+        if weight.dim() != 2 or weight.shape[1] != x.shape[-1] or weight.shape[0] == 0:
+            expected = f"shape [classes, {x.shape[-1]}] with at least one class"
+            raise checks.wrong_value("weight", expected, list(weight.shape))
+        if self.bias is not None:
+            checks.tensor("bias", self.bias, dtypes=dtypes, shape=weight.shape[:1], device=x.device)
+        self.check_options(self.labels)
+
+    def results(self) -> dict[str, Result]:
+        return self.loss_results() | _gradient_results(self, ahead=True)
+
+    def prepared(self) -> Self:
+        """In float16, a gradient that lacks the loss's scale would underflow."""
+        inputs = [self.x, self.weight, self.bias]
+        if not self.reduces() or self.dtype == torch.float16:
+            return self
+        if not internals.is_plain_training(inputs):
+            return self
+        needed = [n for n, t in zip(_INPUTS, inputs, strict=True) if internals.needs_gradient([t])]
+        return self.replaced(wanted=_bits(needed))
+
+    def execute(self, route: Route) -> Any:
+        return loss_ranks.execute(self, route)
+
+    def formula(self) -> Named:
+        def of(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Named:
+            bias = None if bias is None else bias.to(self.dtype)
+            logits = functional.linear(x.to(self.dtype), weight.to(self.dtype), bias)
+            return self.token_formula(logits, labels)
+
+        eager = internals.is_plain(self.x) and not internals.is_observed()
+        parts = chunks(self.labels.numel(), self.classes(), self.x.device) if eager else []
+        if len(parts) < 2:
+            return self.reduced(of(self.x, self.labels, self.weight, self.bias), self.labels)
+        x, labels = self.x.flatten(0, -2), self.labels.reshape(-1)
+        wide = self.weight.float(), None if self.bias is None else self.bias.float()
+        found = [
+            checkpoint(of, x[part], labels[part], *wide, use_reentrant=False) for part in parts
+        ]
+        return self.reduced(self._joined(found), self.labels)
+
+    def compute(self) -> Named:
+        head = _Head(self, self.results())
+        count = {"count": self.count_of(self.labels)} if self.kind == MEAN else {}
+        one = self.x.new_ones((), dtype=torch.float32) if self.wanted else None
+        given = upstream({"statistics": None, **count}, {"loss": one})  # type: ignore[dict-item]
+        found = self._joined([head.run(chunk, given) for chunk in head.chunks])
+        return found | self.reduced(found, self.labels) | count | head.sums
+
+    def _joined(self, parts: list[Named]) -> Named:
+        whole = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        tokens = self.labels.shape
+        return {name: internals.reshaped(t, (*tokens, *t.shape[1:])) for name, t in whole.items()}
+
+    def kept(self) -> Sequence[str]:
+        return *_INPUTS, "labels", "statistics", "count", "dx", "dweight", "dbias"
+
+    def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
+        # A second derivative needs gradients that have a history.
+        if all(f"d{name}" in kept for name in wanted) and not torch.is_grad_enabled():
+            return {n: _scaled(kept[f"d{n}"], incoming["loss"], wanted[n]) for n in wanted}
+        fields = upstream(kept, incoming)
+        call = LinearLossGradients.like(self, wanted=_bits(list(wanted)), **fields)
+        return of_fields(route.launch(call, {}))
+
+
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Without a float32 copy; and in its own place, if no other backward pass can follow."""
+    factor = factor.reshape(1)  # a scalar would be rounded to the gradient's dtype
+    if internals.is_observed() or not (internals.is_plain(gradient) and internals.is_plain(factor)):
+        return (gradient * factor).to(dtype)
+    reused = gradient.dtype == dtype and not internals.keeps_graph()
+    target = gradient if reused else torch.empty_like(gradient, dtype=dtype)
+    return torch.mul(gradient, factor, out=target)
+
+
+@kernel
+class LinearLossGradients(LossCall, Gradients):
+    name = "linear_loss_backward"
+    outputs = ("dx", "dweight", "dbias")
+    composed = True
+
+    x: Rows
+    weight: Tensor
+    labels: Constant[Rows]
+    bias: Tensor | None
+    statistics: Statistics
+    count: Constant[Tensor | None]
+    dloss: Rows | None  # a scalar, for a sum or a mean
+    dlog_prob: Rows | None
+    dentropy: Rows | None
+    dlogsumexp: Rows | None
+    dmean_logit: Rows | None
+    wanted: int
+    dtype: torch.dtype
+
+    def results(self) -> dict[str, Result]:
+        return _gradient_results(self, ahead=False)
+
+    def formula(self) -> Named:
+        return by_formula(LinearLoss.like(self), incoming_of(self))
+
+    def compute(self) -> Named:
+        results, roles, tensors = self.results(), self.roles(), self.tensors()
+        head, leading = _Head(self, results), self.labels.dim()
+        rows = {
+            name: tensor.reshape(self.labels.numel(), *tensor.shape[leading:])
+            for name, tensor in tensors.items()
+            if roles[name] is Role.ROWS and name not in ("x", "labels")
+        }
+        for chunk in head.chunks:
+            head.run(chunk, {name: tensor[chunk] for name, tensor in rows.items()})
+        return {name: total.to(results[name].dtype) for name, total in head.sums.items()}
