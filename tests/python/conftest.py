@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 
 from fusenorm import _C
 
+pytest_plugins = ["training"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -30,6 +30,10 @@ def test_sharded_results_match_one_process():
     assert torchrun(HERE / "two_processes.py").count("passed: ") == 8
 
 
+def test_losses_over_two_ranks_match_one_process():
+    assert torchrun(HERE / "two_process_losses.py").count("passed: ") == 6
+
+
 def test_the_example_trains():
     output = torchrun(HERE.parents[1] / "examples/sequence_parallel.py")
     losses = [float(loss) for loss in re.findall(r"loss (\S+), norm on the cpu", output)]

@@ -3,7 +3,6 @@
 import collections
 import math
 import pickle
-from pydoc_data.topics import topics
 
 import peft
 import pytest
@@ -12,10 +11,7 @@ import transformers
 
 import fusenorm
 import small_models
-from small_models import PRETRAINED
-
-LAYERS, STEPS = 3, 3
-TEXTS = [topics[name] for name in ("assert", "class", "exceptions", "import", "try", "with")]
+from training import LAYERS, STEPS, TEXTS, settings
 
 
 @pytest.fixture
@@ -100,24 +96,6 @@ def test_gradient_checkpointing_stays_on(loaded, reentrant):
     torch.testing.assert_close(small_models.results(loaded, ids), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    try:
-        return transformers.AutoTokenizer.from_pretrained(PRETRAINED)
-    except OSError as error:
-        pytest.skip(f"{PRETRAINED} cannot be downloaded: {error}")
-
-
-@pytest.fixture(scope="module")
-def pretrained(tokenizer, tmp_path_factory):
-    """A folder with the model's first layers, which is enough for a CPU to train."""
-    folder = tmp_path_factory.mktemp("pretrained")
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    load(PRETRAINED, num_hidden_layers=LAYERS, dtype=torch.float32).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
-
-
 def train_both(make):
     """The losses of a stock trainer and of a patched one, and what the latter ran."""
     losses = []
@@ -130,11 +108,6 @@ def train_both(make):
         losses.append([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
     assert len(losses[0]) == STEPS
     return losses, collections.Counter(call.op for call in calls)
-
-
-def settings(folder, device):
-    steps = {"max_steps": STEPS, "logging_steps": 1, "per_device_train_batch_size": 2}
-    return {"output_dir": folder, "use_cpu": device == "cpu", "save_strategy": "no", **steps}
 
 
 def expected_calls(checkpoints, device):
@@ -158,12 +131,8 @@ def test_trainer_has_the_stock_losses(pretrained, tokenizer, tmp_path, device, c
 
     (stock, patched), ran = train_both(make)
     assert patched == pytest.approx(stock, rel=1e-4)
+    assert ran["cross_entropy"] == STEPS
     assert ran.items() >= expected_calls(checkpoints, device).items()
-
-
-@pytest.fixture
-def trl():
-    return pytest.importorskip("trl", reason="only the newest releases include it")
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -182,6 +151,7 @@ def test_sft_trainer_has_the_stock_losses(trl, pretrained, tmp_path, device, lor
 
     (stock, patched), ran = train_both(make)
     assert patched == pytest.approx(stock, rel=1e-2)  # its default is autocast to bfloat16
+    assert ran["linear_log_probs"] == STEPS
     assert ran.items() >= expected_calls(checkpoints, device).items()
 
 

@@ -1,13 +1,15 @@
 """`patch` and `unpatch`. docs/patch.md says what is recognised, and how."""
 
-from fusenorm._patch import forward, holders, legacy
+from fusenorm._base import checks
+from fusenorm._patch import forward, holders, legacy, logits, trl_head
 from fusenorm._patch.examine import examine
 from fusenorm._patch.report import Report
+from fusenorm._patch.rules import loss
 
 legacy.register()
 
 
-def patch(model: object) -> Report:
+def patch(model: object, *, keep_logits: bool = True) -> Report:
     """Fuse what each module of the model computes, in place.
 
     Parameters, state-dict keys and hooks stay as they are. Print the returned report to see what
@@ -15,16 +17,25 @@ def patch(model: object) -> Report:
 
     Args:
         model: A module; or a trainer or a pipeline, for every model that it holds.
+        keep_logits: If false, a call that is given labels never holds the whole logits, and its
+            `.logits` is None. Patching again changes the setting.
     """
+    checks.flag("keep_logits", keep_logits)
     modules = holders.modules_of(model)
     # Children first: a module's fusions build on theirs.
     findings = [(name, module, examine(module)) for name, module in reversed(modules)][::-1]
+    findings = [
+        (name, module, trl_head.settled(module, loss.settled(module, found, keep_logits)))
+        for name, module, found in findings
+    ]
     report = Report(
         patched={name: found.fused for name, _, found in findings if found.fused},
         skipped={n: f"{type(m).__name__}: {found.left}" for n, m, found in findings if found.left},
     )
     if getattr(model, "model_init", None) is not None:
         report.skipped["model_init"] = "the trainer builds a new model with it: patch that there"
+    if not (keep_logits or any(found.heads or found.keeps_logits for *_, found in findings)):
+        report.skipped["keep_logits"] = "no module computes a loss over a vocabulary that we know"
     return report
 
 
@@ -32,3 +43,5 @@ def unpatch(model: object) -> None:
     """Give every patched module its own `forward` back. It takes what `patch` takes."""
     for _, module in holders.modules_of(model):
         forward.remove(module)
+        trl_head.remove(module)
+        vars(module).pop(logits.DROPS, None)

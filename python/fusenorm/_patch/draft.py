@@ -40,6 +40,8 @@ class Draft:
         self.fused: list[str] = []
         self.minor: list[str] = []
         self.left: list[str] = []
+        self.heads: list[str] = []  # these two are `Finding`'s
+        self.keeps_logits: list[str] = []
         self.needed = False  # whether to install it even so
         self.facts: list[Any] = []  # what each probe's verdict rests on, whatever that is
         self.prologue: list[ast.stmt] = []

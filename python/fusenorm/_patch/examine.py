@@ -75,6 +75,6 @@ def _rewritten(module: Module) -> Finding:
     except Mismatch:
         # Unread, a forward is worth a line in the report only if its children suggest a fusion.
         norms = any(isinstance(forward.installed(child), norm.NormPatch) for child in children)
-        if norms or sum(map(probe.is_dense, children)) > 1:
+        if norms or sum(map(probe.is_dense, children)) > 1 or "lm_head" in module._modules:
             raise
     return Finding()

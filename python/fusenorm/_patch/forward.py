@@ -9,7 +9,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch.nn import Module
@@ -107,7 +107,7 @@ def can_install(module: Module) -> bool:
     return _slot(module) is not None or _is_ours(wrapped)
 
 
-def _slot(module: Module) -> tuple[dict[str, Any], str] | None:
+def _slot(module: Module) -> tuple[Any, str] | None:
     """Where the `forward` is kept that is the class's, ours or a hub kernel."""
     fields = vars(module)
     for holder, name in _places(module):
@@ -119,13 +119,45 @@ def _slot(module: Module) -> tuple[dict[str, Any], str] | None:
     return None if "forward" in fields else (fields, "forward")
 
 
-def _places(module: Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """The offloading hooks of Accelerate and diffusers wrap `forward`, and keep the real one."""
+def _places(module: Module) -> Iterator[tuple[Any, str]]:
+    """TRL, and the hooks of Accelerate and diffusers, wrap `forward`, and keep the real one."""
     yield from ((vars(module), name) for name in _SLOTS)
     registry: Any = vars(module).get("_diffusers_hook")
     if getattr(registry, "_module_ref", None) is module:
         for reference in registry._fn_refs[:1]:
             yield from ((vars(reference), name) for name in ("original_forward", "forward"))
+    for wrapper in wrappers_by_trl(module):
+        cell = _Cell(cell_of(wrapper, "original_forward"))
+        if getattr(cell.get(""), "__self__", None) is module:  # a copy shares the wrapper
+            yield cell, ""
+
+
+class _Cell:
+    """A closure's variable, as a dictionary with one entry."""
+
+    def __init__(self, cell: CellType) -> None:
+        self._cell = cell
+
+    def get(self, _: str) -> Any:
+        return self._cell.cell_contents
+
+    def __setitem__(self, _: str, value: Any) -> None:
+        self._cell.cell_contents = value
+
+
+def cell_of(function: Any, name: str) -> CellType:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return cells.get(name, CellType(None))
+
+
+def wrappers_by_trl(module: Module) -> Iterator[FunctionType]:
+    """Each of TRL's trainers wraps `forward` once. The outermost comes first."""
+    waiting = [vars(module).get(name) for name in (*_SLOTS, "_original_forward")]
+    for method in waiting:
+        function = function_of(method)
+        if getattr(function, "__globals__", {}).get("__name__", "").startswith("trl."):
+            yield function
+            waiting.append(cell_of(function, "original_forward").cell_contents)
 
 
 def function_of(method: object) -> Any:

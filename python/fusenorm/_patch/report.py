@@ -16,6 +16,8 @@ class Finding(NamedTuple):
     patch: Any = None
     fused: str = ""
     left: str = ""
+    heads: tuple[str, ...] = ()  # the children whose logits a fused loss can do without
+    keeps_logits: tuple[str, ...] = ()  # why others cannot
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,6 +15,7 @@ from fusenorm._patch.draft import Draft, settings
 from fusenorm._patch.report import Finding, Mismatch
 from fusenorm._patch.rules import (
     activation,
+    loss,
     norm_calls,
     projections,
     residual,
@@ -115,6 +116,7 @@ def _rewritten(draft: Draft, outer: Any, callers: tuple[Any, ...]) -> Finding:
     entry, ends_in_a_sum = residual.rewrite(draft, norms)
     norms.rewrite()
     activation.rewrite(draft)
+    loss.rewrite(draft)
     projections.rewrite(draft)
     sublayers.rewrite(draft)
 
@@ -127,7 +129,8 @@ def _rewritten(draft: Draft, outer: Any, callers: tuple[Any, ...]) -> Finding:
     if where := rehearsal.difference(draft, source.dressed(new, draft.source.function)):
         return Finding(left=f"rewritten, its forward differs from the original in {where}")
     told = draft.fused or ([] if left else draft.minor)
-    return Finding(patch, "; ".join(dict.fromkeys(told)), left)
+    fused = "; ".join(dict.fromkeys(told))
+    return Finding(patch, fused, left, tuple(draft.heads), tuple(draft.keeps_logits))
 
 
 def _rewrite_methods(draft: Draft, callers: tuple[Any, ...]) -> None:
@@ -144,6 +147,8 @@ def _rewrite_methods(draft: Draft, callers: tuple[Any, ...]) -> None:
             draft.facts.append(_Method(callers, outer, finding))
             draft.fused += filter(None, [finding.fused])
             draft.left += filter(None, [finding.left])
+            draft.heads += finding.heads
+            draft.keeps_logits += finding.keeps_logits
             if finding.patch is not None:
                 draft.wrap(call.func, functools.partial(draft.call, finding.patch.instead_of))
                 draft.needed = True

@@ -1,0 +1,147 @@
+"""Our log-probabilities for TRL's trainers.
+
+They give a model a `forward` of their own, which calls neither its head nor its loss, but one
+private autograd function. That `forward` is made anew for each model, and by the time that we come
+others may have wrapped it. So it gets new code, which asks the model for that function's stand-in.
+"""
+
+import ast
+import contextlib
+import copy
+import functools
+import inspect
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from fusenorm._dispatch.op import OPS
+from fusenorm._ops.loss_formulas import SUMMARY
+from fusenorm._patch import forward, probe, source
+from fusenorm._patch.logits import is_ordinary
+from fusenorm._patch.products import ORDINARY
+from fusenorm._patch.report import Finding, Mismatch
+
+_MARK = "_fusenorm_log_probs"
+_SEAM = "_ChunkedLogProbFunction"
+_PARAMETERS = ("hidden", "weight", "bias", "targets", "temperature", "chunk_size")
+_PARAMETERS += ("final_logit_softcapping", "logit_scale", "outputs", "support_ids", "score_ids")  # type: ignore[assignment]
+_OUTPUTS = ("log_probs", "entropy", "mean_logits", "is_top1")
+_UNKNOWN = "this release of TRL is not one whose head we know"
+
+_summary = OPS["linear_log_probs"]._variant(kind=SUMMARY, converts=True)
+_codes: dict[CodeType, CodeType] = {}  # TRL's and ours, to ours
+
+
+class _StandIn:
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __deepcopy__(self, _: object) -> "_StandIn":
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+    def instead_of(self, function: Any) -> Any:
+        if function is self._original:
+            return self
+        forward.warn_of_fallback("TRL trainer", forward.CHANGED)
+        return function
+
+    def apply(self, *args: Any) -> Any:
+        given = dict(zip(_PARAMETERS, args, strict=True))
+        if (cause := _lacking(**given)) is not None:
+            forward.warn_of_fallback("TRL trainer", f"it keeps its own head, since {cause}")
+            return self._original.apply(*args)
+        inputs = tuple(given[name] for name in ("hidden", "weight", "targets", "bias"))
+        options = {name: given[name] for name in ("temperature", "logit_scale")}
+        found = _summary(*inputs, softcap=given["final_logit_softcapping"], **options)
+        wanted = given["outputs"]
+        return (
+            found["log_prob"],
+            found["entropy"] if "entropy" in wanted else None,
+            None,
+            found["mean_logit"].detach() if "mean_logits" in wanted else None,
+            found["argmax"] == given["targets"] if "is_top1" in wanted else None,
+            None,
+        )
+
+
+def _lacking(outputs: Any, weight: Any, hidden: Any = None, **given: Any) -> str | None:
+    asked = [name for name in outputs if name not in _OUTPUTS]
+    asked += [name for name in ("support_ids", "score_ids") if given.get(name) is not None]
+    if asked:
+        return f"it asks for {' and '.join(asked)}"
+    if hasattr(weight, "ds_id"):
+        return "ZeRO-3 would not gather the weight for our backward pass"
+    if hidden is not None and not (is_ordinary(hidden) and type(weight) in ORDINARY):
+        return "its tensors are not plain ones of float32, float16 or bfloat16"
+    return None
+
+
+def settled(module: Any, finding: Finding) -> Finding:
+    """Give a model that has TRL's head our own, and say so."""
+    remove(module)
+    function = next(forward.wrappers_by_trl(module), None)
+    if function is None:
+        return finding
+    try:
+        if not (_SEAM in function.__code__.co_names and "outputs" in function.__code__.co_freevars):
+            raise Mismatch(_UNKNOWN)
+        stand_in = _probed(function.__globals__.get(_SEAM))
+        outputs = forward.cell_of(function, "outputs").cell_contents
+        if cause := _lacking(outputs, getattr(module.get_output_embeddings(), "weight", None)):
+            raise Mismatch(cause)
+        function.__code__ = _asking(function)
+    except Mismatch as reason:
+        left = f"the trainer keeps its own head, since {reason}"
+        return finding._replace(left="; ".join(filter(None, [finding.left, left])))
+    vars(module)[_MARK] = stand_in
+    fused = "linear_log_probs for the trainer"
+    return finding._replace(fused="; ".join(filter(None, [finding.fused, fused])))
+
+
+def remove(module: Module) -> None:
+    vars(module).pop(_MARK, None)
+
+
+@functools.cache
+def _probed(original: Any) -> _StandIn:
+    names = list(inspect.signature(getattr(original, "forward", lambda: None)).parameters)
+    stand_in = _StandIn(original)
+    with probe.isolated(), contextlib.suppress(Mismatch):
+        tensors = probe.random("x", (5, 8)), probe.random("w", (3, 8)), probe.random("b", (3,))
+        start = *tensors, torch.tensor([0, 1, 2, 1, 0])
+        calls = [(1.0, 2, None, 1.0, _OUTPUTS[:1]), (0.7, 2, 3.0, 1.5, _OUTPUTS)]
+        if names[1:] == list(_PARAMETERS) and all(
+            probe.agree(
+                *[probe.attempt(f.apply, *start, *c, None, None) for f in (stand_in, original)]
+            )
+            for c in calls
+        ):
+            return stand_in
+    raise Mismatch(_UNKNOWN)
+
+
+def _asking(function: FunctionType) -> CodeType:
+    if function.__code__ not in _codes:
+        text = source.read.__wrapped__(function)  # a cache would keep the model alive
+        tree = copy.deepcopy(text.tree)
+        mark = f"{tree.args.args[0].arg}.__dict__.get({_MARK!r})"
+        asking = f"{mark}.instead_of({_SEAM}) if {mark} else {_SEAM}"
+        for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)]:
+            if ast.unparse(call.func) != f"{_SEAM}.apply":
+                continue
+            if len(call.args) != len(_PARAMETERS) or call.keywords:
+                raise Mismatch(_UNKNOWN)
+            new = ast.parse(f"({asking}).apply", mode="eval").body
+            for node in ast.walk(new):
+                ast.copy_location(node, call.func)
+            call.func = new
+        code = text.compiled(tree, {}).__code__
+        if _MARK not in code.co_consts:
+            raise Mismatch(_UNKNOWN)
+        _codes[function.__code__] = _codes[code] = code
+    return _codes[function.__code__]

@@ -1,0 +1,210 @@
+"""Run by test_distributed.py under torchrun: split vocabularies, and patched heads."""
+
+import copy
+import itertools
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import exact
+import fusenorm
+import small_models
+from support import LOSSES, floats_of, outputs_and_gradients, sample_call, seeds_for, trainable
+from two_processes import whole
+
+CUT = 13  # of 40 classes
+SHARED = {"logit_scale": 1.5, "softcap": 4.0, "temperature": 0.7, "ignore_index": 3}
+
+
+def calls():
+    for name in LOSSES:
+        own = [{"reduction": r, "label_smoothing": 0.1, "z_loss": 0.01} for r in ("none", "sum")]
+        for options in [{}, SHARED, *(own if "cross" in name else [])]:
+            call = sample_call(name, "cpu", rows=(3, 5), width=40, gradients=True)
+            call["labels"][0, :4] = torch.tensor(
+                [options.get("ignore_index", -100), 0, CUT, CUT - 1]
+            )
+            yield name, call, options
+
+
+def own_part(key, tensor):
+    classes = slice(CUT) if dist.get_rank() == 0 else slice(CUT, None)
+    return (
+        tensor[..., classes]
+        if key == "logits"
+        else tensor
+        if key in "x labels"
+        else tensor[classes]
+    )
+
+
+def split(call):
+    return {k: own_part(k, t).detach().requires_grad_(t.requires_grad) for k, t in call.items()}
+
+
+def assert_split_matches(function, name, call, options):
+    got = outputs_and_gradients(
+        function, split(call) | options | {"process_group": dist.group.WORLD}
+    )
+    expected = outputs_and_gradients(getattr(exact, name), exact.widened(call) | options)
+    keys = [key for key in call if key != "labels"]
+    expected[-len(keys) :] = map(own_part, keys, expected[-len(keys) :])
+    torch.testing.assert_close(got, expected, check_dtype=False, rtol=1e-5, atol=1e-5)
+    return got
+
+
+class Traffic(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if "c10d" in operator.namespace and "wait" not in operator.name():
+            self.elements += args[0].numel()
+        return operator(*args, **(kwargs or {}))
+
+
+def unequal_slices(mesh):
+    for (name, call, options), backend in itertools.product(calls(), ("cpu", "native")):
+        with Traffic() as traffic, fusenorm.trace() as traced:
+            function = getattr(fusenorm.ops, name).backends[backend].run
+            assert_split_matches(function, name, call, options)
+        assert [(c.op, c.backend) for c in traced] == [(name, backend)]
+        assert 0 < traffic.elements <= 15 * 16 + (call["x"].numel() if "x" in call else 0)
+
+
+def hard_rows(mesh):
+    group = dist.group.WORLD
+    call = sample_call("log_probs", "cpu", rows=(5,), width=40, gradients=True)
+    logits, labels = call["logits"].data, call["labels"]
+    labels[:] = torch.tensor([20, 2, 5, 30, 30])
+    logits[0, :CUT] = logits[1, CUT:] = -torch.inf
+    logits[2, 5] = logits[3, 30] = 50.0
+    logits[4, [7, 30]] = 9.0
+    for name in LOSSES[:2]:
+        assert_split_matches(getattr(fusenorm, name), name, call, {})
+    own, results = split(call), []
+    for arguments in (call, own | {"process_group": group}):
+        loss = fusenorm.cross_entropy(**arguments, reduction="none")
+        results.append((loss, *torch.autograd.grad(loss.sum(), arguments["logits"])))
+    expected = results[0][0], own_part("logits", results[0][1])
+    torch.testing.assert_close(results[1], expected, rtol=1e-4, atol=0)
+
+    own["logits"].data[0] = torch.nan
+    labels.fill_(-100)
+    loss = fusenorm.cross_entropy(**own, process_group=group)
+    assert loss.isnan()
+    assert not torch.autograd.grad(loss, own["logits"])[0].any()
+    labels[1] = 40
+    with pytest.raises(ValueError, match="labels: expected 0 to 39 or -100, got 40"):
+        fusenorm.cross_entropy(**own, process_group=group)
+
+
+def compiled_and_twice_differentiated(mesh):
+    for name, call, options in calls():
+        if options != SHARED:
+            continue
+        function = getattr(fusenorm, name)
+        compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+        assert_split_matches(compiled, name, call, options)
+        if "x" in call:
+            group = {"process_group": dist.group.WORLD}
+            curvatures = []
+            for arguments, more in ((call, {}), (split(call), group)):
+                loss = floats_of(function(**arguments, **more))[0].square().sum()
+                (dx,) = torch.autograd.grad(loss, arguments["x"], create_graph=True)
+                curvatures.append(torch.autograd.grad(dx.square().sum(), arguments["x"]))
+            torch.testing.assert_close(*curvatures, rtol=1e-4, atol=1e-4)
+
+
+def dtensors(mesh):
+    layouts = [
+        {"logits": Shard(2), "weight": Shard(0), "bias": Shard(0)},
+        {"logits": Shard(2), "weight": Shard(0), "bias": Replicate(), "x": Replicate()},
+        {"logits": Shard(0), "x": Shard(0), "labels": Shard(0)},
+        {"logits": Shard(1), "x": Shard(1), "weight": Shard(0), "labels": Replicate()},
+        {"logits": Replicate(), "x": Shard(2), "weight": Shard(1)},
+    ]
+    for (name, call, options), layout in itertools.product(calls(), layouts):
+        # 39 classes and 3 x 5 tokens, so that no shards are equal.
+        call = {k: t[..., :39] if k == "logits" else t[:39] for k, t in call.items()}
+        call = {k: t.detach().requires_grad_(t.requires_grad) for k, t in call.items()}
+        call["labels"].clamp_(max=38)
+        function, placed = getattr(fusenorm, name), dict(call)
+        for key in sorted(layout.keys() & call.keys()):
+            shards = distribute_tensor(call[key].detach(), mesh, [layout[key]])
+            placed[key] = shards.requires_grad_(call[key].requires_grad)
+        outputs = torch.utils._pytree.tree_leaves(function(**placed, **options))
+        assert isinstance(outputs[0], DTensor) == isinstance(next(iter(placed.values())), DTensor)
+        live = floats_of(whole(outputs))
+        gradients = torch.autograd.grad(live, trainable(placed), seeds_for(live))
+        expected = outputs_and_gradients(function, call | options)
+        torch.testing.assert_close(whole([*outputs, *gradients]), expected, rtol=1e-5, atol=1e-5)
+
+
+def train_both(single, parallel, operation):
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.5) for model in (single, parallel)]
+    for _ in range(3):
+        ids = torch.randint(97, (4, 5))
+        single(ids, labels=ids).loss.backward()
+        half = ids.chunk(2)[dist.get_rank()]
+        with fusenorm.trace() as traced:
+            parallel(half, labels=half).loss.backward()
+        assert [call.op for call in traced if call.op in LOSSES] == [operation]
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    got = whole(dict(getattr(parallel, "module", parallel).state_dict()))
+    torch.testing.assert_close(got, dict(single.state_dict()))
+
+
+def patched_under_ddp(mesh):
+    for keeps, tied in itertools.product((True, False), repeat=2):
+        single = small_models.build("qwen3", "cpu", tie_word_embeddings=tied)
+        parallel = DistributedDataParallel(copy.deepcopy(single))
+        assert not fusenorm.patch(parallel, keep_logits=keeps).skipped
+        train_both(single, parallel, "cross_entropy" if keeps else "linear_cross_entropy")
+
+
+def patched_under_fsdp2(mesh):
+    for keeps, first, alone in itertools.product((True, False), repeat=3):
+        single = small_models.build("qwen3", "cpu", tie_word_embeddings=not alone)
+        parallel = copy.deepcopy(single)
+        if first:
+            fusenorm.patch(parallel, keep_logits=keeps)
+        for module in (*parallel.model.layers, *[parallel.lm_head] * alone, parallel):
+            fully_shard(module, mesh=mesh)
+        if not first:
+            assert bool(fusenorm.patch(parallel, keep_logits=keeps).skipped) == (
+                alone and not keeps
+            )
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            train_both(
+                single, parallel, "cross_entropy" if keeps or alone else "linear_cross_entropy"
+            )
+        assert any("whole logits" in str(w.message) for w in warned) == (alone and not keeps)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (2,))
+    for check in (
+        unequal_slices,
+        hard_rows,
+        compiled_and_twice_differentiated,
+        dtensors,
+        patched_under_ddp,
+        patched_under_fsdp2,
+    ):
+        torch.manual_seed(0)
+        check(mesh)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print(f"passed: {check.__name__}", flush=True)
+    dist.destroy_process_group()
