@@ -1,19 +1,19 @@
-"""Patch a pretrained language model, and compare its loss and speed: demo.py [NAME_OR_FOLDER]."""
+"""Fine-tune a pretrained model for a few steps, stock and patched: demo.py [NAME_OR_FOLDER]."""
 
 import collections
+import copy
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-from torch.nn import Module
 
 import fusenorm
+from fusenorm._bench.timing import peak_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARCHITECTURE: dict[str, Any] = {
@@ -26,6 +26,7 @@ ARCHITECTURE: dict[str, Any] = {
     "rms_norm_eps": 1e-5,
     "tie_word_embeddings": True,
 }
+STEPS, TOKENS = 5, 512
 
 
 def load(name: str, text: str) -> tuple[Any, list[int]]:
@@ -41,75 +42,55 @@ def load(name: str, text: str) -> tuple[Any, list[int]]:
         config = transformers.LlamaConfig(**ARCHITECTURE)
         return transformers.LlamaForCausalLM(config), list(text.encode())
     print(f"Loaded {name}.")
-    return model, tokenizer.encode(text)
+    return model, tokenizer.encode(text, verbose=False)
 
 
-def training_step(model: Any, tokens: Tensor) -> tuple[float, Tensor]:
-    """The loss, and the gradients of the norms' weights."""
-    model.zero_grad()
-    loss = model(tokens, labels=tokens).loss
-    loss.backward()
-    gradients = [p.grad for name, p in model.named_parameters() if "norm" in name]
-    return loss.item(), torch.cat(gradients).float()
+def fine_tune(model: Any, batches: Tensor) -> dict[str, float]:
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
 
+    def backward(tokens: Tensor) -> float:
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        return float(loss.detach())
 
-def milliseconds(step: Callable[[], object]) -> float:
-    times = []
-    for _ in range(5):
+    torch.manual_seed(0)
+    figures, seconds = {}, []
+    for step, tokens in enumerate(batches, 1):
         start = time.perf_counter()
-        step()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
-
-
-def timings(model: Any, tokens: Tensor) -> dict[str, float]:
-    """Of forward and backward passes: through the norms alone, and through all the layers."""
-    norms: list[Module] = [m for name, m in model.named_modules() if name.endswith("norm")]
-    batch = tokens.expand(32, -1) if tokens.is_cuda else tokens
-    x = model.get_input_embeddings()(batch).detach().requires_grad_()
-    chain, size = torch.nn.Sequential(*norms), f"{len(batch)} x {tokens.numel()} tokens"
-    return {
-        f"The {len(norms)} norms on {size}": milliseconds(lambda: chain(x).backward(x.detach())),
-        f"All layers on {size}": milliseconds(
-            lambda: model.base_model(inputs_embeds=x)[0].backward(x.detach())
-        ),
-    }
+        figures[f"loss of step {step}"] = backward(tokens)
+        seconds.append(time.perf_counter() - start)
+        optimizer.step()
+        optimizer.zero_grad()
+    figures["forward and backward, s"] = statistics.median(seconds)
+    with fusenorm.trace() as calls:
+        figures["their peak memory, GiB"] = (
+            peak_bytes(lambda: backward(tokens), tokens.device) / 2**30
+        )
+    ran = collections.Counter(f"{call.op} on {call.backend}" for call in calls)
+    print("A step ran", ", ".join(f"{count} x {name}" for name, count in ran.items()) or "unfused")
+    return figures
 
 
 def main() -> None:
-    torch.manual_seed(0)
     gpu = torch.cuda.is_available()
-    device, dtype = ("cuda", torch.bfloat16) if gpu else ("cpu", torch.float32)
-    model, ids = load(
-        sys.argv[1] if sys.argv[1:] else MODEL,
-        (Path(__file__).parents[1] / "README.md").read_text(),
-    )
-    model.to(device, dtype)
-    tokens = torch.tensor([ids[:512]], device=device)
+    device, dtype, batch = ("cuda", torch.bfloat16, 16) if gpu else ("cpu", torch.float32, 2)
+    stock, ids = load(sys.argv[1] if sys.argv[1:] else MODEL, "\n".join(topics.values()))
+    batches = torch.tensor(ids[: STEPS * batch * TOKENS], device=device).view(STEPS, batch, TOKENS)
+    print(f"Training on Python's manual: {batch} x {TOKENS} tokens a step, in {dtype} on {device}.")
 
-    before, old_gradients = training_step(model, tokens)
-    stock_times = timings(model, tokens)
-    print(fusenorm.patch(model))
-    with fusenorm.trace() as calls:
-        after, new_gradients = training_step(model, tokens)
-    drift = float((new_gradients - old_gradients).norm() / old_gradients.norm())
-    print(
-        f"Ran {tokens.numel()} tokens of the README forward and backward, in {dtype} on {device}."
-    )
-    print(f"Loss of the stock model: {before:.5f}")
-    print(f"Loss after patch:        {after:.5f}")
-    print(f"The norm weights' gradients differ by {drift:.1e} of their size.")
-    routes = collections.Counter(f"{call.backend} by {call._route}" for call in calls)
-    print("Back end and route:", ", ".join(f"{way}, {n} calls" for way, n in routes.items()))
-    for name, fused in timings(model, tokens).items():
-        stock = stock_times[name]
-        print(
-            f"{name}, forward and backward: {stock:.1f} ms before, {fused:.1f} ms after, "
-            f"{stock / fused:.1f} times as fast."
-        )
-    if abs(after - before) > (5e-3 if gpu else 1e-5) * before:
+    columns = {}
+    for name, keep_logits in (("stock", None), ("patch", True), ("keep_logits=False", False)):
+        model = copy.deepcopy(stock).to(device, dtype)
+        if keep_logits is not None:
+            report = fusenorm.patch(model, keep_logits=keep_logits)
+            print(report if keep_logits else "Now without the logits.")
+        columns[name] = fine_tune(model, batches)
+
+    print(f"\n{'':24}", *(f"{name:>18}" for name in columns))
+    for row in columns["stock"]:
+        print(f"{row:24}", *(f"{column[row]:18.4f}" for column in columns.values()))
+    expected, *others = (column["loss of step 1"] for column in columns.values())
+    if any(abs(loss - expected) > (5e-3 if gpu else 1e-5) * expected for loss in others):
         raise SystemExit("The losses disagree.")
 
 

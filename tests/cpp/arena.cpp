@@ -27,7 +27,7 @@ std::vector<float> to_floats(DType dtype, const std::vector<char>& bytes) {
   std::vector<float> floats(bytes.size() / size);
   for (std::size_t index = 0; index < floats.size(); ++index) {
     uint32_t code = 0;
-    std::memcpy(&code, &bytes[index * size], size);
+    std::memcpy(&code, &bytes[index * size], std::min(size, sizeof code));
     floats[index] = from_code(dtype, code);
   }
   return floats;
@@ -47,10 +47,12 @@ int64_t span_of(const ConstView& view) {
     return std::ranges::all_of(expected, [&](float v) { return round_to(dtype, v) == v; });
   };
   const float step = all_fit(DType::bfloat16) ? 0x1p-7F : all_fit(DType::float16) ? 0x1p-10F : 0;
+  const float least_normal = step == 0x1p-10F ? 0x1p-14F : 0;  // below it the steps stay the same
   float largest = 0;
   for (const float value : expected) largest = std::max(largest, std::abs(value));
   for (std::size_t index = 0; index < expected.size(); ++index) {
-    const float allowed = step * std::abs(expected[index]) + 2e-6F * largest;
+    const float allowed =
+        step * std::max(std::abs(expected[index]), least_normal) + 2e-6F * largest;
     if (!(std::abs(got[index] - expected[index]) <= allowed)) {
       return ::testing::AssertionFailure()
              << "element " << index << " is " << got[index] << ", not " << expected[index];
@@ -104,7 +106,8 @@ char* Arena::allocate(const std::string& name, DType type, int64_t elements) {
   for (int64_t index = 0; index < elements; ++index) {
     const auto bits = static_cast<uint32_t>(random_());
     const float value = static_cast<float>(bits >> 8) * 0x1p-22F - 1.75F;
-    const uint32_t code = size == 1 ? bits : to_code(type, value);
+    int64_t code = size == 1 ? bits : to_code(type, value);
+    if (type >= DType::int32) code = bits >> 30 == 0 ? other_label_ : bits % width;
     std::memcpy(&bytes[index * size], &code, size);
   }
   buffers_[name] = {target_.upload(bytes), elements, type};
@@ -133,6 +136,20 @@ View Arena::rows(const std::string& name, DType type, int widths) {
 View Arena::columns(const std::string& name) {
   const DType type = chance(0.15) ? DType::float32 : some_dtype();
   return place(name, {.dtype = type, .rank = 1, .shape = {width}});
+}
+
+View Arena::numbers(const std::string& name, DType type) {
+  View view{.dtype = type, .rank = static_cast<int>(leading_.size()) + 1};
+  std::ranges::copy(leading_, view.shape.begin());
+  view.shape[view.rank - 1] = 1;
+  return place(name, view);
+}
+
+View Arena::labels(int64_t other) {
+  other_label_ = other;
+  const View view = numbers("labels", one_of({DType::int64, DType::int32}));
+  other_label_ = 0;
+  return view;
 }
 
 View Arena::statistics(int per_row) {

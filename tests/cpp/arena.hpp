@@ -34,6 +34,9 @@ class Arena {
   // Random values, with random gaps between the rows. `widths` is the width in units of the call's.
   View rows(const std::string& name, DType dtype, int widths = 1);
   View columns(const std::string& name);
+  // One for each row. A label is a class, or now and then `other`.
+  View numbers(const std::string& name, DType dtype);
+  View labels(int64_t other);
   View statistics(int per_row);
   // With the leading shape of `like`.
   View dense_floats(const std::string& name, ConstView like, int64_t per_row);
@@ -63,6 +66,7 @@ class Arena {
   Target target_;
   std::mt19937 random_;
   std::vector<int64_t> leading_;
+  int64_t other_label_ = 0;
   bool aligned_ = true;
   bool mixed_ = false;
   std::map<std::string, Buffer> buffers_;

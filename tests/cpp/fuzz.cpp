@@ -38,6 +38,7 @@ void for_each_offset(const View& view, const std::function<void(int64_t)>& visit
 }
 
 bool is_nan(DType dtype, const char* bytes) {
+  if (dtype >= DType::int32) return false;
   uint32_t code = 0;
   std::memcpy(&code, bytes, size_of(dtype));
   if (dtype == DType::float16) return (code & 0x7FFF) > 0x7C00;
@@ -65,7 +66,7 @@ class Call {
 
   View tensor(Shape sizes, DType type, bool written, bool dense_only = false) {
     if (rarely()) sizes[between(0, static_cast<int>(sizes.size()) - 1)] = between(-1, 9);
-    View view{.dtype = rarely() ? static_cast<DType>(between(0, 4)) : type,
+    View view{.dtype = rarely() ? static_cast<DType>(between(0, 6)) : type,
               .rank = static_cast<int>(sizes.size())};
     View packed = view;
     int64_t stride = 1, count = 1, last = 0;
@@ -104,6 +105,32 @@ class Call {
   View maybe_output() { return flag() ? output() : View{}; }
   View columns(bool written) {
     return flag() ? tensor({shape.back()}, flag() ? DType::float32 : dtype, written) : View{};
+  }
+
+  View numbers(bool written, DType type = DType::float32) {
+    Shape rows = shape;
+    rows.back() = 1;
+    return flag() ? tensor(rows, type, written) : View{};
+  }
+  View scalar(bool written) { return flag() ? tensor({1}, DType::float32, written) : View{}; }
+
+  // The arena's bytes are no labels, so these lie outside it. Some are ignored or out of range.
+  View labels() {
+    View view{.dtype = flag() ? DType::int64 : DType::int32,
+              .rank = static_cast<int>(shape.size())};
+    std::copy(shape.begin(), shape.end(), view.shape.begin());
+    view.shape[view.rank - 1] = 1;
+    int64_t count = 1;
+    for (int axis = view.rank - 1; axis >= 0; count *= view.shape[axis--])
+      view.strides[axis] = count;
+    const int size = size_of(view.dtype), spare = rarely() ? 3 : 1;
+    const int64_t step = between(1, 99);
+    view.data = buffers_.emplace_back(count * size).data();
+    for (int64_t index = 0; index < count; ++index) {
+      const int64_t label = (index + 1) * step % (shape.back() + spare) - (spare + 1) / 2;
+      std::memcpy(static_cast<char*>(view.data) + index * size, &label, size);
+    }
+    return view;
   }
 
   View statistics(Shape rows, int64_t each, bool written) {
@@ -239,6 +266,37 @@ void gated_norm(Call& c) {
   gated_norm_backward(in, gradients, c.with_workspace());
 }
 
+void loss(Call& c) {
+  LossInputs in{.logits = c.input(),
+                .labels = c.rarely() ? c.numbers(false, DType::int64) : c.labels(),
+                .ignore_index = -1,
+                .logit_scale = c.number(2),
+                .temperature = c.number(1),
+                .label_smoothing = c.number(c.flag() ? 0.1F : 0),
+                .z_loss = c.number(c.flag() ? 0.1F : 0)};
+  if (c.flag()) in.softcap = c.number(3);
+  const bool forward = c.flag();
+  const View statistics = c.statistics(c.shape, 3, forward);
+  if (forward) {
+    const LossOutputs out{c.numbers(true),
+                          c.numbers(true),
+                          c.numbers(true),
+                          c.numbers(true),
+                          c.numbers(true, DType::int64),
+                          c.numbers(true),
+                          c.numbers(true),
+                          statistics,
+                          c.scalar(true),
+                          c.scalar(true),
+                          c.scalar(true)};
+    return loss_forward(in, out, c.context);
+  }
+  const LossGradients gradients{statistics,       c.numbers(false), c.numbers(false),
+                                c.numbers(false), c.numbers(false), c.numbers(false),
+                                c.scalar(false),  c.output()};
+  loss_backward(in, gradients, c.context);
+}
+
 void casts(Call& c) {
   const bool forward = c.flag();
   const View plain = c.tensor(c.shape, c.dtype, !forward);
@@ -262,7 +320,7 @@ void tiles(Call& c) {
 
 bool runs(Call& call) {
   try {
-    call.draw.PickValueInArray({norm, activation, rope, gated_norm, casts, tiles})(call);
+    call.draw.PickValueInArray({norm, activation, rope, gated_norm, casts, tiles, loss})(call);
     return true;
   } catch (const std::invalid_argument&) {
   } catch (const OutOfBounds&) {

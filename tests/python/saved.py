@@ -36,9 +36,27 @@ def functions(x, residual, weight):
     )
 
 
-def gradients(*inputs):
+def losses(x, residual, weight):
+    labels = torch.arange(len(x))
+    return (
+        fusenorm.cross_entropy(x, labels, label_smoothing=0.1, z_loss=0.01, ignore_index=2),
+        fusenorm.log_probs(x, labels, softcap=2.0, temperature=0.7),
+        fusenorm.linear_cross_entropy(x, residual, labels, weight[:5], logit_scale=0.1),
+        fusenorm.linear_log_probs(x, residual, labels, logit_scale=0.1),
+    )
+
+
+def loss_in_place(x, residual, weight):
+    labels, options = torch.arange(len(x)), (0, -100, 1.0, None, 1.0, 0.0, 0.0)
+    statistics = torch.ops.fusenorm.loss(x, labels, *options)[0]
+    incoming = None, weight[:5], None, None, None, None
+    torch.ops.fusenorm.loss_backward_into(x, labels, statistics, *incoming, *options, x)
+    return x + 0
+
+
+def gradients(*inputs, function=functions):
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    outputs = [y for y in pytree.tree_leaves(functions(*inputs)) if y.requires_grad]
+    outputs = [y for y in pytree.tree_leaves(function(*inputs)) if y.requires_grad]
     return torch.autograd.grad(outputs, inputs, outputs)
 
 
@@ -77,6 +95,9 @@ def _programs():
     def products(x, residual, weight):
         return torch.ops.fusenorm.sum_of_products([x, residual], [x.t(), residual.t()])
 
+    def loss_gradients(x, residual, weight):
+        return gradients(x, residual, weight, function=losses)
+
     def recomputing(x, residual, weight):
         shifted = norm_then_add(x, residual, weight, None, 0, 1e-6, 0.0, False, x.dtype)
         return shifted, gated_backward(residual, x, shifted, 0, None, True)
@@ -90,6 +111,9 @@ def _programs():
         "layer": (layer, (torch.randn(3, 2, 8), None, torch.randn(3, 1, 1, 4)), False),
         "fp8": (InFp8(), (rows[0].bfloat16(),), False),
         "products": (Calls(products), rows, False),
+        "losses": (Calls(losses), rows, False),
+        "loss-gradients": (make_fx(loss_gradients)(*rows), rows, False),
+        "loss-in-place": (Calls(loss_in_place), rows, False),
     }
 
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import fusenorm
-from fusenorm._bench import cases, contenders, steps, timing
+from fusenorm._bench import cases, contenders, losses, steps, timing
 from fusenorm._cli import main
-from support import OPS, takes
+from support import LOSSES, OPS, takes
 
 SMALL = ["bench", "--shape", "64x256", "--peers", "aten"]
 
@@ -63,7 +63,12 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("option", "line"), [("--layer", "LayerNormMLP in FP8"), ("--model", "fusenorm.patch")]
+    ("option", "line"),
+    [
+        ("--layer", "LayerNormMLP in FP8"),
+        ("--model", "experts: fusenorm.patch, keep_logits=False"),
+        ("--model=layers", "fusenorm.patch"),
+    ],
 )
 def test_bench_of_whole_steps(option, line, tmp_path, capsys):
     file = tmp_path / "r.json"
@@ -88,11 +93,25 @@ def test_bench_of_whole_steps(option, line, tmp_path, capsys):
     assert f"| {line} " in capsys.readouterr().out
 
 
+def test_bench_of_losses(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(losses._SIZES, "cpu", (64, 500, 16))
+    peers = [name for name in contenders.installed_peers(torch.device("cpu")) if name != "compile"]
+    command = ["bench", "--losses", "--device", "cpu", "--peers", *peers]
+    assert main([*command, "--json", str(tmp_path / "r.json")]) == 0
+    assert "failed" not in capsys.readouterr().err
+    rows = json.loads((tmp_path / "r.json").read_text())["steps"]
+    for name in LOSSES:
+        assert 0 < rows[f"{name}: fusenorm"]["peak, GiB"] < rows[f"{name}: eager"]["peak, GiB"]
+        assert rows[f"{name}: floor"]["ms"] > 0
+    monkeypatch.setattr(fusenorm, "log_probs", lambda x, labels: losses._log_probs(2 * x, labels))
+    assert main(command) == 1
+
+
 def test_bench_of_calls_has_every_operation(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "seconds_a_call", lambda step, *_, **__: (step(), 0.02)[1])
     assert main(["bench", "--calls", "--json", str(tmp_path / "r.json")]) == 0
     rows = json.loads((tmp_path / "r.json").read_text())["steps"]
-    assert sorted(rows) == sorted(OPS)
+    assert sorted(rows) == sorted(name for name in OPS if not name.startswith("linear_"))
     for name, row in rows.items():
         assert (row["out="] is not None) == takes(name, "out")
         assert (row["quant="] is not None) == (takes(name, "quant") and name != "quantize")

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 import exact
 import fusenorm
+from fusenorm._bench.timing import peak_bytes
 from fusenorm._ops import linear_loss
 from support import assert_near, assert_same_bits, outputs_and_gradients, trainable
 
@@ -43,15 +44,10 @@ def assert_matches_float64(function, name, call):
         assert_near({0: value}, {0: wanted}, 2e-6)
 
 
-def profiled(function, **options):
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, **options) as profile:
-        function()
-    return profile
-
-
 def products(function):
-    names = collections.Counter(event.name for event in profiled(function).events())
+    with torch.autograd.profiler.profile() as profile:
+        function()
+    names = collections.Counter(event.name for event in profile.function_events)
     return names["aten::mm"] + names["aten::addmm"]
 
 
@@ -170,22 +166,16 @@ def test_only_the_needed_products_run(device, name, frozen, expected):
     assert products(torch.no_grad()(lambda: function(**call))) == 2
 
 
-def peak_bytes(function):
-    events = profiled(function, profile_memory=True).profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return int(torch.tensor([change for _, change in changes]).cumsum(0).max())
-
-
 @pytest.mark.parametrize("name", BOTH)
 @pytest.mark.parametrize("classes", [100, 4000])
-def test_ten_times_the_tokens_add_only_x_s_gradient_and_a_few_numbers(name, classes):
+def test_ten_times_the_tokens_add_only_x_s_gradient_and_a_few_numbers(device, name, classes):
     def peak(tokens):
-        call = make("cpu", (tokens,), classes=classes, width=256)
+        call = make(device, (tokens,), classes=classes, width=256)
 
         def step():
             pytree.tree_leaves(getattr(fusenorm, name)(**call))[0].sum().backward()
 
-        return peak_bytes(step)
+        return peak_bytes(step, torch.device(device))
 
     few, many = peak(256), peak(2560)
     assert few > 256 * 256 * 4

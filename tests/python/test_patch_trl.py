@@ -1,6 +1,10 @@
 """`patch(trainer)` gives TRL's trainers our log-probabilities."""
 
 import collections
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import transformers
@@ -113,3 +117,11 @@ def test_another_release_of_trl_keeps_its_head(make, trl, monkeypatch, change):
     with pytest.warns(match="Call fusenorm.patch again"):
         assert not train(trainer)[1]["linear_log_probs"]
     assert "not one whose head we know" in fusenorm.patch(trainer).skipped["model"]
+
+
+def test_the_example_runs(trl, pretrained):
+    example = Path(__file__).parents[2] / "examples/trl_sft.py"
+    output = subprocess.check_output([sys.executable, example, pretrained], text=True)
+    assert "linear_log_probs for the trainer" in output
+    stock, patched = map(float, re.search(r"loss of step 4 +(\S+) +(\S+)", output).groups())
+    assert patched == pytest.approx(stock, rel=1e-2)

@@ -136,7 +136,7 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def all_reduced(tensor: Tensor, group: Any) -> Tensor:
-    """Compiled in an autograd function, the public one, which works in place, loses the gradient."""
+    """The public one works in place, and then a compiled autograd function loses its gradient."""
     collectives = torch.ops._c10d_functional
     total: Tensor = collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group.group_name))
     return total

@@ -19,11 +19,13 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def _operations(device: torch.device, dtype: torch.dtype) -> dict[str, _Arguments]:
-    """The usual arguments of each, and its other options."""
+    """The usual arguments of each that is one kernel, and its other options."""
     x, other, second = torch.randn(3, 1, _WIDTH, device=device, dtype=dtype)
     weight, bias = torch.randn(2, _WIDTH, device=device, dtype=dtype)
     early = {"round_before_weight": True}
     norm = early | {"x2": second, "weight_offset": 1.0, "out_scale": 2.0, "out_dtype": dtype}
+    labels = torch.ones(1, device=device, dtype=torch.int64)
+    loss = {"ignore_index": 0, "logit_scale": 2.0, "softcap": 30.0, "temperature": 0.7}
     q, k = x.view(1, 2, -1), other.view(1, 2, -1)
     heads = [tensor[..., : _WIDTH // 2] for tensor in (weight, bias, x, other)]
     return {
@@ -39,6 +41,8 @@ def _operations(device: torch.device, dtype: torch.dtype) -> dict[str, _Argument
         "gated_rms_norm": ((x, other, weight), early | {"gate_first": True, "group": 64}),
         "qk_norm_rope": ((q, k, *heads), early | {"interleaved": True, "weight_offset": 1.0}),
         "rope": ((q, k, *heads[2:]), {"interleaved": True}),
+        "cross_entropy": ((x, labels), loss | {"label_smoothing": 0.1, "z_loss": 1e-4}),
+        "log_probs": ((x, labels), loss),
         "quantize": ((x,), {}),
         "dequantize": ((fusenorm.quantize(x),), {"dtype": dtype}),
     }

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from fusenorm import _info
-from fusenorm._bench import calls, cases, contenders, layer, model, report, timing
+from fusenorm._bench import calls, cases, contenders, layer, losses, model, report, timing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_argument("--shape", nargs="+", default=[], help="ROWSxWIDTH, such as 16384x4096")
     shapes.add_argument("--sweep", action="store_true", help="128 MB at widths from 64 to 16384")
     shapes.add_argument("--layer", action="store_true", help="a Llama-3-8B layer, also in FP8")
-    shapes.add_argument("--model", action="store_true", help="Qwen3-1.7B's layers, with patch")
+    shapes.add_argument(
+        "--model",
+        nargs="?",
+        const="whole",
+        default=False,
+        choices=["whole", "layers"],
+        help="Qwen3's training steps, with patch; `layers` leaves out the head and the loss",
+    )
+    shapes.add_argument("--losses", action="store_true", help="the four losses, with their memory")
     shapes.add_argument("--calls", action="store_true", help="the host's cost of each operation")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--device", choices=["cuda", "cpu"], help="default: the GPU if there is one")
@@ -47,7 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
         f"{torch.cuda.get_device_name() if device.type == 'cuda' else processor}, {arguments.dtype}"
     )
     torch.manual_seed(0)
-    time = _time_steps if arguments.layer or arguments.model or arguments.calls else _time_cases
+    in_steps = arguments.layer or arguments.model or arguments.losses or arguments.calls
+    time = _time_steps if in_steps else _time_cases
     results = time(arguments, device, dtype, list(peers), title)
     if arguments.json:
         command = shlex.join(["fusenorm", *sys.argv[1:]])
@@ -63,11 +72,13 @@ def _time_steps(
     title: str,
 ) -> dict[str, Any]:
     if arguments.op or arguments.plot:
-        raise ValueError("--op and --plot do not go with --layer, --model or --calls")
+        raise ValueError("--op and --plot do not go with --layer, --model, --losses or --calls")
     if arguments.calls:
         subject, results = calls.run(device, dtype)
+    elif arguments.model:
+        subject, results = model.run(device, dtype, peers, arguments.model == "whole")
     else:
-        subject, results = (layer.run if arguments.layer else model.run)(device, dtype, peers)
+        subject, results = (layer.run if arguments.layer else losses.run)(device, dtype, peers)
     print(f"{title}. {subject}\n\n{report.step_table(results)}")
     return {"subject": subject, "steps": results}
 

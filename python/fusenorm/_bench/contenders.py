@@ -176,6 +176,7 @@ PEERS: dict[str, Callable[[Case], Function | None]] = {
     "liger": _liger,
     "flash-attn": _flash_attn,
     "quack": _quack,
+    "trl": lambda _: None,  # it has losses only
     "flashinfer": _flashinfer,  # last, since its adds overwrite the inputs
 }
 _GPU_PACKAGES = {
@@ -188,8 +189,10 @@ _GPU_PACKAGES = {
 
 def installed_peers(device: torch.device) -> dict[str, str]:
     """The version of each peer that can run on this device."""
-    versions = {name: str(torch.__version__) for name in PEERS if name not in _GPU_PACKAGES}
-    for name, package in _GPU_PACKAGES.items() if device.type == "cuda" else ():
+    versions = dict.fromkeys(["eager", "aten", "compile"], str(torch.__version__))
+    for name, package in (
+        {"trl": "trl"} | (_GPU_PACKAGES if device.type == "cuda" else {})
+    ).items():
         for distribution in importlib.metadata.distributions(name=package):
             versions[name] = distribution.version
     return versions

@@ -1,83 +1,37 @@
-"""`fusenorm bench --model`: Qwen3-1.7B's layers with random weights, stock and made faster."""
+"""`fusenorm bench --model`: training steps of Qwen3 models with random weights."""
 
 import copy
 import functools
 import importlib.util
 import time
-from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm._bench import steps
+from fusenorm._bench import model_ways, steps
 from fusenorm._bench.steps import Results, Training
 
-Forward = Callable[[Tensor], Tensor]
-_Ways = dict[str, Callable[[Any], Forward]]
+_SIZES = {"cuda": (28, 2048, 151936, 4, 2048), "cpu": (2, 256, 4000, 1, 128)}
 
 
-def _stock(model: Any) -> Forward:
-    return lambda x: model(inputs_embeds=x, use_cache=False).last_hidden_state
-
-
-def _replace_norms(model: Any, function: Callable[[Tensor, Tensor, float], Tensor]) -> None:
-    for norm in model.modules():
-        if type(norm) is type(model.norm):
-            norm.forward = lambda x, norm=norm: function(x, norm.weight, norm.variance_epsilon)
-
-
-def _aten(model: Any) -> Forward:
-    _replace_norms(model, lambda x, w, eps: torch.nn.functional.rms_norm(x, w.shape, w, eps))
-    return _stock(model)
-
-
-def _liger(model: Any) -> Forward:
-    from liger_kernel import ops
-
-    def swiglu(mlp: Any, x: Tensor) -> Any:
-        return mlp.down_proj(ops.LigerSiLUMulFunction.apply(mlp.gate_proj(x), mlp.up_proj(x)))
-
-    _replace_norms(
-        model,
-        lambda x, w, eps: ops.LigerRMSNormFunction.apply(
-            x, w, eps, 0.0, "llama", w is not model.norm.weight
-        ),
-    )
-    for layer in model.layers:
-        layer.mlp.forward = functools.partial(swiglu, layer.mlp)
-    rotation = f"{type(model).__module__}.apply_rotary_pos_emb"
-    return mock.patch(rotation, ops.LigerRopeFunction.apply)(_stock(model))
-
-
-def _compiled(model: Any) -> Forward:
-    for layer in model.layers:
-        layer.compile(fullgraph=True, dynamic=False)
-    return _stock(model)
-
-
-def _patched(model: Any, then: Callable[[Any], Forward] = _stock) -> Forward:
-    if skipped := fusenorm.patch(model).skipped:
-        raise ValueError(f"patch left modules of Qwen3 as they were: {skipped}")
-    return then(model)
-
-
-def _build(device: torch.device, layers: int, width: int) -> Any:
+def _build(device: torch.device, layers: int, width: int, vocabulary: int, experts: bool) -> Any:
+    """Qwen3-1.7B, or with experts Qwen3-30B-A3B, at a width of 2048. No vocabulary, no head."""
     import transformers
 
-    sizes: dict[str, Any] = {
-        "hidden_size": width,
-        "intermediate_size": 3 * width,
-        "num_hidden_layers": layers,
-        "num_attention_heads": width // 128,
-        "num_key_value_heads": width // 256,
-    }
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "vocab_size": vocabulary or 1}
+    if experts:
+        sizes |= {"num_attention_heads": width // 64, "num_key_value_heads": -(-width // 512)}
+        sizes |= {"num_experts": width // 16, "moe_intermediate_size": 3 * width // 8}
+    else:
+        sizes |= {"num_attention_heads": width // 128, "num_key_value_heads": width // 256}
+        sizes |= {"intermediate_size": 3 * width, "tie_word_embeddings": True}
+    config = transformers.AutoConfig.for_model("qwen3" + "_moe" * experts, head_dim=128, **sizes)
     with device:
-        model: Any = transformers.Qwen3Model(
-            transformers.Qwen3Config(vocab_size=1, head_dim=128, **sizes)
-        )
+        if vocabulary:
+            return transformers.AutoModelForCausalLM.from_config(config)
+        model = transformers.AutoModel.from_config(config)
     model.embed_tokens = None
     return model
 
@@ -93,18 +47,19 @@ def _sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def _time_work(stock: Any, ways: _Ways, x: Tensor, autocast: torch.dtype | None) -> Results:
+def _time_work(stock: Any, peers: list[str], x: Tensor, autocast: torch.dtype | None) -> Results:
     context: Any = torch.autocast(x.device.type, autocast) if autocast else lambda forward: forward
+    ways = model_ways.ways(peers, model_ways.has_head(stock))
     models = {name: _sharing_weights(stock) for name in ways}
-    dy, token = torch.randn_like(x), x[:1, :1].clone()
+    dy = torch.randn_like(x) if x.requires_grad else x.new_ones((), dtype=torch.float32)
     training = {
-        name: Training(model, context(ways[name](model)), x.requires_grad_(), dy)
-        for name, model in models.items()
+        name: Training(model, context(ways[name](model)), x, dy) for name, model in models.items()
     }
-    steps.check(training, 0.1)
+    # A rounding may send a token to another expert.
+    steps.check(training, 0.3 if hasattr(stock.config, "num_experts") else 0.1)
     step_times = steps.milliseconds(training, x.device, 2)
     eager = {
-        name: functools.partial(step.forward, token)
+        name: functools.partial(step.forward, x.detach()[:1, :1].clone())
         for name, step in training.items()
         if "compile" not in name and autocast is None
     }
@@ -123,40 +78,36 @@ def _time_work(stock: Any, ways: _Ways, x: Tensor, autocast: torch.dtype | None)
 
 def _seconds_to_patch() -> float:
     """The first call of a process, when no verdict is known yet."""
-    model = _build(torch.device("meta"), 80, 8192)
+    model = _build(torch.device("meta"), 80, 8192, 151936, experts=False)
     start = time.perf_counter()
     fusenorm.patch(model)
     return time.perf_counter() - start
 
 
-def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str, Results]:
+def run(
+    device: torch.device, dtype: torch.dtype, peers: list[str], with_head: bool
+) -> tuple[str, Results]:
     if not importlib.util.find_spec("transformers"):
         raise ValueError("--model needs transformers: pip install transformers")
-    ways: _Ways = {"stock": _stock}
-    ways |= {
-        name: way
-        for name, way in (("aten", _aten), ("liger", _liger), ("compile", _compiled))
-        if name in peers
-    }
-    ways["fusenorm.patch"] = _patched
-    if "compile" in peers:
-        ways["fusenorm.patch + compile"] = functools.partial(_patched, then=_compiled)
-
     seconds = _seconds_to_patch()
-    layers, width, batch, tokens = (
-        (28, 2048, 4, 2048) if device.type == "cuda" else (2, 256, 1, 128)
-    )
+    layers, width, vocabulary, batch, tokens = _SIZES[device.type]
     narrow = torch.bfloat16 if dtype == torch.float32 else dtype
-    results: Results = {}
     works = [("", dtype, None), ("autocast", torch.float32, narrow)]
     works += [("LoRA", dtype, narrow)] if importlib.util.find_spec("peft") else []
+    works += [("experts", dtype, None)] if with_head else []
+    results: Results = {}
     for work, weights, autocast in works:
         torch.compiler.reset()
-        stock = _build(device, layers, width).to(weights)
-        x = torch.randn(batch, tokens, width, device=device, dtype=weights)
-        timed = _time_work(_with_lora(stock) if work == "LoRA" else stock, ways, x, autocast)
+        depth = min(layers, 4) if work == "experts" else layers
+        stock = _build(device, depth, width, vocabulary * with_head, work == "experts").to(weights)
+        if with_head:
+            x = torch.randint(vocabulary, (batch, tokens), device=device)
+        else:
+            x = torch.randn(batch, tokens, width, device=device, dtype=weights, requires_grad=True)
+        timed = _time_work(_with_lora(stock) if work == "LoRA" else stock, peers, x, autocast)
         results |= {f"{work}: {name}" if work else name: row for name, row in timed.items()}
+    head = f", with a loss over {vocabulary} classes" if with_head else ""
     return (
-        f"{layers} Qwen3 layers {width} wide, on {batch} x {tokens} tokens. "
+        f"{layers} Qwen3 layers {width} wide{head}, on {batch} x {tokens} tokens. "
         f"Patching 80 layers 8192 wide takes {seconds:.1f} s"
     ), results

@@ -22,6 +22,10 @@ def _time(value: float | None) -> str:
     return "" if value is None else f"{value:.{2 if value < 10 else 1 if value < 1000 else 0}f}"
 
 
+def _cell(column: str, value: float | None) -> str:
+    return f"{value:.3f}" if value and "GiB" in column and value < 1 else _time(value)
+
+
 def _ratio(ours: float, other: float | None) -> str:
     return "" if other is None else f"{ours / other:.2f}"
 
@@ -63,9 +67,8 @@ def start_up(times: dict[str, float]) -> str:
 
 def step_table(results: dict[str, dict[str, float | None]]) -> str:
     columns = list(next(iter(results.values())))
-    return _markdown(
-        [["", *columns], *([name, *map(_time, row.values())] for name, row in results.items())]
-    )
+    rows = [[name, *map(_cell, columns, row.values())] for name, row in results.items()]
+    return _markdown([["", *columns], *rows])
 
 
 def _markdown(lines: list[list[str]]) -> str:

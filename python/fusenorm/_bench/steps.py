@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 from tqdm import tqdm
 
-from fusenorm._bench.timing import relative_error, seconds_a_call
+from fusenorm._bench.timing import peak_bytes, relative_error, seconds_a_call
 
 Results = dict[str, dict[str, float | None]]  # by contender, then by column
 GIB = 2**30
@@ -22,10 +22,7 @@ class Training:
         self, module: Module, forward: Callable[[Tensor], Tensor], x: Tensor, dy: Tensor
     ) -> None:
         self.module, self.forward, self.x, self.dy = module, forward, x, dy
-        self.inputs = [
-            x,
-            *(parameter for parameter in module.parameters() if parameter.requires_grad),
-        ]
+        self.inputs = [tensor for tensor in (x, *module.parameters()) if tensor.requires_grad]
 
     def __call__(self) -> tuple[Tensor, Tensor]:
         y = self.forward(self.x)
@@ -44,15 +41,12 @@ class Training:
         """The most that a step allocates, and its parameters."""
         if not self.x.is_cuda:
             return None
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        self()
         weights = sum(parameter.nbytes for parameter in self.module.parameters())
-        return (torch.cuda.max_memory_allocated() - before + weights) / GIB
+        return (peak_bytes(self, self.x.device) + weights) / GIB
 
 
 def check(steps: Mapping[str, Training], allowed: float) -> None:
-    """Raise ValueError unless each step's result and input gradient are near the first one's."""
+    """Raise ValueError unless each step's result and first gradient are near the first one's."""
     expected = None
     for name, step in tqdm(steps.items(), "checking", leave=False, disable=None):
         results = [tensor.float() for tensor in step()]

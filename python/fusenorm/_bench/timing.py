@@ -137,6 +137,20 @@ def _graph_time(steps: Sequence[Step], calls: int) -> float:
     return float(statistics.median(times))
 
 
+def peak_bytes(step: Step, device: torch.device) -> int:
+    """The most that the step has allocated at one time."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(changes, initial=0))  # type: ignore[no-any-return]
+
+
 def seconds_a_call(step: Step, calls: int, device: torch.device) -> float:
     """The wall time of that many calls, until the device has finished them, over their number."""
     start = time.perf_counter()

@@ -98,15 +98,18 @@ class _Head:
 
 
 def _accumulated(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right` in float32, in place. Only a GPU's product widens by itself."""
-    wide: dict[str, Any] = {}
-    if left.is_cuda and left.dtype != torch.float32:
-        wide["out_dtype"] = torch.float32
-    else:
-        left, right = left.float(), right.float()
-    if total is None:
-        return torch.mm(left, right, **wide)
-    return torch.addmm(total, left, right, out=total, **wide)
+    """`total + left @ right` in float32, in place."""
+    if left.is_cuda or left.dtype == torch.float32:
+        wide: dict[str, Any] = {} if left.dtype == torch.float32 else {"out_dtype": torch.float32}
+        if total is None:
+            return torch.mm(left, right, **wide)
+        return torch.addmm(total, left, right, out=total, **wide)
+    # The CPU's product does not widen by itself, so it gets pieces that stay in the cache.
+    right = right.float()
+    total = right.new_zeros(len(left), right.shape[1]) if total is None else total
+    for target, piece in zip(total.split(1024), left.split(1024), strict=True):
+        target.addmm_(piece.float(), right)
+    return total
 
 
 def _gradient_results(call: Any, ahead: bool) -> dict[str, Result]:

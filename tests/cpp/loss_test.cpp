@@ -1,0 +1,92 @@
+// The Python tests hold the values against float64; these cover the geometries and layouts.
+#include <cmath>
+
+#include "arena.hpp"
+
+namespace fusenorm::testing {
+namespace {
+
+LossInputs random_inputs(Arena& arena) {
+  LossInputs in{.logits = arena.rows("logits", arena.dtype),
+                .labels = arena.labels(-100),
+                .logit_scale = arena.one_of({1.0F, 3.0F}),
+                .temperature = arena.one_of({1.0F, 0.7F}),
+                .label_smoothing = arena.one_of({0.0F, 0.1F}),
+                .z_loss = arena.one_of({0.0F, 0.01F})};
+  if (arena.chance(0.3)) in.softcap = 4.0F;
+  return in;
+}
+
+View scalar(Arena& arena, const std::string& name) {
+  return dense(arena.allocate(name, DType::float32, 1), DType::float32, {1});
+}
+
+class LossTest : public OnTarget {};
+FUSENORM_ON_EVERY_TARGET(LossTest);
+
+TEST_P(LossTest, BothDirectionsAgreeEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::rounded, 150, [](Arena& arena) {
+    const LossInputs in = random_inputs(arena);
+    const auto numbers = [&](const char* name) { return arena.numbers(name, DType::float32); };
+    LossOutputs out{.loss = numbers("loss"),
+                    .statistics = arena.statistics(3),
+                    .sum = scalar(arena, "sum"),
+                    .count = scalar(arena, "count")};
+    LossGradients gradients{.statistics = out.statistics,
+                            .dloss = numbers("dloss"),
+                            .dlogits = arena.rows("dlogits", arena.some_dtype())};
+    if (arena.chance(0.5)) {
+      gradients.divisor = out.count;
+    } else {
+      out.log_prob = numbers("log_prob");
+      out.entropy = numbers("entropy");
+      out.logsumexp = numbers("logsumexp");
+      out.max_logit = numbers("max_logit");
+      if (!in.softcap) out.argmax = arena.numbers("argmax", DType::int64);
+      gradients.dlog_prob = numbers("dlog_prob");
+      gradients.dentropy = numbers("dentropy");
+      gradients.dlogsumexp = numbers("dlogsumexp");
+      gradients.dmean_logit = numbers("dmean_logit");
+    }
+    loss_forward(in, out, arena.context());
+    loss_backward(in, gradients, arena.context());
+  });
+}
+
+TEST_P(LossTest, TheGradientMayTakeTheLogitsPlace) {
+  for (const unsigned seed : GetParam().seeds(60)) {
+    Arena arena(GetParam(), seed);
+    LossInputs in = random_inputs(arena);
+    const View logits = arena.rows("place", arena.dtype), statistics = arena.statistics(3);
+    const View apart = arena.rows("dlogits", arena.dtype);
+    in.logits = logits;
+    loss_forward(in, {.statistics = statistics}, arena.context());
+    const View dloss = arena.numbers("dloss", DType::float32);
+    for (const View& dlogits : {apart, logits})
+      loss_backward(in, {.statistics = statistics, .dloss = dloss, .dlogits = dlogits},
+                    arena.context());
+    ASSERT_TRUE(same_bits(arena.values(logits), arena.values(apart))) << "seed " << seed;
+  }
+}
+
+TEST_P(LossTest, ALabelOutOfRangeIsRefusedOrGivesNaN) {
+  Arena arena(GetParam(), 0);
+  arena.reshape(40, 72);
+  LossInputs in{.logits = arena.rows("logits", arena.dtype), .labels = arena.labels(72)};
+  const LossOutputs out{.loss = arena.numbers("loss", DType::float32),
+                        .mean = scalar(arena, "mean")};
+  const auto before = arena.contents();
+  if (GetParam().device == Device::cpu) {
+    EXPECT_THROW(loss_forward(in, out, arena.context()), std::invalid_argument);
+    EXPECT_EQ(arena.contents(), before);
+  } else {
+    loss_forward(in, out, arena.context());
+    EXPECT_TRUE(std::isnan(arena.values(out.mean)[0]));
+  }
+  in.ignore_index = 72;
+  loss_forward(in, out, arena.context());
+  EXPECT_GT(arena.values(out.mean)[0], 0);
+}
+
+}  // namespace
+}  // namespace fusenorm::testing
