@@ -139,6 +139,49 @@ def results(model: Any, tokens: Tensor) -> dict[str, Tensor]:
     return {"logits": logits.detach(), **gradients}
 
 
+def trained(model: Any, tokens: Tensor) -> dict[str, Tensor]:
+    """Its own loss, and the gradients."""
+    model.zero_grad()
+    torch.manual_seed(0)
+    labels = tokens.masked_fill(tokens % 5 == 0, -100)
+    loss = model(input_ids=tokens, labels=labels, use_cache=False).loss
+    loss.backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"loss": loss.detach(), **gradients}
+
+
+def difference(got: dict[str, Tensor], expected: dict[str, Tensor]) -> str:
+    if got.keys() != expected.keys():
+        return "other parameters have gradients"
+    # A gradient that is zero but for rounding is measured against the others.
+    floor = 1e-3 * max(float(value.norm()) for value in list(expected.values())[1:])
+    errors = {
+        k: float((got[k] - v).norm()) / max(float(v.norm()), floor) for k, v in expected.items()
+    }
+    worst = max(errors, key=lambda key: float("inf") if errors[key] != errors[key] else errors[key])
+    return "" if errors[worst] < 1e-3 else f"{worst} is {errors[worst]:.1e} off"
+
+
+def compare_losses(model: Any, tokens: Tensor) -> tuple[set[str], str]:
+    """The losses that ran with and without the logits, and a fault."""
+    try:
+        expected = trained(model, tokens)
+    except Exception:  # it takes no labels like these
+        return set(), ""
+    operations = set()
+    for keeps, operation in ((True, "cross_entropy"), (False, "linear_cross_entropy")):
+        report = fusenorm.patch(model, keep_logits=keeps)
+        with fusenorm.trace() as calls, warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("default", "Part of a .* runs unfused")
+            fault = difference(trained(model, tokens), expected)
+        operations |= {call.op for call in calls if "cross_entropy" in call.op}
+        told = caught or re.search("loss|logits|one chunk", str(report))
+        if fault or not (operation in operations or told):
+            return operations, f"{operation}: {fault or 'unfused without a word'}"
+    fusenorm.unpatch(model)
+    return operations, ""
+
+
 def survey_calls(model: Any, tokens: Tensor) -> tuple[bool, set[str]]:
     """Whether the stock model runs a function that is named for RoPE, and which modules it runs."""
     called, selves = set(), set()
@@ -159,25 +202,18 @@ def survey_calls(model: Any, tokens: Tensor) -> tuple[bool, set[str]]:
 
 def compare(model: Any, expected: dict[str, Tensor], tokens: Tensor, verbose: bool) -> Outcome:
     has_rope, used = survey_calls(model, tokens)
+    losses, fault = compare_losses(model, tokens)
     report = fusenorm.patch(model)
     with fusenorm.trace() as calls, warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("default", "Part of a .* runs unfused")
         got = results(model, tokens)
     for warning in caught:
         tqdm.write(str(warning.message))
-    operations = {call.op for call in calls}
+    operations = {call.op for call in calls} | losses
     if verbose:
         print(report)
-    if got.keys() != expected.keys():
-        return Outcome(has_rope, operations, "other parameters have gradients")
-    # A gradient that is zero but for rounding is measured against the others.
-    floor = 1e-3 * max(float(value.norm()) for key, value in expected.items() if key != "logits")
-    errors = {
-        k: float((got[k] - v).norm()) / max(float(v.norm()), floor) for k, v in expected.items()
-    }
-    worst = max(errors, key=lambda key: float("inf") if errors[key] != errors[key] else errors[key])
-    if not errors[worst] < 1e-3:
-        return Outcome(has_rope, operations, f"{worst} is {errors[worst]:.1e} off")
+    if fault := fault or difference(got, expected):
+        return Outcome(has_rope, operations, fault)
     fused_rope = any("rope" in operation for operation in operations)
     if has_rope and not fused_rope and not any("RoPE" in text for text in report.skipped.values()):
         return Outcome(has_rope, operations, "the report is silent on its RoPE")
@@ -212,6 +248,10 @@ def main() -> int:
         ("Built small", set(outcomes), set(kinds)),
         ("RoPE fused", ropes, with_rope),
         ("A residual add fused", adds, set(outcomes)),
+        *[
+            (f"{name} ran", {k for k, o in outcomes.items() if name in o.operations}, set(outcomes))
+            for name in ("cross_entropy", "linear_cross_entropy")
+        ],
     ):
         others = ", ".join(sorted(whole - part)) or "none"
         print(f"{title}: {len(part)} of {len(whole)}. Not: {others}.")

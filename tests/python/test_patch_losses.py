@@ -6,6 +6,7 @@ import io
 import peft
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 from transformers.loss import loss_utils
 
@@ -294,3 +295,32 @@ def test_what_shows_only_in_a_call_is_right_and_warns(device, kind, ran):
     stock, patched, _ = pair_of(randomised(kind()).to(device), False)
     with pytest.warns(match="runs unfused"):
         assert_alike(stock, patched, device, ran, kind is Truncating)
+
+
+@EITHER
+@pytest.mark.parametrize("kind", ["t5", "bart", "whisper"])
+def test_models_with_a_decoder(device, kind, keeps):
+    sizes = {"d_model": 16, "vocab_size": 97, "pad_token_id": 0, "decoder_start_token_id": 1}
+    sizes |= {"num_layers": 1, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 4}
+    sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    auto = (
+        transformers.AutoModelForSpeechSeq2Seq
+        if kind == "whisper"
+        else transformers.AutoModelForSeq2SeqLM
+    )
+    stock, patched, report = pair_of(auto.from_config(config).to(device).eval(), keeps)
+    ids = small_models.tokens(device)
+    x = torch.randn(2, 80, 8, device=device) if kind == "whisper" else ids
+    holds = keeps or kind == "bart"  # which adds a bias of its own to the logits
+    assert ("" in report.skipped) == (holds != keeps)
+    with fusenorm.trace() as calls:
+        output = patched(x, labels=ids)
+    assert ([calls[-1].op], output.logits is None) == (fused(holds), not holds)
+    torch.testing.assert_close(output.loss, stock(x, labels=ids).loss)
+
+
+def test_a_loss_that_is_not_found_is_in_the_report():
+    sizes = {"num_decoder_layers": 1, "num_decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+    config = transformers.ProphetNetConfig(vocab_size=97, hidden_size=16, **sizes)
+    assert "its loss" in fusenorm.patch(transformers.ProphetNetForCausalLM(config)).skipped[""]

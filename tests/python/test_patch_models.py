@@ -276,7 +276,7 @@ def test_a_pretrained_model_keeps_its_perplexity_and_its_greedy_output(device):
         )
 
     perplexity, continuation = behaviour()
-    assert len(fusenorm.patch(model).patched) == 5 * 30 + 2
+    assert len(fusenorm.patch(model).patched) == 5 * 30 + 3
     assert perplexity < 100
     got = behaviour()
     assert got[0] == pytest.approx(perplexity, rel=1e-5)

@@ -148,7 +148,7 @@ def peak_bytes(step: Step, device: torch.device) -> int:
         step()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return max(itertools.accumulate(changes, initial=0))  # type: ignore[no-any-return]
+    return max(itertools.accumulate(changes, initial=0))
 
 
 def seconds_a_call(step: Step, calls: int, device: torch.device) -> float:

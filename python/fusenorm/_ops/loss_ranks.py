@@ -128,7 +128,7 @@ def _of_dtensors(call: Any, route: Route) -> Named:
 
     def local(name: str) -> Tensor:
         summed = name in ("weight", "bias")
-        wanted = [Replicate()] * mesh.ndim if summed else list(rows)
+        wanted: list[Any] = [Replicate()] * mesh.ndim if summed else list(rows)
         if split is not None and (summed or name == "logits"):
             wanted[split] = Shard(axis)
         pairs = zip(wanted, rows, strict=True)

@@ -23,18 +23,25 @@ def patch(model: object, *, keep_logits: bool = True) -> Report:
     checks.flag("keep_logits", keep_logits)
     modules = holders.modules_of(model)
     # Children first: a module's fusions build on theirs.
-    findings = [(name, module, examine(module)) for name, module in reversed(modules)][::-1]
-    findings = [
-        (name, module, trl_head.settled(module, loss.settled(module, found, keep_logits)))
-        for name, module, found in findings
-    ]
+    examined = {module: examine(module) for _, module in reversed(modules)}
+    with_loss = {module for module, found in examined.items() if found.has_loss()}
+    findings = []
+    for name, module in modules:
+        found = trl_head.settled(module, loss.settled(module, examined[module], keep_logits))
+        if (
+            not found.left
+            and loss.is_expected_of(module)
+            and with_loss.isdisjoint(module.modules())
+        ):
+            found = found.adding(left="its loss is no call of a cross-entropy that we know")
+        findings.append((name, module, found))
     report = Report(
         patched={name: found.fused for name, _, found in findings if found.fused},
         skipped={n: f"{type(m).__name__}: {found.left}" for n, m, found in findings if found.left},
     )
     if getattr(model, "model_init", None) is not None:
         report.skipped["model_init"] = "the trainer builds a new model with it: patch that there"
-    if not (keep_logits or any(found.heads or found.keeps_logits for *_, found in findings)):
+    if not (keep_logits or with_loss):
         report.skipped["keep_logits"] = "no module computes a loss over a vocabulary that we know"
     return report
 

@@ -146,7 +146,9 @@ class _Cell:
 
 
 def cell_of(function: Any, name: str) -> CellType:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    cells: dict[str, CellType] = dict(
+        zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    )
     return cells.get(name, CellType(None))
 
 

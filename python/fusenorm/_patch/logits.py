@@ -79,7 +79,7 @@ class _Head:
             return linear_cross_entropy(rows, weight, labels, bias, reduction=reduction, **options)
         losses = self._losses_in_chunks(rows.reshape(-1, rows.shape[-1]), labels.flatten(), options)
         if reduction == "mean":
-            return losses.sum() / (labels != options["ignore_index"]).sum()
+            return losses.sum() / labels.ne(options["ignore_index"]).sum()
         return losses.sum() if reduction == "sum" else losses
 
     def _losses_in_chunks(self, x: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
@@ -133,9 +133,7 @@ class Logits:
     def _then(self, step: Callable[[Any], Any], takes: bool = True, **changes: Any) -> Any:
         if not takes:
             return step(self.tensor())
-        steps = _Steps(
-            *[changes.get(n, v) for n, v in zip(_Steps._fields, self._steps, strict=True)]
-        )
+        steps = self._steps._replace(**changes)
         return Logits(self.head, steps, lambda: step(self.tensor()))
 
     def _scaled(self, step: Callable[[Any], Any], number: Any, power: int) -> Any:

@@ -19,6 +19,15 @@ class Finding(NamedTuple):
     heads: tuple[str, ...] = ()  # the children whose logits a fused loss can do without
     keeps_logits: tuple[str, ...] = ()  # why others cannot
 
+    def has_loss(self) -> bool:
+        return bool(self.heads or self.keeps_logits)
+
+    def adding(self, fused: str = "", left: str = "") -> "Finding":
+        return self._replace(
+            fused="; ".join(filter(None, [self.fused, fused])),
+            left="; ".join(filter(None, [self.left, left])),
+        )
+
 
 @dataclass(frozen=True, repr=False)
 class Report:

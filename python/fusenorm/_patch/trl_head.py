@@ -96,11 +96,9 @@ def settled(module: Any, finding: Finding) -> Finding:
             raise Mismatch(cause)
         function.__code__ = _asking(function)
     except Mismatch as reason:
-        left = f"the trainer keeps its own head, since {reason}"
-        return finding._replace(left="; ".join(filter(None, [finding.left, left])))
+        return finding.adding(left=f"the trainer keeps its own head, since {reason}")
     vars(module)[_MARK] = stand_in
-    fused = "linear_log_probs for the trainer"
-    return finding._replace(fused="; ".join(filter(None, [finding.fused, fused])))
+    return finding.adding(fused="linear_log_probs for the trainer")
 
 
 def remove(module: Module) -> None:

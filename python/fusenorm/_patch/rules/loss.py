@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import CrossEntropyLoss, Embedding, Module
 
-from fusenorm._patch import logits, losses, probe
+from fusenorm._patch import forward, logits, losses, probe
 from fusenorm._patch.draft import Draft
 from fusenorm._patch.report import Finding, Mismatch
 from fusenorm._patch.rules.projections import products_of
@@ -39,7 +39,7 @@ class _HasVocabulary(NamedTuple):
 
 def rewrite(draft: Draft) -> None:
     sites = {call: site for call in draft.calls if (site := _site(draft, call)) is not None}
-    heads = {call: _head_of(draft, _logits_of(call)) for call in sites}
+    heads = {call: _head_of(draft, call, site) for call, site in sites.items()}
     joined = set()
     for head in dict.fromkeys(heads.values()):
         try:
@@ -89,7 +89,7 @@ def _has_vocabulary(module: Module) -> bool:
     parts = list(module.modules())
     sizes = {m.num_embeddings for m in parts if isinstance(m, Embedding)}
     widths = {probe.output_width(m) for m in parts}
-    return any(size >= _LEAST_VOCABULARY for size in sizes & widths)
+    return "lm_head" in module._modules or any(size >= _LEAST_VOCABULARY for size in sizes & widths)
 
 
 def _logits_of(call: ast.Call) -> Any:
@@ -121,15 +121,20 @@ def _origins(draft: Draft, node: Any, seen: set[ast.AST]) -> Iterator[Any]:
             yield from _origins(draft, operand, seen)
 
 
-def _head_of(draft: Draft, node: Any) -> Any:
+def _head_of(draft: Draft, call: ast.Call, site: losses.Site) -> Any:
+    node = _logits_of(call)
     found = [] if node is None else list(_origins(draft, node, set()))
+    if isinstance(site, losses.Criterion):  # the module may have a classifier too
+        widths = [getattr(draft.module, draft.projection(head)).out_features for head in found]
+        found = found if min(widths, default=0) >= _LEAST_VOCABULARY else []
     return found[0] if len(found) == 1 else None
 
 
 def _join(draft: Draft, head: Any, calls: set[ast.Call]) -> None:
     if head is None:
         raise Mismatch("its loss does not read the result of one linear layer")
-    flow, waiting, uses = draft.flow, [head], {}
+    flow, waiting = draft.flow, [head]
+    uses: dict[Any, Any] = {}  # of the logits, each with the site that it needs
     for value in waiting:
         for use in flow.consumers(value):
             parent, (method, call) = flow.parents[use], flow.method(use)
@@ -191,10 +196,17 @@ def _is_returned(draft: Draft, node: Any) -> bool:
     return all(_is_returned(draft, use) for use in flow.consumers(parent))
 
 
+def is_expected_of(module: Module) -> bool:
+    """Whether it is one of transformers' models with a head, and takes labels."""
+    head = getattr(type(module), "get_output_embeddings", lambda _: None)
+    takes_labels = any(p.name == "labels" for p in forward.parameters(type(module)))
+    return takes_labels and head(module) is not None
+
+
 def settled(module: Module, finding: Finding, keep_logits: bool) -> Finding:
     """Give the module this setting, and say what it then does."""
     vars(module).pop(logits.DROPS, None)
-    if keep_logits or not (finding.heads or finding.keeps_logits):
+    if keep_logits or not finding.has_loss():
         return finding
     reasons, fused = list(finding.keeps_logits), finding.fused
     for name in finding.heads:
@@ -206,5 +218,5 @@ def settled(module: Module, finding: Finding, keep_logits: bool) -> Finding:
             fused = fused.replace(_FUSED, f"linear_{_FUSED}").replace("linear_linear", "linear")
         else:
             fused += f"; {name}, called for one chunk of tokens at a time"
-    left = [finding.left, *(f"despite keep_logits=False, {reason}" for reason in reasons)]
-    return finding._replace(fused=fused, left="; ".join(filter(None, left)))
+    left = [f"despite keep_logits=False, {reason}" for reason in reasons]
+    return finding._replace(fused=fused).adding(left="; ".join(left))
