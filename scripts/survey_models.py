@@ -21,7 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import fusenorm
 
-LEAST_WITH_ROPE, LEAST_WITH_ADD = 0.85, 0.80
+LEAST_WITH_ROPE, LEAST_WITH_ADD, LEAST_WITH_EXPERTS = 0.85, 0.80, 0.90
 MOST_PARAMETERS = 30_000_000
 LAYERS = (
     r"(num_hidden_|n_|num_|decoder_|encoder_|num_decoder_|num_encoder_)layers?|depth|num_blocks"
@@ -51,6 +51,7 @@ CLAIMS = {
     "RoPE of": r"\brope",
     "qk_norm_rope": "qk_norm_rope",
     "residual add": "add",
+    "moe_experts": "moe_combine",
     "silu_and_mul": "silu_and_mul",
     r"gelu\w*_and_mul": r"gelu\w*_and_mul",
 }
@@ -60,6 +61,7 @@ class Outcome(NamedTuple):
     has_rope: bool
     operations: set[str]
     fault: str
+    has_experts: bool = False
 
 
 def shrunk(config: Any, layers: int, changes: dict[str, Any]) -> dict[str, Any]:
@@ -200,6 +202,11 @@ def survey_calls(model: Any, tokens: Tensor) -> tuple[bool, set[str]]:
     return rope, {name for name, module in model.named_modules() if id(module) in selves}
 
 
+def has_experts(model: Any) -> bool:
+    names = [f"{name} {type(module).__name__}" for name, module in model.named_modules()]
+    return any("experts" in name.lower() for name in names)
+
+
 def compare(model: Any, expected: dict[str, Tensor], tokens: Tensor, verbose: bool) -> Outcome:
     has_rope, used = survey_calls(model, tokens)
     losses, fault = compare_losses(model, tokens)
@@ -238,16 +245,20 @@ def main() -> int:
                 outcomes[kind] = compare(built[0], built[1], tokens, bool(named))
             except Exception as error:  # one model's fault is a result, and no reason to stop
                 outcomes[kind] = Outcome(False, set(), repr(error))
+            outcomes[kind] = outcomes[kind]._replace(has_experts=has_experts(built[0]))
 
     with_rope = {kind for kind, outcome in outcomes.items() if outcome.has_rope}
     ropes = {k for k in with_rope if any("rope" in name for name in outcomes[k].operations)}
     adds = {k for k, outcome in outcomes.items() if any("add" in n for n in outcome.operations)}
+    mixtures = {kind for kind, outcome in outcomes.items() if outcome.has_experts}
+    routed = {kind for kind in mixtures if "moe_combine" in outcomes[kind].operations}
     faults = [f"{kind} ({outcome.fault})" for kind, outcome in outcomes.items() if outcome.fault]
     print(f"transformers {transformers.__version__}")
     for title, part, whole in (
         ("Built small", set(outcomes), set(kinds)),
         ("RoPE fused", ropes, with_rope),
         ("A residual add fused", adds, set(outcomes)),
+        ("Experts fused", routed, mixtures),
         *[
             (f"{name} ran", {k for k, o in outcomes.items() if name in o.operations}, set(outcomes))
             for name in ("cross_entropy", "linear_cross_entropy")
@@ -258,6 +269,7 @@ def main() -> int:
     print(f"Wrong: {', '.join(faults) or 'none'}.")
     enough = len(ropes) >= LEAST_WITH_ROPE * len(with_rope)
     enough = enough and len(adds) >= LEAST_WITH_ADD * len(outcomes)
+    enough = enough and len(routed) >= LEAST_WITH_EXPERTS * len(mixtures)
     return int(bool(faults) or not (named or enough))
 
 

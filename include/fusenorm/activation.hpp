@@ -18,6 +18,14 @@ struct ActivationInputs {
   ConstView up;                // gated only; x's dtype
   ConstView bias;              // not gated only; [width]
   std::optional<float> limit;  // gated only: clamps the gate from above and up from both sides
+  // The rest are for gated calls, and exclude the gradients' `y`.
+  float alpha = 1;                // SiLU only: gate * sigmoid(alpha * gate)
+  float up_offset = 0;            // added to up, after the clamp
+  bool interleaved = false;       // a packed x has the gate in even columns, and up in odd ones
+  bool round_activation = false;  // to x's dtype, before the product
+  // Forward only: dense int32 [E], for an x of [E, T, width]. Only each expert's first so many rows
+  // are read or written. Each expert has scales of its own, laid out for T rows; not in `mx`.
+  ConstView counts;
 };
 
 // Absent outputs are not computed. dbias needs a workspace.

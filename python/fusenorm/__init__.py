@@ -13,6 +13,8 @@ from fusenorm._ops.cast import dequantize, quantize
 from fusenorm._ops.gated_norm import gated_rms_norm
 from fusenorm._ops.loss import cross_entropy, linear_cross_entropy, linear_log_probs, log_probs
 from fusenorm._ops.loss_formulas import LogProbs
+from fusenorm._ops.moe import moe_combine, moe_experts, moe_permute, moe_route
+from fusenorm._ops.moe_kernels import Routing
 from fusenorm._ops.norm import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
 from fusenorm._ops.rope import qk_norm_rope, rope
 
@@ -39,6 +41,7 @@ __all__ = [
     "Fp8",
     "LogProbs",
     "Quantized",
+    "Routing",
     "add_layer_norm",
     "add_rms_norm",
     "bias_gelu",
@@ -53,6 +56,10 @@ __all__ = [
     "linear_cross_entropy",
     "linear_log_probs",
     "log_probs",
+    "moe_combine",
+    "moe_experts",
+    "moe_permute",
+    "moe_route",
     "nn",
     "ops",
     "patch",

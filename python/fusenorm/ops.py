@@ -17,6 +17,10 @@ layer_norm = _OPS["layer_norm"]
 linear_cross_entropy = _OPS["linear_cross_entropy"]
 linear_log_probs = _OPS["linear_log_probs"]
 log_probs = _OPS["log_probs"]
+moe_combine = _OPS["moe_combine"]
+moe_experts = _OPS["moe_experts"]
+moe_permute = _OPS["moe_permute"]
+moe_route = _OPS["moe_route"]
 qk_norm_rope = _OPS["qk_norm_rope"]
 quantize = _OPS["quantize"]
 rms_norm = _OPS["rms_norm"]
@@ -39,6 +43,10 @@ __all__ = [
     "linear_cross_entropy",
     "linear_log_probs",
     "log_probs",
+    "moe_combine",
+    "moe_experts",
+    "moe_permute",
+    "moe_route",
     "qk_norm_rope",
     "quantize",
     "rms_norm",

@@ -22,6 +22,13 @@ struct Activated {
   Float slope;  // the compiler drops it where only the value is used
 };
 
+// A gated activation's options.
+struct Gating {
+  float limit = 0;  // infinite if there is none
+  float alpha = 1;
+  float up_offset = -0.0F;  // adding -0.0 changes no value, not even a zero's sign
+};
+
 template <class Math, class Float = typename Math::Float>
 struct Activations {
   static constexpr float log2_e = 1.44269504F;
@@ -45,6 +52,32 @@ struct Activations {
 
   static FUSENORM_MATH Float clamp(Float x, float limit) {
     return Math::at_least(Math::at_most(x, limit), -limit);
+  }
+
+  // The same for a gate, which the callable clamps.
+  template <class Function>
+  static FUSENORM_MATH void visit(Activation kind, Gating gating, Function function) {
+    const auto clamping = [&](auto inner) {
+      function([=](Float x) { return inner(Math::at_most(x, gating.limit)); });
+    };
+    if (kind != Activation::silu) return visit(kind, clamping);
+    clamping([alpha = gating.alpha](Float x) {
+      const Float gate = Math::reciprocal(1.0F + Math::exp2(x * (alpha * -log2_e)));
+      const Float value = x * gate;
+      return Activated<Float>{value, Math::multiply_add(value, (1.0F - gate) * alpha, gate)};
+    });
+  }
+
+  static FUSENORM_MATH Float factor(Gating gating, Float up) {
+    return clamp(up, gating.limit) + gating.up_offset;
+  }
+
+  template <class Function>
+  static FUSENORM_MATH void to_gradients(Function function, Gating gating, Float dy, Float& gate,
+                                         Float& up) {
+    const Activated<Float> activated = function(gate);
+    gate = gate > gating.limit ? Float{} : dy * activated.slope * factor(gating, up);
+    up = Math::absolute(up) > gating.limit ? Float{} : dy * activated.value;
   }
 
   // Replaces gate and up with their gradients, and returns the forward result. A clamp passes the

@@ -31,10 +31,6 @@ std::string text(const std::array<int64_t, max_rank>& values, int rank) {
   return result + "]";
 }
 
-void require_floating(const char* name, DType dtype) {
-  if (dtype > DType::bfloat16) refuse(name, "float32, float16 or bfloat16", text(dtype));
-}
-
 void require_aligned(const char* name, const void* data, int alignment) {
   if (data == nullptr) refuse(name, "memory", "a null pointer");
   if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
@@ -81,6 +77,10 @@ void require_dtype(const char* name, const ConstView& view, DType dtype, DType a
   if (!view.present() || view.dtype == dtype || view.dtype == alternative) return;
   refuse(name, text(dtype) + (alternative == dtype ? "" : " or " + text(alternative)),
          text(view.dtype));
+}
+
+void require_floating(const char* name, DType dtype) {
+  if (dtype > DType::bfloat16) refuse(name, "float32, float16 or bfloat16", text(dtype));
 }
 
 void require_present(const char* name, const ConstView& view) {
@@ -214,25 +214,27 @@ void Operands::columns(const char* name, const ConstView& view, Use use, Stream&
   add(name, view, use, nullptr);
 }
 
-void Operands::fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales& scales) {
+void Operands::fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales& scales,
+                   int64_t matrices) {
   require_present("fp8.data", tensor.data);
   require_dtype("fp8.data", tensor.data, DType::float8_e4m3, DType::float8_e5m2);
   require_valid(tensor.options);
   add_rows("fp8.data", tensor.data, use, stream);
-  scales = lay_out_scales(rows_, width_, tensor.options);
+  scales = lay_out_scales(rows_ / matrices, width_, tensor.options);
   scales.data = static_cast<char*>(const_cast<void*>(tensor.scales));
   scales.format_max = stream.dtype == DType::float8_e4m3 ? E4M3::largest : E5M2::largest;
-  if (tensor.scale_bytes < static_cast<std::size_t>(scales.bytes())) {
-    refuse("fp8.scales", std::to_string(scales.bytes()) + " bytes, padding included",
+  const int64_t bytes = scales.bytes() * (scales.fixed ? 1 : matrices);
+  if (tensor.scale_bytes < static_cast<std::size_t>(bytes)) {
+    refuse("fp8.scales", std::to_string(bytes) + " bytes, padding included",
            std::to_string(tensor.scale_bytes));
   }
-  add_bytes("fp8.scales", scales.data, scales.bytes(), 4, scales.fixed ? Use::read : use);
+  add_bytes("fp8.scales", scales.data, bytes, 4, scales.fixed ? Use::read : use);
 }
 
-void Operands::sink(const Output& output, DType default_rounding, Sink& sink) {
+void Operands::sink(const Output& output, DType default_rounding, Sink& sink, int64_t matrices) {
   const auto& [data, scales, scale_bytes, options] = output.fp8;
   if (data.present()) {
-    fp8({data, scales, scale_bytes, options}, Use::write, sink.fp8, sink.scales);
+    fp8({data, scales, scale_bytes, options}, Use::write, sink.fp8, sink.scales, matrices);
   } else {
     require_present("out", output.plain);
   }

@@ -14,6 +14,7 @@ namespace fusenorm {
 
 void require_well_formed(const char* name, const ConstView& view);
 void require_dtype(const char* name, const ConstView& view, DType dtype, DType alternative);
+void require_floating(const char* name, DType dtype);
 void require_present(const char* name, const ConstView& view);
 void require_absent(const char* name, bool present, const char* reason);
 void require_finite(const char* name, float value);
@@ -45,8 +46,10 @@ class Operands {
   // Memory that no output may touch.
   void apart(const char* name, const ConstView& view);
   void columns(const char* name, const ConstView& view, Use use, Stream& stream);
-  void fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales& scales);
-  void sink(const Output& output, DType default_rounding, Sink& sink);
+  void fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales& scales,
+           int64_t matrices = 1);
+  // The rows may be several matrices, each with its own scales. `sink.scales` are the first one's.
+  void sink(const Output& output, DType default_rounding, Sink& sink, int64_t matrices = 1);
   float* statistics(const ConstView& view, Use use, int64_t per_row);
   // A dense tensor of exactly this shape and dtype.
   char* dense_tensor(const char* name, const ConstView& view, Use use, const ConstView& like,

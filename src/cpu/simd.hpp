@@ -50,6 +50,13 @@ FUSENORM_INLINE Vector every_other(Vector a, Vector b) {
   }(std::make_integer_sequence<int, lanes>{});
 }
 
+// a[0], b[0], a[1], b[1], ...: the first half of each.
+FUSENORM_INLINE Floats alternating(Floats a, Floats b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(a, b, (kLane / 2 + kLane % 2 * lanes)...);
+  }(std::make_integer_sequence<int, lanes>{});
+}
+
 // `vector` with lanes from `count` on replaced by `filler`.
 FUSENORM_INLINE Floats keep_first(int count, Floats vector, float filler) {
   const auto index = []<int... kLane>(std::integer_sequence<int, kLane...>) {

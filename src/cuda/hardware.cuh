@@ -68,6 +68,10 @@ FUSENORM_DEVICE uint32_t shuffle_from_next(uint32_t value) {
   return __shfl_down_sync(~0U, value, 1);
 }
 
+// A bit for each lane of the warp.
+FUSENORM_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
+FUSENORM_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
+
 FUSENORM_DEVICE void sync_block() { __syncthreads(); }
 
 // The block's one shared object of this type, uninitialised.

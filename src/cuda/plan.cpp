@@ -84,8 +84,9 @@ Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& 
   Plan plan{.choice = choose(access, dtype)};
   if (access == Access::uniform && !small)
     plan.choice.vectors = vectors_for(extent.width, dtype, room);
-  const int most_warps =
-      (reduces ? most_forward_threads(access == Access::ragged, false) : 256) / warp_lanes;
+  const int most_threads =
+      std::min(room.most_threads, most_forward_threads(access == Access::ragged, false));
+  const int most_warps = (reduces ? most_threads : 256) / warp_lanes;
   Geometry& geometry = plan.geometry;
   geometry = cover(extent.width, plan.choice.vectors, most_warps, small_block);
   if (reduces) join_segments(plan, gpu, most_warps);

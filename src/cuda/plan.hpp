@@ -57,6 +57,7 @@ Geometry cover(int64_t width, int vectors, int most_warps, int block_threads);
 struct Room {
   int streams = 0;  // see `has_room_for`
   int most_vectors = 4;
+  int most_threads = forward_threads;
 };
 
 // A team for each row. Only one that `reduces` must be able to talk across its blocks.

@@ -18,6 +18,8 @@ struct HeldRow {
   Tile tile;
   State state;
 
+  [[nodiscard]] FUSENORM_DEVICE int64_t index() const { return tile.row; }
+
   template <class Step>
   FUSENORM_DEVICE HeldRow then(Step step) const {
     HeldRow next = *this;
@@ -42,6 +44,8 @@ struct StreamedRow {
   Team<Variant>& team;
   int64_t row;
   Load load;
+
+  [[nodiscard]] FUSENORM_DEVICE int64_t index() const { return row; }
 
   template <class Step>
   FUSENORM_DEVICE auto then(Step step) const {

@@ -5,6 +5,11 @@
 
 namespace fusenorm::cuda {
 
+// A row for a team that must write nothing, not even the scales' padding.
+FUSENORM_DEVICE int64_t past_every_row(const Extent& extent, const Sink& sink) {
+  return larger(extent.rows, sink.scales.padded_rows);
+}
+
 template <int kVectors>
 FUSENORM_DEVICE Values<kVectors> magnitudes(Values<kVectors> values) {
   values.update([](float value) { return Math::absolute(value); });
@@ -55,8 +60,8 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
     const GroupScale chosen = choose_scale(
         rounded.template reduce<Largest>([](const Floats& values) { return magnitudes(values); }),
         scales);
-    if (team.leads() && team.first_row() < scales.padded_rows) {
-      scales.write(team.first_row(), 0, chosen.scale);
+    if (team.leads() && row.index() < scales.padded_rows) {
+      scales.write(row.index(), 0, chosen.scale);
     }
     row_multiplier = chosen.multiplier;
   }

@@ -7,9 +7,12 @@ namespace {
 
 int to_slot(PyObject* number) { return static_cast<int>(to_integer(number)); }
 
-bool has_columns_apart(const DLTensor& matrix, std::int64_t pitch) {
-  return (matrix.shape[0] == 1 || matrix.strides[0] == 1) &&
-         (matrix.shape[1] == 1 || matrix.strides[1] == pitch);
+bool has_columns_apart(const DLTensor& tensor, std::int64_t pitch) {
+  const auto strides = column_major_strides(shape_of(tensor), pitch);
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != strides.at(axis)) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -104,7 +107,7 @@ bool Plan::provide(const Buffer& buffer, Signature& signature, const OnDevice& d
   }
   const Shape shape = Shape(sizes).first(buffer.shape.size());
   const std::int64_t pitch = buffer.pitch ? buffer.pitch->evaluate(signature.sizes()) : 0;
-  const std::int64_t padded = buffer.pitch ? shape[1] * pitch : elements;
+  const std::int64_t padded = buffer.pitch ? columns_of(shape) * pitch : elements;
   Slots& slots = signature.slots;
   slots.bytes(buffer.slot) = padded * buffer.element_size;
   if (buffer.dtype != Py_None) {

@@ -232,9 +232,10 @@ Owned OnDevice::empty_floats(std::int64_t count) const {
 }
 
 Owned OnDevice::empty_columns(Shape shape, std::int64_t pitch, PyObject* dtype) const {
-  const Owned buffer = empty(std::array{shape[1] * pitch}, dtype);
-  const std::array<std::int64_t, 2> strides{1, pitch};
-  return call(internals().as_strided, buffer.get(), to_tuple(shape).get(), to_tuple(strides).get());
+  const Owned buffer = empty(std::array{columns_of(shape) * pitch}, dtype);
+  const auto strides = column_major_strides(shape, pitch);
+  return call(internals().as_strided, buffer.get(), to_tuple(shape).get(),
+              to_tuple(Shape(strides).first(shape.size())).get());
 }
 
 }  // namespace fusenorm::python

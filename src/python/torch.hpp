@@ -31,6 +31,14 @@ std::optional<DLTensor> describe_if_plain(PyObject* tensor);
 inline Shape shape_of(const DLTensor& tensor) {
   return {tensor.shape, static_cast<std::size_t>(tensor.ndim)};
 }
+// Of a matrix whose columns lie `pitch` apart, or of several in a row.
+inline std::int64_t columns_of(Shape shape) {
+  return shape.back() * (shape.size() == 3 ? shape[0] : 1);
+}
+inline std::array<std::int64_t, 3> column_major_strides(Shape shape, std::int64_t pitch) {
+  if (shape.size() == 3) return {shape[2] * pitch, 1, pitch};
+  return {1, pitch};
+}
 void* data_of(const DLTensor& tensor);
 // `as_column` adds a last dimension of size 1.
 View view_of(const DLTensor& tensor, bool as_column = false);
@@ -71,7 +79,7 @@ class OnDevice {
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] Owned empty(Shape shape, PyObject* dtype) const;
   [[nodiscard]] Owned empty_floats(std::int64_t count) const;
-  // A matrix whose columns lie `pitch` apart. The last one has its padding too.
+  // With `column_major_strides`. The last column has its padding too.
   [[nodiscard]] Owned empty_columns(Shape shape, std::int64_t pitch, PyObject* dtype) const;
 
  private:

@@ -11,6 +11,7 @@
 #include <deque>
 #include <functional>
 #include <fusenorm/fusenorm.hpp>
+#include <numeric>
 #include <vector>
 
 #include "core/formats.hpp"
@@ -114,12 +115,16 @@ class Call {
   }
   View scalar(bool written) { return flag() ? tensor({1}, DType::float32, written) : View{}; }
 
-  // The arena's bytes are no labels, so these lie outside it. Some are ignored or out of range.
   View labels() {
-    View view{.dtype = flag() ? DType::int64 : DType::int32,
-              .rank = static_cast<int>(shape.size())};
-    std::copy(shape.begin(), shape.end(), view.shape.begin());
-    view.shape[view.rank - 1] = 1;
+    Shape rows = shape;
+    rows.back() = 1;
+    return integers(rows, flag() ? DType::int64 : DType::int32, shape.back());
+  }
+
+  // The arena's bytes are no small integers, so these lie outside it. Some are -1, or out of range.
+  View integers(const Shape& sizes, DType type, int64_t end) {
+    View view{.dtype = type, .rank = static_cast<int>(sizes.size())};
+    std::copy(sizes.begin(), sizes.end(), view.shape.begin());
     int64_t count = 1;
     for (int axis = view.rank - 1; axis >= 0; count *= view.shape[axis--])
       view.strides[axis] = count;
@@ -127,7 +132,7 @@ class Call {
     const int64_t step = between(1, 99);
     view.data = buffers_.emplace_back(count * size).data();
     for (int64_t index = 0; index < count; ++index) {
-      const int64_t label = (index + 1) * step % (shape.back() + spare) - (spare + 1) / 2;
+      const int64_t label = (index + 1) * step % (end + spare) - (spare + 1) / 2;
       std::memcpy(static_cast<char*>(view.data) + index * size, &label, size);
     }
     return view;
@@ -209,6 +214,13 @@ void activation(Call& c) {
                       .up = c.maybe_input(),
                       .bias = c.columns(false)};
   if (c.flag()) in.limit = c.number(1);
+  if (c.flag()) {
+    in.alpha = c.number(c.flag() ? 1.702F : 1);
+    in.up_offset = c.number(1);
+    in.interleaved = c.flag();
+    in.round_activation = c.flag();
+    if (c.flag()) in.counts = c.integers({c.shape[0]}, DType::int32, 7);
+  }
   Shape wide = c.shape;
   wide.back() *= in.gated && !in.up.present() ? 2 : 1;
   in.x = c.tensor(wide, c.dtype, false);
@@ -297,6 +309,35 @@ void loss(Call& c) {
   loss_backward(in, gradients, c.context);
 }
 
+void experts(Call& c) {
+  const int count = c.between(1, 9);
+  Shape choices = c.shape;
+  choices.back() = c.between(1, 3);
+  const View ids = c.integers(choices, c.flag() ? DType::int64 : DType::int32, count);
+  if (c.between(0, 4) == 0) {
+    const View rows = c.tensor(choices, DType::int32, true, true);
+    return moe_route(ids, rows, c.tensor({count}, DType::int32, true, true), c.context);
+  }
+  const View rows = c.integers(choices, DType::int32, 1);
+  const View offsets = c.integers({count}, DType::int32, 1);
+  moe_route(ids, rows, offsets);
+  const auto numbers = [&](bool written) {
+    return c.flag() ? c.tensor(choices, c.dtype, written, true) : View{};
+  };
+
+  const int kind = c.between(0, 3);
+  const View of_tokens = c.tensor(c.shape, c.dtype, kind == 0);
+  c.shape = {std::reduce(choices.begin(), choices.end(), 1, std::multiplies{}), c.shape.back()};
+  if (kind == 1) return moe_permute(of_tokens, {rows, offsets}, c.sink(), c.context);
+  if (kind == 2) {
+    const View bias = c.flag() ? c.tensor({count, c.shape.back()}, c.dtype, false) : View{};
+    return moe_add_bias(c.output(), bias, offsets, c.context);
+  }
+  const CombineInputs in{c.input(), {rows, offsets}, numbers(false)};
+  if (kind == 0) return moe_combine_forward(in, of_tokens, c.context);
+  moe_combine_backward(in, {of_tokens, c.maybe_output(), numbers(true)}, c.context);
+}
+
 void casts(Call& c) {
   const bool forward = c.flag();
   const View plain = c.tensor(c.shape, c.dtype, !forward);
@@ -320,7 +361,8 @@ void tiles(Call& c) {
 
 bool runs(Call& call) {
   try {
-    call.draw.PickValueInArray({norm, activation, rope, gated_norm, casts, tiles, loss})(call);
+    call.draw.PickValueInArray({norm, activation, rope, gated_norm, casts, tiles, loss, experts})(
+        call);
     return true;
   } catch (const std::invalid_argument&) {
   } catch (const OutOfBounds&) {

@@ -59,15 +59,17 @@ FUNCTIONS = {
 }
 
 
-def activation(name, x, up=None, bias=None, limit=None):
+def activation(
+    name, x, up=None, bias=None, limit=None, alpha=1.0, up_offset=0.0, interleaved=False
+):
     if name == "bias_gelu":
         return _gelu_tanh(x if bias is None else x + bias)
     if up is None:
-        x, up = x.chunk(2, -1)
+        x, up = x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
     if limit is not None:
         x = torch.where(x <= limit, x, limit)
         up = torch.where(up.abs() <= limit, up, limit * up.detach().sign())
-    return FUNCTIONS[name](x) * up
+    return FUNCTIONS[name](alpha * x) / alpha * (up + up_offset)
 
 
 def embed(n, cos, sin, interleaved):
@@ -130,3 +132,28 @@ def linear_log_probs(x, weight, labels, bias=None, **options):
 
 def linear_cross_entropy(x, weight, labels, bias=None, **options):
     return cross_entropy(torch.nn.functional.linear(x, weight, bias), labels, **options)
+
+
+def moe_permute(x, routing):
+    chosen = routing.rows.cpu().flatten()[:, None] == torch.arange(routing.rows.numel())
+    tokens = x.reshape(-1, x.shape[-1]).repeat_interleave(routing.rows.shape[-1], 0)
+    return chosen.double().t() @ tokens
+
+
+def moe_combine(y, routing, weights=None):
+    chosen = (routing.rows.cpu()[..., None] == torch.arange(len(y))).double()
+    return (chosen if weights is None else chosen * weights[..., None]).sum(-2) @ y
+
+
+def moe_experts(
+    x, expert_ids, weights, gate_up, down, gate_up_bias=None, down_bias=None, gate=None
+):
+    """Every expert on every token."""
+    total = 0
+    for expert in range(len(gate_up)):
+        first, second = (None if b is None else b[expert] for b in (gate_up_bias, down_bias))
+        rows = torch.nn.functional.linear(x, gate_up[expert], first)
+        rows = activation("silu_and_mul", rows) if gate is None else gate(rows)
+        share = (weights * (expert_ids == expert)).sum(-1, keepdim=True)
+        total = total + share * torch.nn.functional.linear(rows, down[expert], second)
+    return total

@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import inspect
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +110,8 @@ def signature(function):
         for p in found.parameters.values()
         if not p.name.startswith("_")
     ]
-    return str(found.replace(parameters=plain, return_annotation=found.empty))
+    text = str(found.replace(parameters=plain, return_annotation=found.empty))
+    return re.sub(r"<function (\w+) at \w+>", r"\1", text)
 
 
 def signatures():

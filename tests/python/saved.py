@@ -3,6 +3,8 @@
 `python tests/python/saved.py` adds what is missing from `stored/`, and never changes what is there.
 """
 
+import functools
+
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
@@ -54,6 +56,13 @@ def loss_in_place(x, residual, weight):
     return x + 0
 
 
+def experts(x, residual, weight):
+    ids = torch.arange(2 * len(x)).view(-1, 2) % 3
+    gate = functools.partial(fusenorm.silu_and_mul, alpha=1.702, up_offset=1.0, interleaved=True)
+    matrices = residual[:4].view(2, 2, 128) / 8, weight.expand(2, 1, 128).mT
+    return fusenorm.moe_experts(x, ids, x[:, :2], *matrices, down_bias=x[:2], activation=gate)
+
+
 def gradients(*inputs, function=functions):
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
     outputs = [y for y in pytree.tree_leaves(function(*inputs)) if y.requires_grad]
@@ -98,6 +107,9 @@ def _programs():
     def loss_gradients(x, residual, weight):
         return gradients(x, residual, weight, function=losses)
 
+    def expert_gradients(x, residual, weight):
+        return gradients(x, residual, weight, function=experts)
+
     def recomputing(x, residual, weight):
         shifted = norm_then_add(x, residual, weight, None, 0, 1e-6, 0.0, False, x.dtype)
         return shifted, gated_backward(residual, x, shifted, 0, None, True)
@@ -113,6 +125,8 @@ def _programs():
         "products": (Calls(products), rows, False),
         "losses": (Calls(losses), rows, False),
         "loss-gradients": (make_fx(loss_gradients)(*rows), rows, False),
+        "experts": (Calls(experts), rows, False),
+        "expert-gradients": (make_fx(expert_gradients)(*rows), rows, False),
         "loss-in-place": (Calls(loss_in_place), rows, False),
     }
 

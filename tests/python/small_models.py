@@ -46,6 +46,8 @@ LATENT = {
 }
 WHOLE = {"rms_norm", "add_rms_norm", "rope", "silu_and_mul"}
 
+ROUTED = {"moe_experts", "moe_route", "moe_permute", "silu_and_mul", "moe_combine"}
+
 QWEN3 = {"rms_norm": 1, "add_rms_norm": 4, "qk_norm_rope": 2, "silu_and_mul": 2}
 
 # Each architecture's own settings, and the operations that it runs once patched.
@@ -54,7 +56,7 @@ ARCHITECTURES = {
     "mistral": ({"sliding_window": 4}, WHOLE),
     "qwen2": ({}, WHOLE),
     "qwen3": ({}, WHOLE - {"rope"} | {"qk_norm_rope"}),
-    "qwen3_moe": (EXPERTS, {"rms_norm", "add_rms_norm", "qk_norm_rope"}),
+    "qwen3_moe": (EXPERTS, {"rms_norm", "add_rms_norm", "qk_norm_rope"} | ROUTED),
     "gemma": ({}, WHOLE - {"silu_and_mul"} | {"gelu_tanh_and_mul"}),
     "gemma2": (
         {"sliding_window": 4, "attn_implementation": "eager", "attn_logit_softcapping": 2.0},
@@ -71,7 +73,7 @@ ARCHITECTURES = {
     "glm4": ({}, WHOLE),
     "gpt_neox": ({}, {"layer_norm", "add_layer_norm", "rope", "activation"}),
     "gptj": ({"rotary_dim": 8}, {"layer_norm", "add_layer_norm", "rope", "bias_gelu"}),
-    "gpt_oss": ({"num_local_experts": 2, **EXPERTS}, WHOLE - {"silu_and_mul"}),
+    "gpt_oss": ({"num_local_experts": 2, **EXPERTS}, WHOLE | ROUTED),
     "deepseek_v3": (LATENT, WHOLE),
     "llama4_text": ({"moe_layers": [], "intermediate_size_mlp": 96}, WHOLE),
     "gpt2": ({}, {"layer_norm", "add_layer_norm", "bias_gelu"}),
@@ -86,7 +88,7 @@ ARCHITECTURES = {
             "shared_expert_intermediate_size": 32,
             "layer_types": ["linear_attention", "full_attention"],
         },
-        {"rms_norm", "add_rms_norm", "gated_rms_norm", "qk_norm_rope", "silu_and_mul"},
+        {"rms_norm", "add_rms_norm", "gated_rms_norm", "qk_norm_rope"} | ROUTED,
     ),
 }
 

@@ -15,6 +15,10 @@ import fusenorm
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 OPS = [name for name, op in vars(fusenorm.ops).items() if isinstance(op, fusenorm.ops.Op)]
 LOSSES = ["cross_entropy", "log_probs", "linear_cross_entropy", "linear_log_probs"]
+MOE = ["moe_route", "moe_permute", "moe_combine", "moe_experts"]
+# The others are loops around PyTorch's products.
+ONE_KERNEL = [name for name in OPS if not name.startswith("linear_") and name != "moe_experts"]
+INDICES = {"labels", "expert_ids", "num_experts", "routing"}
 NORMS = ["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm", "l2_norm"]
 
 dtypes = st.sampled_from(DTYPES)
@@ -92,11 +96,13 @@ def activation_calls(draw, device):
     if name == "bias_gelu":
         extra = {"bias": dtypes.flatmap(lambda dtype: tensors(shape[-1:], dtype, device))}
     else:
-        extra = {"limit": st.just(0.75)}
+        extra = {"limit": st.just(0.75), "up_offset": st.sampled_from([0.0, 1.0])}
+        extra |= {"alpha": st.sampled_from([1.0, 1.702])} if name == "silu_and_mul" else {}
         if draw(st.booleans()):
             call["up"] = draw(tensors(shape, dtype, device))
         else:
             call["x"] = draw(tensors((*shape[:-1], 2 * shape[-1]), dtype, device))
+            extra["interleaved"] = st.booleans()
     return name, call | draw(st.fixed_dictionaries({}, optional=extra))
 
 
@@ -142,6 +148,17 @@ def sample_call(name, device, dtype=torch.float32, rows=(6,), width=64, gradient
             "bias": lambda: random(classes),
             "labels": lambda: torch.randint(max(classes, 1), rows, device=device),
         }
+    if name in MOE:
+        ids = torch.randint(3, (*rows, 2), device=device)
+        makers |= {
+            "expert_ids": lambda: ids,
+            "num_experts": lambda: 3,
+            "routing": lambda: fusenorm.moe_route(ids, 3),
+            "y": lambda: random(ids.numel(), width),
+            "weights": lambda: random(*ids.shape),
+            "gate_up": lambda: random(3, 16, width) / max(width, 1) ** 0.5,
+            "down": lambda: random(3, width, 8) / 3,
+        }
     parameters = inspect.signature(getattr(fusenorm, name)).parameters
     call = {
         p.name: makers[p.name]()
@@ -155,7 +172,7 @@ def sample_call(name, device, dtype=torch.float32, rows=(6,), width=64, gradient
 
 
 def trainable(call):
-    return [tensor for key, tensor in call.items() if key not in ("cos", "sin", "labels")]
+    return [tensor for key, tensor in call.items() if key not in ("cos", "sin", *INDICES)]
 
 
 def floats_of(result):
@@ -164,11 +181,11 @@ def floats_of(result):
 
 
 def has_rows(key, tensor):
-    return (tensor.dim() > 1 and key != "weight") or key == "labels"
+    return key in INDICES or (tensor.dim() > 1 and key not in ("weight", "gate_up", "down"))
 
 
 def is_differentiable(name):
-    return name not in ("quantize", "dequantize")
+    return name not in ("quantize", "dequantize", "moe_route")
 
 
 DIFFERENTIABLE = list(filter(is_differentiable, OPS))
@@ -267,7 +284,7 @@ def assert_same_bits(got, expected):
 
 def assert_as_repeatable(name, got, expected):
     """PyTorch's products round by their shapes, and by whether a factor comes before or after."""
-    (torch.testing.assert_close if name.startswith("linear_") else assert_same_bits)(got, expected)
+    (assert_same_bits if name in ONE_KERNEL else torch.testing.assert_close)(got, expected)
 
 
 def assert_rounded(got, exact, slack):

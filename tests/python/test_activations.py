@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
 
 import exact
 import fusenorm
@@ -77,3 +80,58 @@ def test_in_place_over_either_half(target, half):
     out = x.chunk(2, -1)[half]
     assert fusenorm.silu_and_mul(x, out=out, backend=target.backend) is out
     assert_same_bits(out, expected)
+
+
+@pytest.mark.parametrize("name", NAMES[:3])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_round_activation_rounds_as_two_calls_do(target, name, dtype):
+    function = functools.partial(getattr(fusenorm, name), backend=target.backend)
+    gate, up = torch.randn(2, 9, 200, device=target.device, dtype=dtype)
+    expected = function(gate, torch.ones_like(up), round_activation=True) * up
+    assert_same_bits(function(gate, up, round_activation=True), expected)
+    assert not torch.equal(function(gate, up), expected)
+    call = {"x": gate.requires_grad_(), "up": up.requires_grad_()}
+    got, wanted = (
+        outputs_and_gradients(function, call | {"round_activation": r}) for r in (True, False)
+    )
+    torch.testing.assert_close(got[1:], wanted[1:], rtol=2**-7, atol=1e-4)
+
+
+def test_gpt_oss_s_form_is_finite_far_out(target):
+    x = torch.tensor([-3e38, 2.0, 3e38, -3e38, 1.0, 0.5], device=target.device, requires_grad=True)
+    options = {"limit": 7.0, "alpha": 1.702, "up_offset": 1.0, "interleaved": True}
+    y = fusenorm.silu_and_mul(x, **options, backend=target.backend)
+    assert y.tolist() == pytest.approx([0, -41.99972, 1.268694], rel=1e-5)
+    assert torch.autograd.grad(y.sum(), x)[0][:4].tolist() == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("layout", [None, "row", "column", "column_aligned", "packed_ue8m0"])
+@pytest.mark.parametrize(("group", "width"), [(128, 384), (None, 200), (32, 70)])
+def test_counts_leave_the_other_rows_alone(target, layout, group, width):
+    quant = layout and fusenorm.Fp8(group, layout=layout, power_of_two=layout == "packed_ue8m0")
+    function = functools.partial(fusenorm.silu_and_mul, quant=quant, backend=target.backend)
+    x = torch.randn(5, 6, 2 * width, device=target.device, dtype=torch.bfloat16)
+    counts = torch.tensor([2, 0, 6, 9, -1], device=target.device, dtype=torch.int32)
+    out = function(torch.ones_like(x), counts=torch.full_like(counts, 6))
+    before = pytree.tree_map(torch.clone, out)
+    for expert, count in enumerate(counts.tolist()):
+        x[expert, max(count, 0) :] = torch.nan
+    assert function(x, counts=counts, out=out) is out
+
+    for expert, count in enumerate(counts.clamp(0, 6).tolist()):
+        expected = function(x[expert])
+        for got, new, old in zip(*map(pytree.tree_leaves, (out, expected, before)), strict=True):
+            assert_same_bits(got[expert, :count], new[:count])
+            assert_same_bits(got[expert, count:], old[expert, count:])
+    if layout == "column":
+        assert out.scale.stride() == (6 * out.scale.shape[2], 1, 6)
+    if layout:
+        assert_same_bits(fusenorm.dequantize(out)[2], fusenorm.dequantize(function(x[2])))
+
+
+def test_counts_compile(device):
+    def function(x, counts):
+        return fusenorm.silu_and_mul(x, counts=counts, quant=fusenorm.Fp8(32, layout="column"))
+
+    x, counts = torch.randn(3, 5, 128, device=device), torch.full((3,), 5, device=device).int()
+    assert_same_bits(torch.compile(function, fullgraph=True)(x, counts), function(x, counts))

@@ -10,6 +10,7 @@ import fusenorm
 from fusenorm import Fp8, Quantized
 from support import (
     LOSSES,
+    MOE,
     OPS,
     assert_same_bits,
     is_differentiable,
@@ -82,6 +83,15 @@ def bad_calls(device):
         ("silu_and_mul", {"limit": 0.0}, "limit: "),
         ("silu_and_mul", {"limit": torch.inf}, "limit: expected a finite"),
         ("silu_and_mul", {"out": x[:, 1:5]}, "out: expected memory apart from x"),
+        ("silu_and_mul", {"alpha": torch.nan}, "alpha: expected a finite"),
+        ("silu_and_mul", {"up": x, "interleaved": True}, "interleaved: expected False, since up"),
+        ("silu_and_mul", {"counts": ones(4).int()}, r"x: expected \[experts, rows, width\]"),
+        ("gelu_and_mul", {"x": x[None], "counts": ones(4).int()}, r"counts: expected shape \[1\]"),
+        (
+            "silu_and_mul",
+            {"x": trained[None, None], "counts": ones(1).int()},
+            "counts: .*x requires one",
+        ),
         ("bias_gelu", {"bias": ones(4)}, r"bias: expected shape \[8\]"),
     ]
     return [
@@ -126,7 +136,7 @@ def test_slices_that_interleave_do_not_overlap(target):
     assert_same_bits(fusenorm.rms_norm(q, out=k, backend=target.backend), expected)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in OPS if name not in MOE])
 @pytest.mark.parametrize(("rows", "width"), [((0,), 64), ((3, 0), 64), ((3,), 0)])
 def test_empty_tensors(target, name, rows, width):
     call = sample_call(name, target.device, rows=rows, width=width, gradients=True)

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import fusenorm
-from fusenorm._bench import cases, contenders, losses, steps, timing
+from fusenorm._bench import cases, contenders, experts, losses, steps, timing
 from fusenorm._cli import main
-from support import LOSSES, OPS, takes
+from support import LOSSES, ONE_KERNEL, takes
 
 SMALL = ["bench", "--shape", "64x256", "--peers", "aten"]
 
@@ -107,11 +107,24 @@ def test_bench_of_losses(tmp_path, monkeypatch, capsys):
     assert main(command) == 1
 
 
+def test_bench_of_experts(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(experts._SIZES, "cpu", (64, 2, 4, 32, 16))
+    command = ["bench", "--experts", "--device", "cpu", "--peers"]
+    assert main([*command, "--json", str(tmp_path / "r.json")]) == 0
+    assert "failed" not in capsys.readouterr().err
+    rows = json.loads((tmp_path / "r.json").read_text())["steps"]
+    for case in ("moe_experts+backward", "decoding 1", "decoding 64", "moe_combine+backward"):
+        assert rows[f"{case}: fusenorm"]["ms"] > 0
+    right = fusenorm.moe_experts
+    monkeypatch.setattr(fusenorm, "moe_experts", lambda *args, **more: 2 * right(*args, **more))
+    assert main(command) == 1
+
+
 def test_bench_of_calls_has_every_operation(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "seconds_a_call", lambda step, *_, **__: (step(), 0.02)[1])
     assert main(["bench", "--calls", "--json", str(tmp_path / "r.json")]) == 0
     rows = json.loads((tmp_path / "r.json").read_text())["steps"]
-    assert sorted(rows) == sorted(name for name in OPS if not name.startswith("linear_"))
+    assert sorted(rows) == sorted(ONE_KERNEL)
     for name, row in rows.items():
         assert (row["out="] is not None) == takes(name, "out")
         assert (row["quant="] is not None) == (takes(name, "quant") and name != "quantize")

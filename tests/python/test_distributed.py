@@ -34,6 +34,10 @@ def test_losses_over_two_ranks_match_one_process():
     assert torchrun(HERE / "two_process_losses.py").count("passed: ") == 6
 
 
+def test_experts_over_two_ranks_match_one_process():
+    assert torchrun(HERE / "two_process_experts.py").count("passed: ") == 3
+
+
 def test_the_example_trains():
     output = torchrun(HERE.parents[1] / "examples/sequence_parallel.py")
     losses = [float(loss) for loss in re.findall(r"loss (\S+), norm on the cpu", output)]

@@ -48,7 +48,8 @@ def test_large_batches_of_heads_have_the_cpu_s_bits(dtype, width):
 @pytest.mark.parametrize("name", OPS)
 def test_a_captured_graph_replays_on_new_values(name):
     function = getattr(fusenorm, name)
-    call, new = (sample_call(name, "cuda", rows=(300,), gradients=True) for _ in range(2))
+    dtype = torch.bfloat16 if name == "moe_experts" else torch.float32  # for the grouped products
+    call, new = (sample_call(name, "cuda", dtype, (300,), gradients=True) for _ in range(2))
 
     def step(call):
         outputs = pytree.tree_leaves(function(**call))
@@ -60,7 +61,7 @@ def test_a_captured_graph_replays_on_new_values(name):
     with torch.cuda.graph(graph):
         captured = step(call)
     with torch.no_grad():
-        pytree.tree_map(torch.Tensor.copy_, call, new)
+        pytree.tree_map(lambda old, new: torch.is_tensor(old) and old.copy_(new), call, new)
     graph.replay()
     assert_same_bits(captured, step(new))
 

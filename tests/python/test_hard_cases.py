@@ -10,7 +10,10 @@ import exact
 import fusenorm
 from support import (
     DIFFERENTIABLE,
+    INDICES,
     LOSSES,
+    MOE,
+    ONE_KERNEL,
     OPS,
     assert_near,
     assert_same_bits,
@@ -38,7 +41,7 @@ def placed(call, place):
 
 def assert_same(name, target, got, expected):
     """PyTorch's own sums and products depend on the strides, so those need only come near."""
-    if target.backend is None and not name.startswith("linear_"):
+    if target.backend is None and name in ONE_KERNEL:
         return assert_same_bits(got, expected)
     return assert_near(*(dict(enumerate(floats_of(side))) for side in (got, expected)), 1e-2)
 
@@ -134,7 +137,7 @@ def test_a_small_view_whose_offsets_pass_32_bits(kernels, name, offset):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name not in LOSSES])
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name not in LOSSES + MOE])
 def test_float32_parameters_stay_fused_and_get_float32_gradients(kernels, name):
     call = sample_call(name, kernels.device, torch.bfloat16, gradients=True)
     wide = {
@@ -160,7 +163,7 @@ def test_float16_near_its_limit_stays_finite(target, name):
     assert all(t.isfinite().all() for t in outputs_and_gradients(runner(name, target), call))
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", [name for name in OPS if name not in MOE])
 def test_a_nan_stays_in_its_row(target, name):
     call = sample_call(name, target.device, torch.bfloat16, (5,), 136, gradients=True)
     function = runner(name, target)
@@ -192,7 +195,7 @@ def test_backward_twice_writes_to_nothing_that_it_was_given(target, name):
     call = sample_call(name, target.device, gradients=True)
     outputs = floats_of(runner(name, target)(**call))
     seeds = seeds_for(outputs)
-    watched = [*seeds, *outputs, *call.values()]
+    watched = pytree.tree_leaves([seeds, outputs, call])
     copies = [tensor.detach().clone() for tensor in watched]
     first, second = (
         torch.autograd.grad(outputs, trainable(call), seeds, retain_graph=True) for _ in range(2)
@@ -209,8 +212,8 @@ def test_freezing_the_others_changes_no_gradient(kernels, name):
         outputs = floats_of(getattr(fusenorm, name)(**call))
         return torch.autograd.grad(outputs, call[key], seeds_for(outputs))
 
-    for key in [key for key, tensor in call.items() if tensor.requires_grad]:
-        alone = {k: t if k == key else t.detach() for k, t in call.items()}
+    for key in [key for key, tensor in call.items() if key not in INDICES and tensor.requires_grad]:
+        alone = {k: t if k in (key, *INDICES) else t.detach() for k, t in call.items()}
         assert_same_bits(gradient(alone, key), gradient(call, key))
 
 
@@ -255,7 +258,7 @@ def test_many_host_threads_share_no_scratch(device, name):
         assert_same_bits(list(pool.map(work, calls * 3)), list(map(work, calls)) * 3)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if name not in MOE])
 def test_each_tensor_is_checked_and_named(device, name):
     call, function = sample_call(name, device), getattr(fusenorm, name)
     expected = function(**call)
@@ -279,4 +282,5 @@ def test_each_tensor_is_checked_and_named(device, name):
 def test_negative_bit_views(kernels, name):
     call, function = sample_call(name, kernels.device), getattr(fusenorm, name)
     for key, tensor in call.items():
-        assert_same_bits(function(**call | {key: (-tensor)._neg_view()}), function(**call))
+        negated = pytree.tree_map(lambda t: (-t)._neg_view(), tensor)
+        assert_same_bits(function(**call | {key: negated}), function(**call))

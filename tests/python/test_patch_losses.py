@@ -1,5 +1,6 @@
 """`patch` fuses a model's loss, and with `keep_logits=False` its head too."""
 
+import contextlib
 import copy
 import io
 
@@ -172,7 +173,8 @@ def test_an_offloaded_head(tmp_path, keeps):
     places = {"model": "cpu", "lm_head": "disk"}
     model = type(stock).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "d")
     assert ("offloaded" in fusenorm.patch(model, keep_logits=keeps).skipped.get("", "")) != keeps
-    with fusenorm.trace() as calls:
+    told = contextlib.nullcontext() if keeps else pytest.warns(RuntimeWarning, match="whole logits")
+    with fusenorm.trace() as calls, told:
         output = model(ids, labels=ids)
     assert calls[-1].op == "cross_entropy"
     assert (output.logits is None) != keeps

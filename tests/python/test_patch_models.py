@@ -70,7 +70,12 @@ def test_logits_and_gradients_are_kept(device, architecture):
             "model.layers.1.mlp",
             r"GELU.* at modeling_llama.py:\d+: `",
         ),
-        ("gpt_oss", {}, "model.layers.1.mlp.experts", "experts that keep their weights in one"),
+        (
+            "llama4_text",
+            {"moe_layers": [0, 1], "num_local_experts": 2},
+            "model.layers.1.feed_forward.experts",
+            "only experts behind transformers' own ExpertsInterface",
+        ),
         ("opt", {}, "model.decoder.layers.1", r"no norm here reads the sum.*`residual \+ hidden"),
         ("bloom", {}, "transformer.h.1", "a residual add in another function"),
         ("roformer", {}, "roformer.encoder.layer.1.attention.self", "RoPE is not fused.*apply_rot"),

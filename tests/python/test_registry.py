@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 
 import fusenorm
 from fusenorm._dispatch import backends as _backends
-from support import OPS, assert_same_bits, outputs_and_gradients, sample_call, takes
+from support import ONE_KERNEL, OPS, assert_same_bits, outputs_and_gradients, sample_call, takes
 
 op = fusenorm.ops.rms_norm
 PAIRS = [(name, backend) for name in OPS for backend in getattr(fusenorm.ops, name).backends]
@@ -47,7 +47,7 @@ def test_every_back_end_of_every_operation_matches_native(device, name, backend)
     for value, wanted in zip(got, expected, strict=True):
         assert value.dtype == wanted.dtype
         # A product's terms cancel, so their roundings count against its largest result.
-        floor = 2**-7 * wanted.abs().max().item() if name.startswith("linear_") else 1e-5
+        floor = 2**-7 * wanted.abs().max().item() if name not in ONE_KERNEL else 1e-5
         torch.testing.assert_close(value.float(), wanted.float(), rtol=2**-7, atol=floor)
 
 
@@ -65,7 +65,8 @@ def test_every_public_operation_defaults_to_the_kernels(device, name):
     assert getattr(fusenorm.ops, name).select(**call) == device
     with fusenorm.trace() as calls:
         got = getattr(fusenorm, name)(**call)
-    assert [(c.op, c.backend) for c in calls] == [(name, device)]
+    assert (calls[0].op, {c.backend for c in calls}) == (name, {device})
+    assert len(calls) == 1 or name == "moe_experts"
     assert_same_bits(getattr(fusenorm, name)(**call), got)
     if takes(name, "backend"):
         with pytest.raises(
@@ -75,7 +76,7 @@ def test_every_public_operation_defaults_to_the_kernels(device, name):
 
 
 def test_every_function_has_an_op():
-    others = {"Fp8", "LogProbs", "Quantized"}
+    others = {"Fp8", "LogProbs", "Quantized", "Routing"}
     others |= {"nn", "ops", "trace", "fp8_autocast", "patch", "unpatch"}
     assert set(OPS) == set(fusenorm.__all__) - others
 

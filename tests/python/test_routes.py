@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import itertools
 import sys
 import weakref
 from pathlib import Path
@@ -15,7 +16,7 @@ import fusenorm
 from fusenorm import Fp8
 from support import (
     DIFFERENTIABLE,
-    OPS,
+    ONE_KERNEL,
     Recorder,
     assert_same_bits,
     copies,
@@ -45,6 +46,12 @@ def variations(name, device, gradients):
     call = sample_call(name, device, rows=(2, 3), gradients=gradients)
     yield call
     for key, tensor in call.items():
+        if key == "routing":
+            for field, label in itertools.product(tensor._fields, CHANGES):
+                if label not in ("narrower", "odd width", "shorter"):  # these leave rows unnamed
+                    changed = CHANGES[label](getattr(tensor, field))
+                    yield {**call, key: tensor._replace(**{field: changed})}
+            continue
         for change in CHANGES.values():
             changed = change(tensor.detach())
             if isinstance(changed, torch.Tensor):
@@ -117,13 +124,16 @@ def options_of(name, device):
         "round_before_weight": True, "round_sum": False, "out_dtype": torch.float16, "limit": 1.0,
         "interleaved": True, "gate_first": True, "group": 16, "dtype": torch.float16,
         "reduction": "none", "label_smoothing": 0.1, "z_loss": 0.1, "ignore_index": 3,
-        "logit_scale": 0.5, "softcap": 2.0, "temperature": 0.5,
+        "logit_scale": 0.5, "softcap": 2.0, "temperature": 0.5, "alpha": 1.5, "up_offset": 1.0,
+        "round_activation": True,
     }  # fmt: skip
     options = {"plain": {}} | {
         key: {key: value} for key, value in settings.items() if takes(name, key)
     }
     if takes(name, "quant"):
         options |= {label: {"quant": spec} for label, spec in specs.items()}
+    if takes(name, "up"):
+        options["interleaved"]["up"] = None
     if takes(name, "group"):
         options["fp8 across slices"] = {"group": 16, "quant": Fp8(32)}
     return options
@@ -134,10 +144,6 @@ def with_outputs(name, call):
     return call | dict(
         zip(["out", "residual_out"], result if "add" in name else [result], strict=False)
     )
-
-
-# The others are loops around PyTorch's products.
-ONE_KERNEL = [name for name in OPS if not name.startswith("linear_")]
 
 
 @pytest.mark.parametrize("name", ONE_KERNEL)

@@ -16,7 +16,9 @@ from fusenorm import Fp8
 from fusenorm._ops import activation, cast, norm
 from support import (
     DIFFERENTIABLE,
+    INDICES,
     NORMS,
+    ONE_KERNEL,
     OPS,
     Recorder,
     assert_as_repeatable,
@@ -35,7 +37,7 @@ from support import (
 # Between them, these reach every operator.
 OPCHECKED = ["add_layer_norm", "silu_and_mul", "bias_gelu", "qk_norm_rope", "gated_rms_norm"]
 OPCHECKED += ["quantize", "dequantize", "quantize_tiles", "add", "sum_of_products"]
-OPCHECKED += ["gated_backward", "norm_then_add", "cross_entropy", "linear_log_probs"]
+OPCHECKED += ["gated_backward", "norm_then_add", "cross_entropy", "linear_log_probs", "moe_experts"]
 LAYOUTS = ["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 
 
@@ -107,8 +109,9 @@ def test_opcheck(device, name, monkeypatch):
         trains = not fp8 and not operator._schema.is_mutable
         args = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
         for index, argument in enumerate(operator._schema.arguments[: len(args)]):
-            constant = argument.name.endswith(("statistics", "cos", "sin", "labels", "count"))
-            if trains and isinstance(args[index], torch.Tensor) and not constant:
+            constant = argument.name.endswith(("statistics", "cos", "sin", "count"))
+            is_float = isinstance(args[index], torch.Tensor) and args[index].is_floating_point()
+            if trains and is_float and not constant:
                 args[index].requires_grad_()
         torch.library.opcheck(operator, args)
 
@@ -182,12 +185,14 @@ def test_export_survives_saving(device, name, strict):
 
     call = sample_call(name, device)
     tokens = torch.export.Dim("tokens")
+    special = {
+        "y": {0: 2 * tokens},
+        "routing": fusenorm.Routing({0: tokens}, None),
+        "num_experts": None,
+    }
+    special |= {"q": [{0: tokens}] * 2} if name == "dequantize" else {}
     shapes = {
-        key: [{0: tokens}] * 2
-        if name == "dequantize"
-        else {0: tokens}
-        if has_rows(key, value)
-        else None
+        key: special[key] if key in special else {0: tokens} if has_rows(key, value) else None
         for key, value in call.items()
     }
     program = torch.export.export(Model(), (call,), dynamic_shapes=(shapes,), strict=strict)
@@ -213,7 +218,7 @@ def test_meta_and_fake_tensors(device, name):
         assert described(device) == expected
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if not name.startswith("linear_")])
+@pytest.mark.parametrize("name", ONE_KERNEL)
 @pytest.mark.parametrize("backend", ["kernels", "native"])
 def test_autocast_changes_nothing(device, name, backend):
     function = getattr(fusenorm.ops, name).backends[device if backend == "kernels" else backend].run
@@ -234,11 +239,11 @@ def test_checkpointing_under_autocast(device, name, reentrant):
         return first(getattr(fusenorm, name)(linear(x), *rest))
 
     def gradients(run):
-        leaves = [t.detach().requires_grad_(t.is_floating_point()) for t in call.values()]
+        leaves = [t if key in INDICES else t.detach().requires_grad_() for key, t in call.items()]
         with torch.autocast(device, torch.bfloat16):
             y = run(*leaves)
         y.backward(*seeds_for([y]))
-        return [leaf.grad for leaf in leaves if leaf.grad is not None]
+        return [leaf.grad for leaf in leaves if getattr(leaf, "grad", None) is not None]
 
     got = gradients(lambda *leaves: checkpoint(block, *leaves, use_reentrant=reentrant))
     assert_same_bits(got, gradients(block))
@@ -248,7 +253,7 @@ def test_checkpointing_under_autocast(device, name, reentrant):
 @pytest.mark.parametrize("batched", ["first", "all"])
 def test_vmap_equals_a_loop(device, name, batched):
     calls = [sample_call(name, device) for _ in range(3)]
-    varied = list(calls[0])[: 1 if batched == "first" else None]
+    varied = list(calls[0])[: 1 if batched == "first" or name == "moe_route" else None]
 
     def function(varying):
         return getattr(fusenorm, name)(**{**calls[0], **varying})
@@ -275,10 +280,10 @@ def test_vmap_with_out(device):
     assert_same_bits(x, expected)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.parametrize("name", [n for n in DIFFERENTIABLE if not takes(n, "routing")])
 def test_per_sample_gradients(device, name):
     call = sample_call(name, device, rows=(3, 4))
-    labels = {key: call.pop(key) for key in {*call} & {"labels"}}
+    labels = {key: call.pop(key) for key in {*call} & INDICES}
     dims = {key: 0 if has_rows(key, tensor) else None for key, tensor in call.items()}
 
     def loss(call, labels):

@@ -15,6 +15,7 @@ from fusenorm import nn
 from fusenorm._dispatch import numbers
 from support import (
     DIFFERENTIABLE,
+    INDICES,
     assert_same_bits,
     floats_of,
     outputs_and_gradients,
@@ -47,7 +48,7 @@ class Wrapped(torch.nn.Module):
 
 def of_tensors(name, device, **options):
     call = sample_call(name, device)
-    options |= {key: call.pop(key) for key in {*call} & {"labels"}}
+    options |= {key: call.pop(key) for key in {*call} & INDICES}
 
     def function(*tensors):
         return floats_of(
@@ -198,7 +199,8 @@ def test_changing_floats_under_inductor(device, mode):
             )
 
 
-def test_an_eps_that_never_changes_stays_a_constant(device):
+def test_an_eps_that_never_changes_stays_a_constant(device, monkeypatch):
+    monkeypatch.setattr(numbers, "_first_seen", {})
     torch.compiler.reset()
     counter = CompileCounterWithBackend("eager")
     layer = torch.compile(nn.RMSNorm(64, device=device), backend=counter, dynamic=True)

@@ -15,6 +15,7 @@ import fusenorm
 import small_models
 from support import (
     LOSSES,
+    MOE,
     OPS,
     assert_same_bits,
     is_differentiable,
@@ -57,7 +58,7 @@ def gathered(tensor):
 
 
 def rows_stay_local_and_columns_are_gathered(mesh):
-    for name in [name for name in OPS if name not in LOSSES]:
+    for name in [name for name in OPS if name not in LOSSES + MOE]:
         function = getattr(fusenorm, name)
         call = sample_call(name, "cpu", rows=(4, 5), gradients=True)
         expected = [tensor.float() for tensor in outputs_and_gradients(function, call)]

@@ -12,33 +12,38 @@ class ScaleLayout(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     # For a column-major layout, the distance between columns: the row count with its padding.
+    # A shape of three dimensions is then several such matrices in a row.
     pitch: int | None = None
+
+    def strides(self) -> tuple[int, ...]:
+        assert self.pitch is not None
+        return (*[self.shape[2] * self.pitch for _ in self.shape[2:]], 1, self.pitch)
+
+    def padded_size(self) -> int:
+        assert self.pitch is not None
+        return math.prod([*self.shape[:-2], self.shape[-1], self.pitch])
 
     def empty(self, like: Tensor) -> Tensor:
         if self.pitch is None:
             return like.new_empty(self.shape, dtype=self.dtype)
-        return self.view_of(like.new_empty((self.shape[1] * self.pitch,), dtype=self.dtype))
+        return self.view_of(like.new_empty((self.padded_size(),), dtype=self.dtype))
 
     def view_of(self, buffer: Tensor) -> Tensor:
         """The scales in a buffer that also holds their padding."""
-        return buffer if self.pitch is None else buffer.as_strided(self.shape, (1, self.pitch))
+        return buffer if self.pitch is None else buffer.as_strided(self.shape, self.strides())
 
     def buffer_of(self, scale: Tensor) -> Tensor:
         """The inverse of `view_of`."""
-        return (
-            scale if self.pitch is None else scale.as_strided((self.shape[1] * self.pitch,), (1,))
-        )
+        return scale if self.pitch is None else scale.as_strided((self.padded_size(),), (1,))
 
     def holds(self, scale: Tensor) -> bool:
         """Whether a kernel can use this real tensor's memory as it is, padding and all."""
         if self.pitch is None or scale.numel() == 0:
             return scale.is_contiguous()
-        rows, columns = self.shape
         room = scale.untyped_storage().nbytes() // scale.element_size() - scale.storage_offset()
-        apart = (rows == 1 or scale.stride(0) == 1) and (
-            columns == 1 or scale.stride(1) == self.pitch
-        )
-        return apart and bool(room >= columns * self.pitch)
+        steps = zip(self.shape, scale.stride(), self.strides(), strict=True)
+        apart = all(size == 1 or stride == wanted for size, stride, wanted in steps)
+        return apart and bool(room >= self.padded_size())
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -49,8 +54,16 @@ def group_count(width: int, group: int | None) -> int:
     return (width + group - 1) // group if group else min(width, 1)
 
 
-def scale_layout(shape: Sequence[int], group: int | None, layout: str) -> ScaleLayout:
-    """For data of this shape. A `group` of 0 or None is the whole row."""
+def scale_layout(
+    shape: Sequence[int], group: int | None, layout: str, each: bool = False
+) -> ScaleLayout:
+    """For data of this shape. A `group` of 0 or None is the whole row.
+
+    With `each`, the data is `[E, T, width]`, and every one of the E has scales of its own.
+    """
+    if each:
+        one = scale_layout(shape[1:], group, layout)
+        return ScaleLayout((shape[0], *one.shape), one.dtype, one.pitch)
     groups = group_count(shape[-1], group)
     if layout == "row":
         return ScaleLayout((*shape[:-1], groups), torch.float32)

@@ -28,21 +28,26 @@ def _operations(device: torch.device, dtype: torch.dtype) -> dict[str, _Argument
     loss = {"ignore_index": 0, "logit_scale": 2.0, "softcap": 30.0, "temperature": 0.7}
     q, k = x.view(1, 2, -1), other.view(1, 2, -1)
     heads = [tensor[..., : _WIDTH // 2] for tensor in (weight, bias, x, other)]
+    gated = {"limit": 7.0, "up_offset": 1.0, "round_activation": True}
+    routing = fusenorm.moe_route(labels[None], 2)
     return {
         "rms_norm": ((x, weight), norm | {"bias": bias}),
         "layer_norm": ((x, weight, bias), norm),
         "add_rms_norm": ((x, other, weight), norm | {"bias": bias, "round_sum": False}),
         "add_layer_norm": ((x, other, weight, bias), norm | {"round_sum": False}),
         "l2_norm": ((x,), {"eps": 1e-5}),
-        "silu_and_mul": ((x, other), {"limit": 7.0}),
-        "gelu_and_mul": ((x, other), {"limit": 7.0}),
-        "gelu_tanh_and_mul": ((x, other), {"limit": 7.0}),
+        "silu_and_mul": ((x, other), gated | {"alpha": 1.702}),
+        "gelu_and_mul": ((x, other), gated),
+        "gelu_tanh_and_mul": ((x, other), gated),
         "bias_gelu": ((x, bias), {}),
         "gated_rms_norm": ((x, other, weight), early | {"gate_first": True, "group": 64}),
         "qk_norm_rope": ((q, k, *heads), early | {"interleaved": True, "weight_offset": 1.0}),
         "rope": ((q, k, *heads[2:]), {"interleaved": True}),
         "cross_entropy": ((x, labels), loss | {"label_smoothing": 0.1, "z_loss": 1e-4}),
         "log_probs": ((x, labels), loss),
+        "moe_route": ((labels[None], 2), {}),
+        "moe_permute": ((x, routing), {}),
+        "moe_combine": ((x, routing), {"weights": x[:, :1]}),
         "quantize": ((x,), {}),
         "dequantize": ((fusenorm.quantize(x),), {"dtype": dtype}),
     }

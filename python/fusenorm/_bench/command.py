@@ -13,7 +13,9 @@ import torch
 from tqdm import tqdm
 
 from fusenorm import _info
-from fusenorm._bench import calls, cases, contenders, layer, losses, model, report, timing
+from fusenorm._bench import calls, cases, contenders, experts, layer, losses, model, report, timing
+
+_STEPS = {"layer": layer, "losses": losses, "experts": experts}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Qwen3's training steps, with patch; `layers` leaves out the head and the loss",
     )
     shapes.add_argument("--losses", action="store_true", help="the four losses, with their memory")
+    shapes.add_argument(
+        "--experts", action="store_true", help="a block of experts, and its kernels"
+    )
     shapes.add_argument("--calls", action="store_true", help="the host's cost of each operation")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--device", choices=["cuda", "cpu"], help="default: the GPU if there is one")
@@ -55,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
         f"{torch.cuda.get_device_name() if device.type == 'cuda' else processor}, {arguments.dtype}"
     )
     torch.manual_seed(0)
-    in_steps = arguments.layer or arguments.model or arguments.losses or arguments.calls
+    in_steps = any(getattr(arguments, name) for name in ("model", "calls", *_STEPS))
     time = _time_steps if in_steps else _time_cases
     results = time(arguments, device, dtype, list(peers), title)
     if arguments.json:
@@ -72,13 +77,16 @@ def _time_steps(
     title: str,
 ) -> dict[str, Any]:
     if arguments.op or arguments.plot:
-        raise ValueError("--op and --plot do not go with --layer, --model, --losses or --calls")
+        raise ValueError(
+            "--op and --plot do not go with --layer, --model, --losses, --experts or --calls"
+        )
     if arguments.calls:
         subject, results = calls.run(device, dtype)
     elif arguments.model:
         subject, results = model.run(device, dtype, peers, arguments.model == "whole")
     else:
-        subject, results = (layer.run if arguments.layer else losses.run)(device, dtype, peers)
+        chosen = next(module for name, module in _STEPS.items() if getattr(arguments, name))
+        subject, results = chosen.run(device, dtype, peers)
     print(f"{title}. {subject}\n\n{report.step_table(results)}")
     return {"subject": subject, "steps": results}
 

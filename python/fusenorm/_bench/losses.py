@@ -1,7 +1,6 @@
 """`fusenorm bench --losses`: the four losses, in time and memory, beside their peers."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -103,28 +102,11 @@ def _floor(name: str, *inputs: Tensor) -> Callable[[], Any]:
     return products
 
 
-def _check(step: Callable[[], list[Tensor]], expected: list[Tensor]) -> None:
-    for index, (got, wanted) in enumerate(zip(step(), expected, strict=True)):
-        error = timing.relative_error(got.float(), wanted.float())
-        if not error <= 2e-2:
-            raise ValueError(f"result {index} has a relative error of {error:.2g}")
-
-
 def _time(name: str, inputs: list[Tensor], peers: dict[str, _Functions]) -> Results:
     ours, device = getattr(fusenorm, name), inputs[0].device
-    expected = _step(name, _eager()[name], *inputs)
-    timed: dict[str, Callable[[], Any]] = {
-        "fusenorm": functools.partial(_step, name, ours, *inputs)
-    }
-    _check(timed["fusenorm"], expected)
-    for peer, functions in peers.items():
-        if name in functions:
-            try:
-                _check(step := functools.partial(_step, name, functions[name], *inputs), expected)
-                timed[peer] = step
-            except Exception as error:  # a peer's limits are a result, and no reason to stop
-                print(f"{peer} failed on {name}: {error}".splitlines()[0], file=sys.stderr)
-    del expected
+    ways = {"fusenorm": ours} | {peer: has[name] for peer, has in peers.items() if name in has}
+    candidates = {way: functools.partial(_step, name, f, *inputs) for way, f in ways.items()}
+    timed = steps.agreeing(name, candidates, _step(name, _eager()[name], *inputs))
     times = steps.milliseconds(timed | {"floor": _floor(name, *inputs)}, device, 2)
     if name.startswith("linear"):
         x, weight, labels = inputs

@@ -83,8 +83,7 @@ def _compiled(model: Any) -> Forward:
 
 
 def _patched(model: Any, then: Callable[[Any], Forward] = _stock, **options: bool) -> Forward:
-    skipped = fusenorm.patch(model, **options).skipped
-    if any(not name.endswith("experts") for name in skipped):
+    if skipped := fusenorm.patch(model, **options).skipped:
         raise ValueError(f"patch left modules of Qwen3 as they were: {skipped}")
     return then(model)
 

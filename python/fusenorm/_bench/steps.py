@@ -1,6 +1,7 @@
 """What the benchmarks of whole layers and models share: training steps, timed in turns."""
 
 import statistics
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -56,6 +57,25 @@ def check(steps: Mapping[str, Training], allowed: float) -> None:
         )
         if not error <= allowed:
             raise ValueError(f"{name} has a relative error of {error:.2g}")
+
+
+def agreeing(
+    case: str, steps: Mapping[str, Callable[[], list[Tensor]]], expected: list[Tensor]
+) -> dict[str, Callable[[], Any]]:
+    """The steps that give these results. Ours must; a peer that does not is named and left out."""
+    found: dict[str, Callable[[], Any]] = {}
+    for name, step in steps.items():
+        try:
+            for index, (got, wanted) in enumerate(zip(step(), expected, strict=True)):
+                error = relative_error(got.float(), wanted.float())
+                if not error <= 2e-2:
+                    raise ValueError(f"result {index} has a relative error of {error:.2g}")
+            found[name] = step
+        except Exception as fault:  # a peer's limits are a result, and no reason to stop
+            if name == "fusenorm":
+                raise
+            print(f"{name} failed on {case}: {fault}".splitlines()[0], file=sys.stderr)
+    return found
 
 
 def milliseconds(

@@ -150,6 +150,10 @@ def _specialisation(value: object) -> object:
     """What about an argument calls for separately compiled code."""
     if isinstance(value, Tensor):
         return value.dtype, value.dim(), value.device, internals.needs_gradient([value])
+    if callable(value):
+        return None
+    if isinstance(value, tuple):
+        return tuple(map(_specialisation, value))
     if isinstance(value, Quantized):
         return _specialisation(value.data), settings(value.spec)
     return settings(value) if isinstance(value, Fp8) else value

@@ -35,13 +35,25 @@ def define(schema: str, real: _Function, fake: _Function) -> Any:
 
 
 @dataclass_transform(kw_only_default=True)
-def kernel(record: _Record) -> _Record:
-    """Declare a `Call`. A `Binding` of its name, in src/ops, runs it."""
+def fields(record: _Record) -> _Record:
+    """Declare a `Call` that has no operator."""
     dataclasses.dataclass(record, kw_only=True, eq=False, repr=False)
     record.parameters = parameters_of(record)
     record.names = tuple(parameter.name for parameter in record.parameters)
     record.all_names = tuple(field.name for field in dataclasses.fields(record))  # type: ignore[arg-type]
     record.floats = tuple(p.name for p in record.parameters if p.kind is float)
+    return record
+
+
+def runner(record: type[Call]) -> _Function:
+    """For a kernel that only operators' bodies run. It takes the fields, then the outputs."""
+    return _Operator(record, (*record.names, *record.writable)).real
+
+
+@dataclass_transform(kw_only_default=True)
+def kernel(record: _Record) -> _Record:
+    """Declare a `Call`. A `Binding` of its name, in src/ops, runs it."""
+    fields(record)
     declared = [_declaration(parameter) for parameter in record.parameters]
 
     returns = ", ".join(f"Tensor {name}" for name in record.outputs)

@@ -41,6 +41,7 @@ class _AtOnce:
 class ByFormula(_AtOnce):
     def __init__(self, formula: Callable[[Call], Named] | None = None) -> None:
         self._formula = formula
+        self.backend = "native" if formula is None else "torch_compile"
 
     def launch(self, call: Call, given: Named) -> Named:
         computed = call.formula() if self._formula is None else self._formula(call)

@@ -38,7 +38,7 @@ def launch(call: Call) -> Named:
     )
     return {
         name: internals.reshaped(outputs[name], result.shape)
-        if result.role is Role.ROWS
+        if result.layout is None or result.role is Role.ROWS
         else outputs[name]
         for name, result in call.results().items()
     }

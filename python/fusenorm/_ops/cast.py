@@ -78,6 +78,11 @@ class Dequantize(Call):
         checks.float_dtype("dtype", self.dtype)
         checks.no_gradient("dequantize", {"q.data": self.data, "q.scale": self.scale}, "detach it")
 
+    def beyond_kernels(self) -> str | None:
+        return (
+            "each expert has its own scales" if fp8_formulas.has_scales_for_each(self.q) else None
+        )
+
     def roles(self) -> dict[str, Role]:
         return {"data": Role.ROWS, "scale": Role.SHARED if self.fixed else SCALE_ROLES[self.layout]}
 

@@ -13,8 +13,8 @@ from fusenorm._ops.rounding import widened
 _NAN_BYTE = 0x7F
 
 
-def quantize(y: Tensor, spec: Fp8) -> tuple[Tensor, Tensor]:
-    """The data and the scales."""
+def quantize(y: Tensor, spec: Fp8, each: bool = False) -> tuple[Tensor, Tensor]:
+    """The data and the scales. `each` is that of `scale_layout`."""
     dtype = DATA_DTYPES[spec.format]
     top = torch.finfo(dtype).max
     values = widened(y)
@@ -32,7 +32,8 @@ def quantize(y: Tensor, spec: Fp8) -> tuple[Tensor, Tensor]:
             multiplier = scale.reciprocal()
         scaled = values * _per_column(multiplier, spec.group, y.shape[-1])
         valid = _per_column(amax.isfinite(), spec.group, y.shape[-1])
-        scale = _lay_out(torch.where(amax.isfinite(), scale, math.nan), y.shape, spec)
+        scale = torch.where(amax.isfinite(), scale, math.nan)
+        scale = (_lay_out_each if each else _lay_out)(scale, y.shape, spec)
     # Some releases of PyTorch turn overflow into NaN.
     codes = scaled.clamp(-top, top).to(dtype).view(torch.uint8)
     return torch.where(valid, codes, _NAN_BYTE).contiguous().view(dtype), scale
@@ -57,7 +58,8 @@ def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
     data, spec = quantized.data, quantized.spec
     if spec.scale is not None:
         return (data.float() * quantized.scale.reshape(())).to(dtype)
-    scales = _read(quantized.scale, data.shape, spec)
+    scale = quantized.scale.flatten(0, 1) if has_scales_for_each(quantized) else quantized.scale
+    scales = _read(scale, data.shape, spec)
     return (data.float() * _per_column(scales, spec.group, data.shape[-1])).to(dtype)
 
 
@@ -91,6 +93,19 @@ def _lay_out(scales: Tensor, shape: torch.Size, spec: Fp8) -> Tensor:
     else:
         ordered = exponents.reshape(padded_rows // 128, 4, 32, words, 4).transpose(1, 3)
     return layout.view_of(ordered.flatten().view(layout.dtype))
+
+
+def _lay_out_each(scales: Tensor, shape: torch.Size, spec: Fp8) -> Tensor:
+    one, whole = (scale_layout(s, spec.group, spec.layout, len(s) == 3) for s in (shape[1:], shape))
+    if spec.layout == "row" or shape[0] == 0:
+        return scales.contiguous() if spec.layout == "row" else whole.empty(scales)
+    return whole.view_of(torch.cat([one.buffer_of(_lay_out(s, shape[1:], spec)) for s in scales]))
+
+
+def has_scales_for_each(quantized: Quantized) -> bool:
+    """As `counts` makes them."""
+    column_major = quantized.spec.layout not in ("row", "mx")
+    return column_major and getattr(quantized.scale, "ndim", 0) == quantized.data.dim() == 3
 
 
 def _read(scale: Tensor, shape: torch.Size, spec: Fp8) -> Tensor:

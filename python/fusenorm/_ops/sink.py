@@ -32,6 +32,10 @@ class Sink(Call):
     quant: Local[Fp8 | None] = None
     out: Local[Any] = None
 
+    def scales_for_each(self) -> bool:
+        """`scale_layout`'s `each`."""
+        return False
+
     def check_sink(
         self, shape: tuple[int, ...], dtype: torch.dtype, inputs: _Optional
     ) -> _Optional:
@@ -57,13 +61,13 @@ class Sink(Call):
 
         if not isinstance(out, Quantized):
             raise checks.wrong_type("out", "a Quantized, since quant is given", out)
-        check_quantized("out", out, device)
+        check_quantized("out", out, device, self.scales_for_each())
         if settings(out.spec) != settings(quant):
             raise checks.wrong_value("out.spec", quant, out.spec)
         if out.data.shape != shape:
             raise checks.wrong_value("out.data", f"shape {list(shape)}", list(out.data.shape))
         if quant.scale is None:
-            _check_scale_memory(out)
+            _check_scale_memory(out, self.scales_for_each())
         if quant.keep_unquantized and not out._borrowed:
             checks.tensor(
                 "out.unquantized", out.unquantized, dtypes=(dtype,), shape=shape, device=device
@@ -75,7 +79,9 @@ class Sink(Call):
         if self.fp8_dtype is not None:
             results["data"] = Result(Role.ROWS, shape, self.fp8_dtype, differentiable=False)
             if self.fixed_scale is None:
-                layout = scale_layout(shape, self.group, LAYOUTS[self.layout])
+                layout = scale_layout(
+                    shape, self.group, LAYOUTS[self.layout], self.scales_for_each()
+                )
                 role = SCALE_ROLES[self.layout]
                 results["scale"] = Result(role, layout.shape, layout.dtype, False, layout)
         return results
@@ -84,7 +90,7 @@ class Sink(Call):
         """For the plain result, in its own dtype."""
         if self.quant is None:
             return {"y": y}
-        data, scale = fp8_formulas.quantize(y, self.quant)
+        data, scale = fp8_formulas.quantize(y, self.quant, self.scales_for_each())
         return {"y": y, "data": data, "scale": scale}
 
     def given(self) -> Named:
@@ -130,7 +136,9 @@ def _copy_scale(target: Tensor, scale: Tensor) -> None:
     target.copy_(scale.reshape(target.shape))
 
 
-def check_quantized(name: str, quantized: Quantized, device: torch.device | None = None) -> None:
+def check_quantized(
+    name: str, quantized: Quantized, device: torch.device | None = None, each: bool | None = None
+) -> None:
     """That its parts fit its spec and each other."""
     data, spec = quantized.data, quantized.spec
     if not isinstance(spec, Fp8):
@@ -139,16 +147,17 @@ def check_quantized(name: str, quantized: Quantized, device: torch.device | None
     if spec.scale is not None:
         check_fixed_scale(f"{name}.scale", quantized.scale, data.device)
         return
-    shape, dtype, _ = scale_layout(data.shape, spec.group, spec.layout)
+    each = fp8_formulas.has_scales_for_each(quantized) if each is None else each
+    shape, dtype, _ = scale_layout(data.shape, spec.group, spec.layout, each)
     checks.tensor(
         f"{name}.scale", quantized.scale, dtypes=(dtype,), shape=shape, device=data.device
     )
 
 
-def _check_scale_memory(out: Quantized) -> None:
-    layout = scale_layout(out.data.shape, out.spec.group, out.spec.layout)
+def _check_scale_memory(out: Quantized, each: bool) -> None:
+    layout = scale_layout(out.data.shape, out.spec.group, out.spec.layout, each)
     if not internals.is_plain(out.scale) or layout.holds(out.scale):
         return
-    strides = "dense strides" if layout.pitch is None else f"strides (1, {layout.pitch})"
+    strides = "dense strides" if layout.pitch is None else f"strides {layout.strides()}"
     expected = f"{strides} and room for the padding of layout {out.spec.layout!r}"
     raise checks.wrong_value("out.scale", expected, f"strides {out.scale.stride()}")

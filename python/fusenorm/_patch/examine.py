@@ -8,7 +8,7 @@ from torch.nn import Module, ModuleList
 from fusenorm._patch import forward, probe, rewrite
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.report import Finding, Mismatch
-from fusenorm._patch.rules import gated_norm, lora, norm
+from fusenorm._patch.rules import experts, gated_norm, lora, norm
 
 _CONTAINERS = (Module.__module__, ModuleList.__module__)
 _leaves: dict[object, list[tuple[Facts, Finding]]] = {}
@@ -41,9 +41,8 @@ def _finding(module: Module) -> Finding:
             return _leaf(rule, module)
     if norm.is_named_like_one(module):
         raise Mismatch("its parameters or arguments are not those of a norm that we have")
-    tensors = probe.own_tensors(module).values()
-    if "expert" in kind.__name__.lower() and any(len(probe.shape_of(t)) == 3 for t in tensors):
-        raise Mismatch("experts that keep their weights in one tensor are not fused")
+    if experts.is_candidate(module):
+        return experts.examine(module)
     projections = sum(map(probe.is_projection, module.children()))
     if projections > 1 and hasattr(module, "processor"):
         raise Mismatch("its processor does the work, and only a module's forward is rewritten")

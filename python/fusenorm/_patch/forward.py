@@ -120,13 +120,14 @@ def _slot(module: Module) -> tuple[Any, str] | None:
 
 
 def _places(module: Module) -> Iterator[tuple[Any, str]]:
-    """TRL, and the hooks of Accelerate and diffusers, wrap `forward`, and keep the real one."""
+    """TRL, tensor parallelism and other libraries' hooks wrap `forward`, and keep the real one."""
     yield from ((vars(module), name) for name in _SLOTS)
     registry: Any = vars(module).get("_diffusers_hook")
     if getattr(registry, "_module_ref", None) is module:
         for reference in registry._fn_refs[:1]:
             yield from ((vars(reference), name) for name in ("original_forward", "forward"))
-    for wrapper in wrappers_by_trl(module):
+    parallel = [f for f in [vars(module).get("forward")] if _home_of(f).endswith("tensor_parallel")]
+    for wrapper in (*wrappers_by_trl(module), *parallel):
         cell = _Cell(cell_of(wrapper, "original_forward"))
         if getattr(cell.get(""), "__self__", None) is module:  # a copy shares the wrapper
             yield cell, ""
@@ -157,9 +158,13 @@ def wrappers_by_trl(module: Module) -> Iterator[FunctionType]:
     waiting = [vars(module).get(name) for name in (*_SLOTS, "_original_forward")]
     for method in waiting:
         function = function_of(method)
-        if getattr(function, "__globals__", {}).get("__name__", "").startswith("trl."):
+        if _home_of(function).startswith("trl."):
             yield function
             waiting.append(cell_of(function, "original_forward").cell_contents)
+
+
+def _home_of(function: object) -> str:
+    return str(function.__globals__.get("__name__")) if isinstance(function, FunctionType) else ""
 
 
 def function_of(method: object) -> Any:

@@ -64,6 +64,7 @@ void biased_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
 
 void launch_planned(const ActivationBackward& problem, const Plan& plan,
                     const DeviceScope& device) {
+  if (problem.has_options) return launch_with_options(problem, plan, device);
   with_choice<activation::backward_is_built>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
     launch(Chosen::has(activation::gated)

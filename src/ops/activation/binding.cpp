@@ -10,11 +10,16 @@ ActivationInputs inputs_of(const Call& call) {
           .x = call.view("x"),
           .up = call.view("up"),
           .bias = call.view("bias"),
-          .limit = call.optional_number("limit")};
+          .limit = call.optional_number("limit"),
+          .alpha = call.number("alpha"),
+          .up_offset = call.number("up_offset"),
+          .interleaved = call.flag("interleaved"),
+          .round_activation = call.flag("round_activation")};
 }
 
 void forward(Call& call) {
-  const ActivationInputs inputs = inputs_of(call);
+  ActivationInputs inputs = inputs_of(call);
+  inputs.counts = call.view("counts");
   call.run(activation_forward, inputs, call.output(inputs.x.dtype));
 }
 

@@ -60,10 +60,84 @@ void run_paired(const ActivationBackward& problem, const Task& task) {
   }
 }
 
+// The rarer options
+
+// Whether a stream of every other element, and the one between them, are one dense row.
+bool is_dense_pair(const ActivationProblem& problem, const Stream& first) {
+  return problem.interleaved && first.column_stride == 2 * size_of(first.dtype);
+}
+
+Stream pairs_of(Stream first) {
+  first.column_stride /= 2;
+  return first;
+}
+
+Extent twice_as_wide(Extent extent) {
+  extent.width *= 2;
+  return extent;
+}
+
+// Uses the task's first two buffers for the results, and the last two for itself.
+void load_halves(const ActivationProblem& problem, const Row& row, const Task& task) {
+  const Buffer gate{task.buffer(0)}, up{task.buffer(1)}, both{task.buffer(scratch_rows - 2)};
+  if (!is_dense_pair(problem, problem.gate)) return load_inputs(problem, row, gate, up);
+  Row{twice_as_wide(row.extent), row.row}.read_into(pairs_of(problem.gate), both);
+  row.each([=](int64_t column) {
+    gate.put(column, every_other<0>(both(2 * column), both(2 * column + lanes)));
+    up.put(column, every_other<1>(both(2 * column), both(2 * column + lanes)));
+  });
+}
+
+void run_with_options(const ActivationForward& whole, const Task& task) {
+  const Buffer values{task.buffer(0)}, up{task.buffer(1)};
+  const DType rounding = whole.round_activation ? whole.gate.dtype : DType::float32;
+  const int64_t each = whole.counts == nullptr ? whole.extent.rows : whole.rows_each;
+  for (int64_t expert = task.first_row / each; expert * each < task.end_row; ++expert) {
+    const ActivationForward problem = whole.of_expert(expert);
+    const int64_t end = smaller(problem.extent.rows, task.end_row - expert * each);
+    for (int64_t index = larger<int64_t>(task.first_row - expert * each, 0); index < end; ++index) {
+      const Row row{problem.extent, index};
+      load_halves(problem, row, task);
+      Functions::visit(problem.kind, problem.gating, [&](auto function) {
+        row.each([=, gating = problem.gating](int64_t column) {
+          values.put(column, round_to(rounding, function(values(column)).value) *
+                                 Functions::factor(gating, up(column)));
+        });
+      });
+      write_row(problem.sink, row, values, values, up);
+    }
+  }
+}
+
+void run_with_options(const ActivationBackward& problem, const Task& task) {
+  const Buffer gate{task.buffer(0)}, up{task.buffer(1)};
+  for (int64_t index = task.first_row; index < task.end_row; ++index) {
+    const Row row{problem.extent, index};
+    load_halves(problem, row, task);
+    Functions::visit(problem.kind, problem.gating, [&](auto function) {
+      row.read(problem.dy, [=, gating = problem.gating](int64_t column, Floats dy) {
+        Floats first = gate(column), second = up(column);
+        Functions::to_gradients(function, gating, dy, first, second);
+        gate.put(column, first);
+        up.put(column, second);
+      });
+    });
+    if (is_dense_pair(problem, problem.dgate)) {
+      Row{twice_as_wide(row.extent), index}.write(pairs_of(problem.dgate), [=](int64_t column) {
+        return alternating(gate(column / 2), up(column / 2));
+      });
+    } else {
+      if (problem.dgate) row.write(problem.dgate, gate);
+      if (problem.dup) row.write(problem.dup, up);
+    }
+  }
+}
+
 }  // namespace
 
 template <>
 void kernel(const ActivationForward& problem, const Task& task) {
+  if (problem.has_options) return run_with_options(problem, task);
   const Buffer values{task.buffer(0)}, up{task.buffer(1)};
   const float limit = problem.limit;
   const bool gated = static_cast<bool>(problem.up);
@@ -86,6 +160,7 @@ void kernel(const ActivationForward& problem, const Task& task) {
 
 template <>
 void kernel(const ActivationBackward& problem, const Task& task) {
+  if (problem.has_options) return run_with_options(problem, task);
   const Buffer gate{task.buffer(0)}, up{task.buffer(1)}, dy{task.buffer(2)};
   const Buffer dbias = start_partial(problem.sums.bias, problem.sums, task);
   if (problem.up && !problem.bias && dbias.data == nullptr &&

@@ -50,6 +50,7 @@ void activation_forward_kernel(FUSENORM_PARAMETER ActivationForward problem,
 }  // namespace
 
 void launch_planned(const ActivationForward& problem, const Plan& plan, const DeviceScope& device) {
+  if (problem.has_options) return launch_with_options(problem, plan, device);
   with_choice<activation::forward_is_built>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
     launch(activation_forward_kernel<Variant, Chosen::has(activation::gated),

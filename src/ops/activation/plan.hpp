@@ -18,6 +18,17 @@ constexpr bool backward_is_built(Choice choice) {
   return is_general(choice, choice.has(gated) ? gated | with_result : 0) && !choice.streamed;
 }
 
+// With the rarer options, a block has room for 128 registers a thread.
+inline constexpr int options_threads = forward_threads / 2;
+
+constexpr bool options_forward_is_built(Choice choice) {
+  return choice.has(gated) && forward_is_built(choice);
+}
+
+constexpr bool options_backward_is_built(Choice choice) {
+  return choice.options == gated && backward_is_built(choice);
+}
+
 }  // namespace activation
 
 Plan plan_for(const ActivationForward& problem, const Gpu& gpu);
@@ -25,5 +36,9 @@ Plan plan_for(const ActivationBackward& problem, const Gpu& gpu);
 
 void launch_planned(const ActivationForward& problem, const Plan& plan, const DeviceScope& device);
 void launch_planned(const ActivationBackward& problem, const Plan& plan, const DeviceScope& device);
+void launch_with_options(const ActivationForward& problem, const Plan& plan,
+                         const DeviceScope& device);
+void launch_with_options(const ActivationBackward& problem, const Plan& plan,
+                         const DeviceScope& device);
 
 }  // namespace fusenorm::cuda

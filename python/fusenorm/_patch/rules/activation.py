@@ -25,7 +25,7 @@ from fusenorm._patch.product_step import Recipe
 from fusenorm._patch.region import CASTS, METHODS, Region, is_activation, is_cast
 from fusenorm._patch.report import Mismatch
 
-_GATED = {
+_GATED: dict[int, Any] = {
     kernels.SILU: kernels.silu_and_mul,
     kernels.GELU: kernels.gelu_and_mul,
     kernels.GELU_TANH: kernels.gelu_tanh_and_mul,

@@ -46,6 +46,14 @@ inline uint32_t shuffle_from_next(uint32_t value) {
   return reinterpret_bits<uint32_t>(emulator::exchange(reinterpret_bits<float>(value), source));
 }
 
+inline uint32_t ballot(bool vote) {
+  uint32_t bits = static_cast<uint32_t>(vote) << emulator::lane();
+  for (int mask = 1; mask < 32; mask *= 2)
+    bits |= reinterpret_bits<uint32_t>(shuffle_xor(reinterpret_bits<float>(bits), mask));
+  return bits;
+}
+inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
+
 using emulator::sync_block;
 
 template <class Storage>

@@ -1,0 +1,83 @@
+// y[rows[t, j]] = weights[t, j] * x[t], and dweights[t, j] = x[t] . y[rows[t, j]].
+//
+// A team takes one slot, so a token's teams run together and all but one find its row in L2. The
+// team also zeroes the row of its own number, if no expert has that.
+#include "cuda/sink.cuh"
+#include "ops/moe/plan.hpp"
+
+namespace fusenorm::cuda {
+namespace {
+
+template <class Variant, bool kQuantized>
+FUSENORM_DEVICE void clear_unused_row(const MoeScatter& problem, Team<Variant>& team) {
+  const Sink& sink = problem.sink;
+  const int64_t own = team.first_row(), total = problem.offsets.total();
+  if (own - thread_y() + team.geometry.teams <= total) return;  // the whole block returns
+  using Floats = Values<Variant::vectors>;
+  load_row(team, own < total ? problem.extent.rows : own, [](const Tile&) {
+    return Floats{};
+  }).finish([&](const Tile& tile, const Floats& zeros) {
+    if (sink.plain) TileAccess<Variant>{problem.extent, tile}.store(sink.plain, zeros);
+    if (kQuantized) store_as<Variant, E4M3>(problem.extent, sink.fp8, tile, zeros);
+  });
+  if constexpr (kQuantized) {
+    const Scales& scales = sink.scales;
+    if (scales.fixed || own < total || own >= scales.padded_rows || block_x() != 0) return;
+    for (int64_t group = thread_x(); group < scales.groups; group += threads_x())
+      scales.write(own, group, choose_scale(0, scales).scale);
+  }
+}
+
+template <class Variant, bool kQuantized, bool kDweights>
+FUSENORM_KERNEL(Variant::most_threads)
+void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Geometry geometry) {
+  using Floats = Values<Variant::vectors>;
+  Team<Variant> team(geometry, problem.extent, Place{});
+  const int64_t slot = team.first_row();
+  const int64_t target = team.has(slot) ? problem.row_of(slot) : -1;
+  const int64_t row = target < 0 ? past_every_row(problem.extent, problem.sink) : target;
+  const float weight = problem.weights && target >= 0 ? problem.weights.read(slot) : 1.0F;
+  const auto start_x = [&](Tile tile) {
+    tile.row = problem.per_token.divide_short(static_cast<uint32_t>(slot));
+    return TileAccess<Variant>{problem.tokens, tile}.start_load(problem.x);
+  };
+
+  if constexpr (kDweights) {
+    struct Both {
+      Floats x, products;
+    };
+    const auto both = load_row(team, row, [&](const Tile& tile) {
+      const auto x = start_x(tile);
+      Both state{.products = TileAccess<Variant>{problem.extent, tile}.load(problem.y)};
+      state.x = x.unpack();
+      state.products.multiply(state.x);
+      return state;
+    });
+    const float dot = both.template reduce<Sum>([](const Both& state) { return state.products; });
+    if (team.leads() && team.has(slot)) problem.dweights.write(slot, target < 0 ? 0 : dot);
+    both.finish([&](const Tile& tile, Both& state) {
+      state.x.scale(weight);
+      if (problem.sink.plain)
+        TileAccess<Variant>{problem.extent, tile}.store(problem.sink.plain, state.x);
+    });
+  } else if (kQuantized || problem.sink.plain) {
+    write_row<kQuantized>(problem.sink, team, load_row(team, row, [&](const Tile& tile) {
+                            Floats x = start_x(tile).unpack();
+                            if (!kQuantized) x.scale(weight);
+                            return x;
+                          }));
+  }
+  clear_unused_row<Variant, kQuantized>(problem, team);
+}
+
+}  // namespace
+
+void launch_planned(const MoeScatter& problem, const Plan& plan, const DeviceScope& device) {
+  with_choice<moe::scatter_is_built>(plan, [&]<class Chosen>(Chosen) {
+    launch(scatter_kernel<typename Chosen::Variant, Chosen::has(moe::with_fp8),
+                          Chosen::has(moe::with_dweights)>,
+           plan.shape(), device, problem, plan.geometry);
+  });
+}
+
+}  // namespace fusenorm::cuda
