@@ -25,7 +25,10 @@ struct NormInputs {
   float out_scale = 1.0F;
   bool round_before_weight = false;
   bool round_sum = true;
-  ConstView shift;  // x's shape; added after the bias. Its gradient is dy * out_scale.
+  // The modulation. Each is [width], or has x's rank and width and other sizes that are 1 or x's.
+  ConstView shift;  // y * (1 + scale) + shift, after the bias
+  ConstView scale;
+  ConstView gate;  // the new residual is x * gate + residual
 };
 
 // An output may be exactly an input with the same element size; any other overlap is refused.
@@ -49,7 +52,16 @@ struct NormGradients {
   // Multiplies dx, on top of x_scale. A caller that kept the new residual alone passes it as x,
   // and the forward pass's x_scale here.
   float dx_scale = 1.0F;
+  // The rest are for modulation, with which dy may be absent if dnew_residual is not. Without a
+  // residual among the inputs, `gate` only multiplies dx.
+  ConstView new_residual;  // the row that was normalised, if kept; x then serves dgate alone
+  // Each has x's shape; or is dense, with x's first few sizes and then ones, and holds a sum for
+  // each sample. All sums are over the same samples. They need `norm_workspace_bytes`.
+  View dscale, dshift, dgate;
 };
+
+std::size_t norm_workspace_bytes(Device device, const NormInputs& inputs,
+                                 const NormGradients& gradients);
 
 void norm_forward(const NormInputs& inputs, const NormOutputs& outputs,
                   const Context& context = {});

@@ -13,6 +13,7 @@ from fusenorm._ops.cast import dequantize, quantize
 from fusenorm._ops.gated_norm import gated_rms_norm
 from fusenorm._ops.loss import cross_entropy, linear_cross_entropy, linear_log_probs, log_probs
 from fusenorm._ops.loss_formulas import LogProbs
+from fusenorm._ops.modulation import gated_add
 from fusenorm._ops.moe import moe_combine, moe_experts, moe_permute, moe_route
 from fusenorm._ops.moe_kernels import Routing
 from fusenorm._ops.norm import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
@@ -48,6 +49,7 @@ __all__ = [
     "cross_entropy",
     "dequantize",
     "fp8_autocast",
+    "gated_add",
     "gated_rms_norm",
     "gelu_and_mul",
     "gelu_tanh_and_mul",

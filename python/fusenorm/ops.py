@@ -9,6 +9,7 @@ add_rms_norm = _OPS["add_rms_norm"]
 bias_gelu = _OPS["bias_gelu"]
 cross_entropy = _OPS["cross_entropy"]
 dequantize = _OPS["dequantize"]
+gated_add = _OPS["gated_add"]
 gated_rms_norm = _OPS["gated_rms_norm"]
 gelu_and_mul = _OPS["gelu_and_mul"]
 gelu_tanh_and_mul = _OPS["gelu_tanh_and_mul"]
@@ -35,6 +36,7 @@ __all__ = [
     "bias_gelu",
     "cross_entropy",
     "dequantize",
+    "gated_add",
     "gated_rms_norm",
     "gelu_and_mul",
     "gelu_tanh_and_mul",

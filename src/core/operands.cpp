@@ -183,6 +183,20 @@ void Operands::short_rows(const char* name, const ConstView& view, int64_t width
   add_short_rows(name, view, Use::read, width, stream);
 }
 
+void Operands::broadcast_rows(const char* name, const ConstView& view, Use use, Stream& stream) {
+  if (!view.present()) return;
+  require_floating(name, view.dtype);
+  require_well_formed(name, view);
+  if (view.rank != 1 && view.rank != first_.rank) require_shape(name, view, first_);
+  ConstView whole{view.data, view.dtype, first_.rank, first_.shape};
+  for (int own = 0, axis = first_.rank - view.rank; own < view.rank; ++own, ++axis) {
+    if (view.shape[own] == 1 && own + 1 < view.rank) continue;
+    whole.shape[axis] = view.shape[own];
+    whole.strides[axis] = view.strides[own];
+  }
+  add_short_rows(name, whole, use, width_, stream);
+}
+
 void Operands::numbers(const char* name, const ConstView& view, Use use, Stream& stream,
                        DType dtype, std::optional<DType> alternative) {
   if (!view.present()) return;
@@ -275,29 +289,33 @@ float* Operands::statistics(const ConstView& view, Use use, int64_t per_row) {
   return reinterpret_cast<float*>(dense_tensor("statistics", view, use, like, 4));
 }
 
+void Operands::totals(const char* name, const View& view, int64_t count, Stream& stream) {
+  if (view.rank != 2) return columns(name, view, Use::write, stream);
+  require_floating(name, view.dtype);
+  require_well_formed(name, view);
+  require_shape(name, view, {.rank = 2, .shape = {count, width_}});
+  stream = stream_of(view);
+  stream.row_stride = view.strides[0] * size_of(view.dtype);
+  add(name, view, Use::write, nullptr);
+}
+
+float* Operands::workspace(const Context& context, std::size_t bytes) {
+  if (context.workspace_bytes < bytes)
+    refuse("workspace", std::to_string(bytes) + " bytes", std::to_string(context.workspace_bytes));
+  add_bytes("workspace", context.workspace, static_cast<int64_t>(bytes), 16, Use::write);
+  return static_cast<float*>(context.workspace);
+}
+
 void Operands::column_sums(const View& dweight, const View& dbias, const Context& context,
                            ColumnSums& sums, std::array<const char*, 2> names) {
-  const auto total = [&](const char* name, const View& view, Stream& stream) {
-    if (view.rank != 2) return columns(name, view, Use::write, stream);
-    require_floating(name, view.dtype);
-    require_well_formed(name, view);
-    require_shape(name, view, {.rank = 2, .shape = {sums.totals, width_}});
-    stream = stream_of(view);
-    stream.row_stride = view.strides[0] * size_of(view.dtype);
-    add(name, view, Use::write, nullptr);
-  };
-  total(names[0], dweight, sums.weight.total);
-  total(names[1], dbias, sums.bias.total);
+  totals(names[0], dweight, sums.totals, sums.weight.total);
+  totals(names[1], dbias, sums.totals, sums.bias.total);
   if (rows_ == 0 || width_ == 0) return;
   const int count = static_cast<int>(dweight.present()) + static_cast<int>(dbias.present());
-  const std::size_t needed = partial_bytes(context.device, rows_, width_, sums.totals) * count;
-  if (context.workspace_bytes < needed) {
-    refuse("workspace", std::to_string(needed) + " bytes", std::to_string(context.workspace_bytes));
-  }
-  add_bytes("workspace", context.workspace, static_cast<int64_t>(needed), 16, Use::write);
+  float* next =
+      workspace(context, partial_bytes(context.device, rows_, width_, sums.totals) * count);
   sums.partial_rows = partial_rows(context.device, rows_, width_, sums.totals);
   sums.pitch = partial_pitch(width_);
-  auto* next = static_cast<float*>(context.workspace);
   for (ColumnSum* sum : {&sums.weight, &sums.bias}) {
     if (!sum->total) continue;
     sum->partials = next;

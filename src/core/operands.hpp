@@ -38,6 +38,8 @@ class Operands {
   void rows(const char* name, const ConstView& view, Use use, Stream& stream);
   // An input with the call's rows, but only the first `width` columns.
   void short_rows(const char* name, const ConstView& view, int64_t width, Stream& stream);
+  // [width], or with the call's rank and leading sizes of its own or 1. Never done in place.
+  void broadcast_rows(const char* name, const ConstView& view, Use use, Stream& stream);
   // One number for each row: [..., 1], at any strides.
   void numbers(const char* name, const ConstView& view, Use use, Stream& stream,
                DType dtype = DType::float32, std::optional<DType> alternative = {});
@@ -55,6 +57,9 @@ class Operands {
   char* dense_tensor(const char* name, const ConstView& view, Use use, const ConstView& like,
                      int alignment);
   void fp8_rows(const char* name, const ConstView& view, Stream& stream);
+  // [width], or [count, width].
+  void totals(const char* name, const View& view, int64_t count, Stream& stream);
+  float* workspace(const Context& context, std::size_t bytes);
   // Each is [width], or [sums.totals, width].
   void column_sums(const View& dweight, const View& dbias, const Context& context, ColumnSums& sums,
                    std::array<const char*, 2> names = {"dweight", "dbias"});
@@ -85,7 +90,7 @@ class Operands {
   int64_t width_ = 0;
   // Left unset until added: clearing them all would take as long as checking a small call.
   union {
-    std::array<Operand, 20> operands_;
+    std::array<Operand, 24> operands_;
   };
   int count_ = 0;
 };

@@ -105,6 +105,7 @@ inline constexpr Built built = built_choices(kIsBuilt);
 template <Choice kChoice>
 struct Chosen {
   using Variant = VariantOf<kChoice>;
+  static constexpr unsigned options = kChoice.options;
   static constexpr bool has(unsigned option) { return kChoice.has(option); }
 };
 

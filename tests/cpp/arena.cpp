@@ -133,6 +133,13 @@ View Arena::rows(const std::string& name, DType type, int widths) {
   return place(name, view);
 }
 
+View Arena::broadcast(const std::string& name, ConstView like) {
+  View view{.dtype = chance(0.3) ? DType::float32 : some_dtype(), .rank = like.rank};
+  for (int axis = 0; axis < like.rank; ++axis)
+    view.shape[axis] = axis + 1 == like.rank || chance(0.5) ? like.shape[axis] : 1;
+  return place(name, view);
+}
+
 View Arena::columns(const std::string& name) {
   const DType type = chance(0.15) ? DType::float32 : some_dtype();
   return place(name, {.dtype = type, .rank = 1, .shape = {width}});

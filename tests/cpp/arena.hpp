@@ -33,6 +33,8 @@ class Arena {
 
   // Random values, with random gaps between the rows. `widths` is the width in units of the call's.
   View rows(const std::string& name, DType dtype, int widths = 1);
+  // With the sizes of `like`, or 1 in their place.
+  View broadcast(const std::string& name, ConstView like);
   View columns(const std::string& name);
   // One for each row. A label is a class, or now and then `other`.
   View numbers(const std::string& name, DType dtype);

@@ -5,6 +5,7 @@
 // gives on dense copies that lie apart; the other tests hold those against the references.
 #include <fuzzer/FuzzedDataProvider.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -90,8 +91,9 @@ class Call {
     if (copies_) {
       char* target = buffers_.emplace_back(count * size).data();
       packed.data = target;
+      const bool unread = std::ranges::min(view.strides) < 0;  // or the call had been refused
       for_each_offset(view, [&](int64_t offset) {
-        std::memcpy(target, static_cast<char*>(view.data) + offset, size);
+        if (!unread) std::memcpy(target, static_cast<char*>(view.data) + offset, size);
         target += size;
       });
       view = packed;
@@ -106,6 +108,16 @@ class Call {
   View maybe_output() { return flag() ? output() : View{}; }
   View columns(bool written) {
     return flag() ? tensor({shape.back()}, flag() ? DType::float32 : dtype, written) : View{};
+  }
+
+  // Of a modulation: some of the leading sizes are 1. Its gradient has ones from some axis on.
+  View broadcast(bool written) {
+    Shape sizes = shape;
+    const int kept = between(0, 4);
+    for (int axis = 0; axis + 1 < std::ssize(sizes); ++axis) {
+      if (written ? axis >= kept : flag()) sizes[axis] = 1;
+    }
+    return flag() ? tensor(sizes, flag() ? DType::float32 : dtype, written, written) : View{};
   }
 
   View numbers(bool written, DType type = DType::float32) {
@@ -200,11 +212,24 @@ void norm(Call& c) {
                 .round_sum = c.flag(),
                 .shift = c.maybe_input()};
   if (c.rarely()) in.x_scale = c.number(2);
+  const bool modulated = c.flag();
+  if (modulated) {
+    in.scale = c.broadcast(false);
+    in.shift = c.broadcast(false);
+    in.gate = c.broadcast(false);
+  }
   const bool forward = c.flag();
   const View statistics = c.statistics(c.shape, in.kind == Norm::layer ? 2 : 1, forward);
   if (forward) return norm_forward(in, {c.sink(), c.maybe_output(), statistics}, c.context);
-  const NormGradients gradients{c.input(),        c.maybe_input(), statistics,     c.maybe_output(),
-                                c.maybe_output(), c.columns(true), c.columns(true)};
+  NormGradients gradients{c.input(),        c.maybe_input(), statistics,     c.maybe_output(),
+                          c.maybe_output(), c.columns(true), c.columns(true)};
+  if (modulated) {
+    if (c.flag() && c.flag()) gradients.dy = {};
+    gradients.new_residual = c.maybe_input();
+    gradients.dscale = c.broadcast(true);
+    gradients.dshift = c.broadcast(true);
+    gradients.dgate = c.broadcast(true);
+  }
   norm_backward(in, gradients, c.with_workspace());
 }
 

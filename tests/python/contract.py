@@ -38,7 +38,7 @@ def norm(name, x, eps, residual=None, weight=None, bias=None, x2=None, x_scale=N
     if x_scale is not None:
         v = rounded(v * F32(x_scale), x.dtype)
     if residual is not None:
-        v = v + array(residual)
+        v = (v * array(options["gate"]) if "gate" in options else v) + array(residual)
         new_residual = as_tensor(v, residual.dtype)
         if options.get("round_sum", True):
             v = array(new_residual)
@@ -53,6 +53,10 @@ def norm(name, x, eps, residual=None, weight=None, bias=None, x2=None, x_scale=N
         y = y * (array(weight) + F32(offset) if offset else array(weight))
     if bias is not None:
         y = y + array(bias)
+    if "scale" in options:
+        y = y * (F32(1) + array(options["scale"]))
+    if "shift" in options:
+        y = y + array(options["shift"])
     y = y * F32(options.get("out_scale", 1))
     return as_tensor(y, options.get("out_dtype") or x.dtype), new_residual
 

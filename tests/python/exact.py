@@ -29,6 +29,7 @@ def norm(name, narrow, x, eps, residual=None, weight=None, bias=None, x2=None, *
     if options.get("x_scale") is not None:
         v = rounded(v * torch.tensor(options["x_scale"]).double(), narrow["x"].dtype)
     if residual is not None:
+        v = v * options.get("gate", 1)
         outputs = [v + residual]
         dtype = narrow["residual"].dtype if options.get("round_sum", True) else torch.float32
         v = rounded(v + residual, dtype)
@@ -44,6 +45,7 @@ def norm(name, narrow, x, eps, residual=None, weight=None, bias=None, x2=None, *
         y = y * (weight + options.get("weight_offset", 0))
     if bias is not None:
         y = y + bias
+    y = y * (1 + options.get("scale", 0)) + options.get("shift", 0)
     return [y * options.get("out_scale", 1), *outputs]
 
 
@@ -157,3 +159,7 @@ def moe_experts(
         share = (weights * (expert_ids == expert)).sum(-1, keepdim=True)
         total = total + share * torch.nn.functional.linear(rows, down[expert], second)
     return total
+
+
+def gated_add(x, residual, gate):
+    return residual + gate * x

@@ -63,6 +63,17 @@ def experts(x, residual, weight):
     return fusenorm.moe_experts(x, ids, x[:, :2], *matrices, down_bias=x[:2], activation=gate)
 
 
+def modulated(x, residual, weight):
+    x, residual = x.view(5, 2, 64), residual.view(5, 2, 64)
+    options = {"scale": x[:, :1], "shift": residual, "gate": weight[:64]}
+    y, total = fusenorm.add_layer_norm(x, residual, weight[64:], **options)
+    return y, fusenorm.gated_add(y, total, residual[:, :1])
+
+
+def modulated_in_place(x, residual, weight):
+    return fusenorm.rms_norm(x, scale=weight, shift=residual[:1], out=x) + 0
+
+
 def gradients(*inputs, function=functions):
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
     outputs = [y for y in pytree.tree_leaves(function(*inputs)) if y.requires_grad]
@@ -110,6 +121,9 @@ def _programs():
     def expert_gradients(x, residual, weight):
         return gradients(x, residual, weight, function=experts)
 
+    def modulated_gradients(x, residual, weight):
+        return gradients(x, residual, weight, function=modulated)
+
     def recomputing(x, residual, weight):
         shifted = norm_then_add(x, residual, weight, None, 0, 1e-6, 0.0, False, x.dtype)
         return shifted, gated_backward(residual, x, shifted, 0, None, True)
@@ -127,6 +141,9 @@ def _programs():
         "loss-gradients": (make_fx(loss_gradients)(*rows), rows, False),
         "experts": (Calls(experts), rows, False),
         "expert-gradients": (make_fx(expert_gradients)(*rows), rows, False),
+        "modulated": (Calls(modulated), rows, False),
+        "modulated-gradients": (make_fx(modulated_gradients)(*rows), rows, False),
+        "modulated-in-place": (Calls(modulated_in_place), rows, False),
         "loss-in-place": (Calls(loss_in_place), rows, False),
     }
 

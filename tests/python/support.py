@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -213,6 +215,23 @@ def copies():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield made
     made += [event.name for event in profile.events() if event.name == "aten::copy_"]
+
+
+@contextlib.contextmanager
+def python_run():
+    """List the functions of the package that this thread enters."""
+    entered, package = [], str(Path(fusenorm.__file__).parent)
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            entered.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield entered
+    finally:
+        sys.setprofile(None)
 
 
 def outputs_and_gradients(function, call):

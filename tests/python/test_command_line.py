@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fusenorm
-from fusenorm._bench import cases, contenders, experts, losses, steps, timing
+from fusenorm._bench import cases, contenders, diffusion, experts, losses, steps, timing
 from fusenorm._cli import main
 from support import LOSSES, ONE_KERNEL, takes
 
@@ -118,6 +118,15 @@ def test_bench_of_experts(tmp_path, monkeypatch, capsys):
     right = fusenorm.moe_experts
     monkeypatch.setattr(fusenorm, "moe_experts", lambda *args, **more: 2 * right(*args, **more))
     assert main(command) == 1
+
+
+def test_bench_of_modulation(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(diffusion._SHAPES, "cpu", (2, 16, 64))
+    command = ["bench", "--modulation", "--device", "cpu", "--dtype", "float32", "--peers"]
+    assert main([*command, "--json", str(tmp_path / "r.json")]) == 0
+    assert "failed" not in capsys.readouterr().err
+    rows = json.loads((tmp_path / "r.json").read_text())["steps"]
+    assert rows["add_layer_norm with all three+backward: fusenorm"]["ms"] > 0
 
 
 def test_bench_of_calls_has_every_operation(tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ def torchrun(script):
 
 
 def test_sharded_results_match_one_process():
-    assert torchrun(HERE / "two_processes.py").count("passed: ") == 8
+    assert torchrun(HERE / "two_processes.py").count("passed: ") == 9
 
 
 def test_losses_over_two_ranks_match_one_process():

@@ -4,9 +4,7 @@ import contextlib
 import gc
 import inspect
 import itertools
-import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +19,7 @@ from support import (
     assert_same_bits,
     copies,
     outputs_and_gradients,
+    python_run,
     sample_call,
     takes,
 )
@@ -90,23 +89,6 @@ def test_rope_s_tables_get_no_gradient(device, only):
     q, _ = fusenorm.qk_norm_rope(**call)
     assert q.requires_grad != only
     assert only or torch.autograd.grad(q.sum(), call["cos"], allow_unused=True) == (None,)
-
-
-@contextlib.contextmanager
-def python_run():
-    """List the functions of the package that this thread enters."""
-    entered, package = [], str(Path(fusenorm.__file__).parent)
-
-    def note(frame, event, _):
-        if event == "call" and frame.f_code.co_filename.startswith(package):
-            entered.append(frame.f_code.co_name)
-
-    sys.setprofile(note)
-    try:
-        with torch.autograd.set_multithreading_enabled(False):
-            yield entered
-    finally:
-        sys.setprofile(None)
 
 
 def options_of(name, device):

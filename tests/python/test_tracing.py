@@ -38,6 +38,7 @@ from support import (
 OPCHECKED = ["add_layer_norm", "silu_and_mul", "bias_gelu", "qk_norm_rope", "gated_rms_norm"]
 OPCHECKED += ["quantize", "dequantize", "quantize_tiles", "add", "sum_of_products"]
 OPCHECKED += ["gated_backward", "norm_then_add", "cross_entropy", "linear_log_probs", "moe_experts"]
+OPCHECKED += ["gated_add", "rms_norm"]
 LAYOUTS = ["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 
 
@@ -81,6 +82,7 @@ def operator_calls(name, device):
         return recorder.calls
     function = getattr(fusenorm, name)
     call = sample_call(name, device, gradients=True)
+    call |= {"scale": rows[0][:1, :64].requires_grad_()} if name == "rms_norm" else {}
     with Recorder() as recorder:
         if name == "cross_entropy":  # as a linear loss runs it for each chunk
             logits, labels = call["logits"].detach().clone(), call["labels"]

@@ -113,6 +113,26 @@ def weights_for_each_head_and_broadcast_tables(mesh):
         torch.testing.assert_close(whole([*outputs, *gradients]), expected)
 
 
+def modulation_stays_local(mesh):
+    call = sample_call("add_layer_norm", "cpu", rows=(2, 6), gradients=True)
+    shapes = {"scale": (2, 1, 64), "shift": (1, 6, 64), "gate": (1, 1, 64)}
+    call |= {key: torch.randn(shape, requires_grad=True) for key, shape in shapes.items()}
+    expected = outputs_and_gradients(fusenorm.add_layer_norm, call)
+    for dim in range(2):
+        placed = {
+            key: distribute_tensor(
+                t.detach(), mesh, [Shard(dim) if t.dim() > 1 and t.shape[dim] > 1 else Replicate()]
+            ).requires_grad_()
+            for key, t in call.items()
+        }
+        seeds = [distribute_tensor(seed, mesh, [Shard(dim)]) for seed in seeds_for(expected[:2])]
+        with CommDebugMode() as traffic:
+            outputs = fusenorm.add_layer_norm(**placed)
+            gradients = torch.autograd.grad(outputs, list(placed.values()), seeds)
+        assert traffic.get_total_counts() == 0
+        torch.testing.assert_close(whole([*outputs, *gradients]), expected)
+
+
 def options_on_dtensors(mesh):
     x = torch.randn(6, 256)
     placed = distribute_tensor(x, mesh, [Shard(0)])
@@ -224,6 +244,7 @@ if __name__ == "__main__":
         compiled_on_dtensors,
         rows_stay_local_and_columns_are_gathered,
         options_on_dtensors,
+        modulation_stays_local,
         sequence_parallel,
         fsdp2,
         heads_stay_local,

@@ -13,9 +13,20 @@ import torch
 from tqdm import tqdm
 
 from fusenorm import _info
-from fusenorm._bench import calls, cases, contenders, experts, layer, losses, model, report, timing
+from fusenorm._bench import (
+    calls,
+    cases,
+    contenders,
+    diffusion,
+    experts,
+    layer,
+    losses,
+    model,
+    report,
+    timing,
+)
 
-_STEPS = {"layer": layer, "losses": losses, "experts": experts}
+_STEPS = {"layer": layer, "losses": losses, "experts": experts, "modulation": diffusion}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_argument(
         "--experts", action="store_true", help="a block of experts, and its kernels"
     )
+    shapes.add_argument("--modulation", action="store_true", help="modulated norms, and gated_add")
     shapes.add_argument("--calls", action="store_true", help="the host's cost of each operation")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--device", choices=["cuda", "cpu"], help="default: the GPU if there is one")
@@ -77,9 +89,7 @@ def _time_steps(
     title: str,
 ) -> dict[str, Any]:
     if arguments.op or arguments.plot:
-        raise ValueError(
-            "--op and --plot do not go with --layer, --model, --losses, --experts or --calls"
-        )
+        raise ValueError("--op and --plot do not go with a benchmark of steps or of calls")
     if arguments.calls:
         subject, results = calls.run(device, dtype)
     elif arguments.model:

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm._bench import steps, timing
-from fusenorm._bench.steps import GIB, Results
+from fusenorm._bench import steps
+from fusenorm._bench.functions import Function, Kernel, compare, compare_kernels
+from fusenorm._bench.steps import Results
 
 # tokens, choices, experts, width, an expert's inner width
 _SIZES = {"cuda": (8192, 8, 128, 2048, 768), "cpu": (1024, 4, 16, 1024, 384)}
 _DECODING = (1, 4, 16, 64)
 _GPT_OSS: dict[str, Any] = {"limit": 7.0, "alpha": 1.702, "up_offset": 1.0, "interleaved": True}
-
-_Function = Callable[..., Tensor]
 
 
 def _stock(device: torch.device, dtype: torch.dtype) -> Any:
@@ -39,29 +38,6 @@ def _liger(module: Any, *inputs: Tensor) -> Any:
     from liger_kernel.transformers import swiglu
 
     return swiglu.LigerExperts.forward(module, *inputs)
-
-
-def _step(function: _Function, inputs: list[Tensor], dy: Tensor | None) -> list[Tensor]:
-    with torch.set_grad_enabled(dy is not None):
-        y = function()
-    return [y.detach(), *(() if dy is None else torch.autograd.grad(y, inputs, dy))]
-
-
-def _time(
-    case: str,
-    functions: dict[str, _Function],
-    floor: Callable[[], Any] | None,
-    inputs: list[Tensor],
-    dy: Tensor | None,
-) -> Results:
-    """The first function is the reference. With `dy`, the backward pass is timed too."""
-    device = inputs[0].device
-    timed = {way: functools.partial(_step, f, inputs, dy) for way, f in functions.items()}
-    checked = steps.agreeing(case, timed, next(iter(timed.values()))())
-    calls = 20 if device.type == "cuda" else 2
-    times = steps.milliseconds(checked | ({"floor": floor} if floor else {}), device, calls)
-    peaks = {way: timing.peak_bytes(step, device) / GIB for way, step in checked.items()}
-    return {f"{case}: {way}": {"ms": ms, "peak, GiB": peaks.get(way)} for way, ms in times.items()}
 
 
 def _choices(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,20 +67,20 @@ def _products(module: Any, x: Tensor, ids: Tensor) -> Callable[[], Any]:
 def _block(module: Any, x: Tensor, peers: list[str], trains: bool) -> Results:
     ids, weights = _choices(x)
     matrices = {"gate_up": module.gate_up_proj, "down": module.down_proj}
-    ways: dict[str, _Function] = {"stock": module}
+    ways: dict[str, Function] = {"stock": module}
     if "compile" in peers:
         torch.compiler.reset()
         ways["compile"] = torch.compile(module, dynamic=False)
     if "liger" in peers:
         ways["liger"] = functools.partial(_liger, module)
     ways["fusenorm"] = functools.partial(fusenorm.moe_experts, **matrices)
-    functions: dict[str, _Function] = {
+    functions: dict[str, Function] = {
         n: functools.partial(f, x, ids, weights) for n, f in ways.items()
     }
     if not trains:
-        return _time(f"decoding {len(x)}", functions, None, [x], None)
+        return compare(f"decoding {len(x)}", functions, None, [x], None)
     floor = _products(module, x, ids)
-    return _time(
+    return compare(
         "moe_experts+backward",
         functions,
         floor,
@@ -118,34 +94,28 @@ def _gpt_oss(x: Tensor) -> Tensor:
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
-def _copy_of(size: int, device: torch.device) -> Callable[[], Any]:
-    """A copy that reads and writes so many bytes in all."""
-    return torch.ones(size // 2, dtype=torch.uint8, device=device).clone
-
-
 def _kernels(x: Tensor, peers: list[str]) -> Results:
     ids, weights = _choices(x)
     _, choices, experts, *_ = _SIZES[x.device.type]
     routing = fusenorm.moe_route(ids, experts)
     places, owners = routing.rows.long(), routing.rows.flatten().argsort() // choices
     y = fusenorm.moe_permute(x.detach(), routing).normal_().requires_grad_()
-    # Each has ours, the formula, their inputs, and the bytes of its forward and backward passes.
-    cases: dict[str, tuple[_Function, _Function, list[Tensor], int, int]] = {
-        "moe_permute": (
+    cases = {
+        "moe_permute": Kernel(
             lambda x: fusenorm.moe_permute(x, routing),
             lambda x: x[owners],
             [x],
             x.nbytes + y.nbytes,
             x.nbytes + y.nbytes,
         ),
-        "moe_combine": (
+        "moe_combine": Kernel(
             lambda y, weights: fusenorm.moe_combine(y, routing, weights),
             lambda y, weights: (y[places] * weights[..., None]).sum(1),
             [y, weights],
             x.nbytes + y.nbytes,
             x.nbytes + 2 * y.nbytes,
         ),
-        "gpt-oss's activation": (
+        "gpt-oss's activation": Kernel(
             functools.partial(fusenorm.silu_and_mul, **_GPT_OSS),
             _gpt_oss,
             [y],
@@ -153,17 +123,7 @@ def _kernels(x: Tensor, peers: list[str]) -> Results:
             5 * y.nbytes // 2,
         ),
     }
-    results: Results = {}
-    for name, (ours, eager, inputs, forward, backward) in cases.items():
-        ways = {"eager": eager, "fusenorm": ours}
-        ways |= {"compile": torch.compile(eager, dynamic=False)} if "compile" in peers else {}
-        functions: dict[str, _Function] = {
-            n: functools.partial(f, *inputs) for n, f in ways.items()
-        }
-        results |= _time(name, functions, _copy_of(forward, x.device), inputs, None)
-        floor, dy = _copy_of(forward + backward, x.device), torch.randn_like(ours(*inputs))
-        results |= _time(f"{name}+backward", functions, floor, inputs, dy)
-    return results | _counts(y.detach().unflatten(0, (experts, -1)))
+    return compare_kernels(cases, peers) | _counts(y.detach().unflatten(0, (experts, -1)))
 
 
 def _counts(x: Tensor) -> Results:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm._bench import model_ways, steps
+from fusenorm._bench import diffusion, model_ways, steps
 from fusenorm._bench.steps import Results, Training
 
 _SIZES = {"cuda": (28, 2048, 151936, 4, 2048), "cpu": (2, 256, 4000, 1, 128)}
@@ -106,6 +106,8 @@ def run(
             x = torch.randn(batch, tokens, width, device=device, dtype=weights, requires_grad=True)
         timed = _time_work(_with_lora(stock) if work == "LoRA" else stock, peers, x, autocast)
         results |= {f"{work}: {name}" if work else name: row for name, row in timed.items()}
+    if with_head and importlib.util.find_spec("diffusers"):
+        results |= diffusion.flux(device, dtype, peers)
     head = f", with a loss over {vocabulary} classes" if with_head else ""
     return (
         f"{layers} Qwen3 layers {width} wide{head}, on {batch} x {tokens} tokens. "

@@ -28,6 +28,8 @@ def rule(record: type[Call], info: Any, dims: Sequence[int | None], *values: Any
         for name, tensor in first.tensors().items():
             if roles[name] is Role.ROWS and name not in batched:
                 batched[name] = tensor.expand(size, *tensor.shape)
+            elif roles[name] is Role.SAMPLES and name not in batched:
+                batched[name] = tensor[None]
             elif roles[name] is Role.TOKENS and name in batched:
                 missing = first.first().dim() - 1 - tensor.dim()
                 batched[name] = batched[name][(slice(None), *[None] * missing)]

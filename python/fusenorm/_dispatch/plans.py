@@ -13,7 +13,7 @@ from torch import Tensor
 from fusenorm import _C
 from fusenorm._base import checks, internals
 from fusenorm._base.scales import ScaleLayout
-from fusenorm._dispatch.record import PER_ROW, Call, Named, Role, Spec
+from fusenorm._dispatch.record import BROADCAST, PER_ROW, Call, Named, Spec
 
 Plans = dict[bytes, object]  # None for a signature that has no plan
 _MOST_PLANS = 4096
@@ -161,7 +161,9 @@ def _core_takes(call: Call, given: Named) -> bool:
     """Whatever the sizes and strides that this signature may come with."""
     rank = call.first().dim()
     tensors = [*call.tensors().values(), *given.values()]
-    merge = Role.TOKENS not in call.roles().values() and all(t.is_contiguous() for t in tensors)
+    merge = {*call.roles().values()}.isdisjoint(BROADCAST) and all(
+        t.is_contiguous() for t in tensors
+    )
     return rank - 1 <= MOST_STRIDES or (merge and rank <= _MOST_DIMENSIONS)
 
 

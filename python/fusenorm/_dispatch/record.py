@@ -24,6 +24,7 @@ Wanted = dict[str, torch.dtype]
 class Role(enum.Enum):
     ROWS = enum.auto()  # has x's leading dimensions, and each row depends on that row alone
     TOKENS = enum.auto()  # one row for all the heads of a token, like RoPE's cos; it broadcasts
+    SAMPLES = enum.auto()  # x's rank, with size 1 where it is broadcast or was summed
     SHARED = enum.auto()  # the same for every row, like a weight
     SUM = enum.auto()  # a sum over the rows, like a weight's gradient
     HEADS = enum.auto()  # a row for each head, the same for every token
@@ -33,7 +34,8 @@ class Role(enum.Enum):
     WHOLE = enum.auto()  # needs all rows at once, like a mean
 
 
-PER_ROW = (Role.ROWS, Role.TOKENS)
+BROADCAST = (Role.TOKENS, Role.SAMPLES)
+PER_ROW = (Role.ROWS, *BROADCAST)
 
 # What a field's annotation can say. A plain `Tensor` is shared by all rows.
 Rows = Annotated[Tensor, Role.ROWS]
@@ -176,8 +178,9 @@ class Call:
 
 
 def parameters_of(record: type[Call]) -> tuple[Parameter, ...]:
-    """In the schema's order: the class's own fields, those that it inherits, then added ones."""
-    own = list(record.__annotations__)
+    """In the schema's order: the kernel's own fields, those that it shares, then added ones."""
+    kernels = [kind for kind in record.__mro__ if "name" in vars(kind)]
+    own = [name for kind in kernels for name in kind.__annotations__]
     found = []
     for field in dataclasses.fields(record):  # type: ignore[arg-type]
         kind, optional, marks = field.type, False, ()

@@ -60,7 +60,7 @@ class ByOperator(_AtOnce):
         if internals.is_dynamo_compiling() and not internals.is_dtensor(call.first()):
             fields.update(numbers.gathered(call))
         given = {name: tensor for name, tensor in given.items() if name in results}
-        if given and _can_write(call.first(), given):
+        if given and call.writable and _can_write(call.first(), given):
             for name in call.writable:
                 new = name in results and name not in given
                 fields[name] = results[name].empty(call.first()) if new else given.get(name)

@@ -42,7 +42,8 @@ def _strategies(record: type[Call], *values: Any) -> list[tuple[list[Any], list[
     }
     call = record(**fields)
     inputs = call.roles()
-    outputs = {name: result.role for name, result in call.results().items()}
+    results = call.results()
+    outputs = {name: result.role for name, result in results.items()}
     rank = len(call.first().shape)
 
     def placement(name: str, role: Role | None, dim: int | None) -> Any:
@@ -52,6 +53,10 @@ def _strategies(record: type[Call], *values: Any) -> list[tuple[list[Any], list[
             shape = fields[name].shape
             own = dim - (rank - 1 - len(shape))
             return Shard(own) if 0 <= own < len(shape) - 1 and shape[own] != 1 else Replicate()
+        if role is Role.SAMPLES and name in fields:
+            return Replicate() if fields[name].shape[dim] == 1 else Shard(dim)
+        if role is Role.SAMPLES:
+            return Partial() if results[name].shape[dim] == 1 else Shard(dim)
         if role in (Role.HEADS, Role.HEAD_SUMS) and dim == rank - 2:
             return Shard(0)
         if role is Role.HEADS:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusenorm._base import checks, internals
 from fusenorm._dispatch.plans import MOST_STRIDES
-from fusenorm._dispatch.record import PER_ROW, Call, Named, Role
+from fusenorm._dispatch.record import BROADCAST, PER_ROW, Call, Named, Role
 
 
 def launch(call: Call) -> Named:
@@ -18,7 +18,7 @@ def launch(call: Call) -> Named:
         if not internals.is_plain(tensor.as_subclass(Tensor)):
             raise checks.wrong_value(name, f"a dense tensor on {x.device}", "another kind")
     rows = {
-        name: tensor.expand(*tokens, -1) if roles[name] is Role.TOKENS else tensor
+        name: tensor.expand(*tokens, -1) if roles[name] in BROADCAST else tensor
         for name, tensor in fields.items()
         if roles[name] in PER_ROW
     }

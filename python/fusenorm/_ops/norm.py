@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from fusenorm._base.formats import Fp8, Quantized
 from fusenorm._dispatch.op import operation
+from fusenorm._ops.modulation import ModulatedNorm
 from fusenorm._ops.norm_formulas import L2, LAYER, RMS
 from fusenorm._ops.norm_kernels import Add, Norm
 
@@ -18,6 +19,8 @@ class _Options(TypedDict, total=False):
     x_scale: float | None
     weight_offset: float
     round_before_weight: bool
+    scale: Tensor | None
+    shift: Tensor | None
     out_scale: float
     out_dtype: torch.dtype | None
     backend: str | None
@@ -26,6 +29,7 @@ class _Options(TypedDict, total=False):
 class _AddOptions(_Options, total=False):
     residual_out: Tensor | None
     round_sum: bool
+    gate: Tensor | None
 
 
 @overload
@@ -52,7 +56,7 @@ def rms_norm(
     out: Quantized | None = ...,
     **options: Unpack[_Options],
 ) -> Quantized: ...
-@operation(Norm, kind=RMS)
+@operation(ModulatedNorm, kind=RMS)
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -64,6 +68,8 @@ def rms_norm(
     x_scale: float | None = None,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out_scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
     quant: Fp8 | None = None,
@@ -82,6 +88,9 @@ def rms_norm(
         x_scale: Normalise `x * x_scale`. Excludes `x2`.
         weight_offset: Multiply by `weight + weight_offset`; 1.0 is Gemma.
         round_before_weight: Round to x's dtype before the weight, as Hugging Face's Llama does.
+        scale: Multiply by `1 + scale`, after the bias. It is `[width]`, or has x's rank and width
+            and other sizes that are 1 or x's; in any of the dtypes.
+        shift: Like `scale`; added after it.
         out_scale: Multiply the result.
         out_dtype: The result's dtype, if not x's.
         quant: Return a `Quantized`. For inference, unless it has `keep_unquantized`.
@@ -112,7 +121,7 @@ def layer_norm(
     out: Quantized | None = ...,
     **options: Unpack[_Options],
 ) -> Quantized: ...
-@operation(Norm, kind=LAYER)
+@operation(ModulatedNorm, kind=LAYER)
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -123,6 +132,8 @@ def layer_norm(
     x_scale: float | None = None,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out_scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
     quant: Fp8 | None = None,
@@ -159,7 +170,7 @@ def add_rms_norm(
     out: Quantized | None = ...,
     **options: Unpack[_AddOptions],
 ) -> tuple[Quantized, Tensor]: ...
-@operation(Norm, kind=RMS, adds=True)
+@operation(ModulatedNorm, kind=RMS, adds=True)
 def add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -171,12 +182,15 @@ def add_rms_norm(
     x_scale: float | None = None,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out_scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
     quant: Fp8 | None = None,
     out: Tensor | Quantized | None = None,
     residual_out: Tensor | None = None,
     round_sum: bool = True,
+    gate: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Any, Tensor]:
     """Return `rms_norm(x + residual)` and the new residual `x + residual`.
@@ -187,6 +201,7 @@ def add_rms_norm(
         residual: x's shape, in x's dtype or float32. The new residual has its dtype.
         residual_out: Write the new residual here; may be `residual`. For inference.
         round_sum: Normalise the rounded sum, as an unfused add would, or else the float32 one.
+        gate: Like `scale`. The new residual is `gated_add`'s.
     """
 
 
@@ -214,7 +229,7 @@ def add_layer_norm(
     out: Quantized | None = ...,
     **options: Unpack[_AddOptions],
 ) -> tuple[Quantized, Tensor]: ...
-@operation(Norm, kind=LAYER, adds=True)
+@operation(ModulatedNorm, kind=LAYER, adds=True)
 def add_layer_norm(
     x: Tensor,
     residual: Tensor,
@@ -226,12 +241,15 @@ def add_layer_norm(
     x_scale: float | None = None,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out_scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
     quant: Fp8 | None = None,
     out: Tensor | Quantized | None = None,
     residual_out: Tensor | None = None,
     round_sum: bool = True,
+    gate: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Any, Tensor]:
     """Return `layer_norm(x + residual)` and the new residual. See `add_rms_norm` for options."""

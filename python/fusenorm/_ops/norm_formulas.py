@@ -9,7 +9,12 @@ RMS, LAYER, L2 = range(3)  # fusenorm::Norm
 
 
 def combine(
-    x: Tensor, x2: Tensor | None, residual: Tensor | None, x_scale: float | None, round_sum: bool
+    x: Tensor,
+    x2: Tensor | None,
+    residual: Tensor | None,
+    x_scale: float | None,
+    round_sum: bool,
+    gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The row to normalise, and the new residual."""
     v = x.float()
@@ -19,7 +24,7 @@ def combine(
         v = rounded(v * x_scale, x.dtype)
     if residual is None:
         return v, None
-    total = v + residual.float()
+    total = (v if gate is None else v * gate.float()) + residual.float()
     # A copy, so that the caller may change it without touching what autograd saved.
     new_residual = total.to(residual.dtype, copy=True)
     return rounded(total, residual.dtype) if round_sum else total, new_residual
@@ -53,3 +58,12 @@ def affine(
         # dweight uses the unrounded n.
         y = y * factor if y is n else with_value(n * factor, y * factor)
     return y if bias is None else y + bias.float()
+
+
+def through_norm(
+    d: Tensor, n: Tensor, r: Tensor, weight: Tensor | None, weight_offset: float, kind: int
+) -> Tensor:
+    """The gradient of the row, for that of `affine`'s result."""
+    g = d if weight is None else d * (weight.float() + weight_offset)
+    dv = g - n * average(g * n, kind)
+    return (dv - average(g, kind) if kind == LAYER else dv) * r

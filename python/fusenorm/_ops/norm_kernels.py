@@ -65,14 +65,22 @@ class Norm(Sink):
         if residual is not None:
             checks.like("residual", residual, x, x.dtype, torch.float32)
             checks.like("residual_out", self.residual_out, x, residual.dtype)
-        checks.like("shift", self.shift, x, *checks.FLOAT_DTYPES)
         checks.per_column("weight", self.weight, x)
         checks.per_column("bias", self.bias, x)
         self._check_options()
         rows = {"x": x, "x2": self.x2, "residual": residual}
-        columns = {"weight": self.weight, "bias": self.bias}
+        columns = {"weight": self.weight, "bias": self.bias, **self.check_modulation()}
         written = self.check_sink(x.shape, self.out_dtype, {**rows, **columns})
         checks.writes({**written, "residual_out": self.residual_out}, rows, columns)
+
+    def check_modulation(self) -> dict[str, Tensor | None]:
+        """Returns its tensors by their arguments' names."""
+        checks.like("shift", self.shift, self.x, *checks.FLOAT_DTYPES)
+        return {}
+
+    def modulation(self) -> tuple[Tensor | None, Tensor | None]:
+        """The scale and the gate, which a subclass has."""
+        return None, None
 
     def _check_options(self) -> None:
         checks.number("eps", self.eps, at_least=0)
@@ -101,10 +109,12 @@ class Norm(Sink):
         return {**results, "statistics": Result(Role.ROWS, saved, torch.float32, False)}
 
     def formula(self) -> Named:
-        v, total = steps.combine(self.x, self.x2, self.residual, self.x_scale, self.round_sum)
+        scale, gate = self.modulation()
+        v, total = steps.combine(self.x, self.x2, self.residual, self.x_scale, self.round_sum, gate)
         n, _ = steps.normalise(v, self.kind, self.eps, self.variance_size)
         early = self.x.dtype if self.round_before_weight else torch.float32
         y = steps.affine(n, self.weight, self.bias, self.weight_offset, early)
+        y = y if scale is None else y * (1 + scale.float())
         y = y if self.shift is None else y + self.shift.float()
         y = y if self.out_scale == 1 else y * self.out_scale
         outputs = self.sink_formula(y.to(self.out_dtype))
@@ -148,7 +158,7 @@ class Norm(Sink):
             call.x = kept["new_residual"]
             if self.x_scale is not None:
                 call.x_scale, call.dx_scale = None, self.x_scale
-        # No function has both `shift` and `out_scale`.
+        # The one function that gives this record a `shift` has no `out_scale`.
         found = {"dshift": incoming["y"], **(route.launch(call, {}) if call.results() else {})}
         sources = {"x2": "dx", "residual": "dx" if same else "dresidual"}
         return {name: found[sources.get(name, f"d{name}")] for name in wanted}
@@ -190,11 +200,8 @@ class NormGradients(Gradients):
         v, _ = steps.combine(self.x, self.x2, self.residual, self.x_scale, self.round_sum)
         n, r = steps.normalise(v, self.kind, self.eps)
         d = self.dy.float() * self.out_scale
-        g = d if self.weight is None else d * (self.weight.float() + self.weight_offset)
-        dv = g - n * steps.average(g * n, self.kind)
-        if self.kind == LAYER:
-            dv = dv - steps.average(g, self.kind)
-        dv = dv * r if self.dnew_residual is None else dv * r + self.dnew_residual
+        dv = steps.through_norm(d, n, r, self.weight, self.weight_offset, self.kind)
+        dv = dv if self.dnew_residual is None else dv + self.dnew_residual
         dx = dv * self.dx_scale * (1.0 if self.x_scale is None else self.x_scale)
         dweight, dbias = (d * n).sum_to_size(d.shape[-1]), d.sum_to_size(d.shape[-1])
         return {"dx": dx, "dresidual": dv, "dweight": dweight, "dbias": dbias}

@@ -14,6 +14,7 @@ from fusenorm._dispatch.record import (
     Added,
     Call,
     Constant,
+    Local,
     Named,
     Result,
     Role,
@@ -47,6 +48,8 @@ class Rope(Call):
     interleaved: bool = False
     numbers: Added[Constant[Tensor | None]] = None
 
+    out: Local[Tensor | None] = None  # q's
+
     def check(self) -> None:
         q, k = self.q, self.k
         checks.tensor("q", q)
@@ -69,6 +72,7 @@ class Rope(Call):
         checks.number("weight_offset", self.weight_offset)
         checks.flag("round_before_weight", self.round_before_weight)
         checks.flag("interleaved", self.interleaved)
+        checks.like("out", self.out, q, q.dtype)
 
     def roles(self) -> dict[str, Role]:
         return {**super().roles(), **_weights_by_head(self)}
@@ -100,7 +104,7 @@ class Rope(Call):
         return turned if width == n.shape[-1] else torch.cat([turned, n[..., width:]], -1)
 
     def execute(self, route: Route) -> Any:
-        outputs = route.launch(self, {})
+        outputs = route.launch(self, {} if self.out is None else {"q_out": self.out})
         return outputs["q_out"], outputs["k_out"]
 
     def kept(self) -> Sequence[str]:
@@ -237,3 +241,20 @@ def rope(
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return `x * cos + rotate(x) * sin` for q and for k: `qk_norm_rope` without the norm."""
+
+
+@operation(Rope)
+def rope_into(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    normalise: int,
+    interleaved: bool,
+    eps: float,
+    weight_offset: float,
+    round_before_weight: bool,
+    out: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Either of the two, with q's result in `out`. For inference."""

@@ -26,13 +26,16 @@ _PLAIN_TEST += (ast.Tuple, ast.List, ast.cmpop, ast.boolop, ast.unaryop, ast.Loa
 
 
 class Draft:
-    def __init__(self, module: Module, source: Source, is_forward: bool) -> None:
+    def __init__(
+        self, module: Module, source: Source, is_forward: bool, holder: int | None = 0
+    ) -> None:
+        """`holder` is the place of the parameter that is the module, if any is."""
         self.is_forward = is_forward  # or a method that it calls
         self.module, self.source, self.flow = module, source, _flow(source.tree)
-        self.parameters = [*source.tree.args.posonlyargs, *source.tree.args.args]
-        self.me = load(self.parameters[0].arg if self.parameters else "")
+        self.parameters = [*source.tree.args.posonlyargs, *source.tree.args.args][holder:]
+        self.me = load("?" if holder is None or not self.parameters else self.parameters[0].arg)
         self._refuse_the_opaque()
-        self.settings = settings(module, source)
+        self.settings = {} if holder is None else settings(module, source, holder)
         self.live = in_order(n for s in source.tree.body for n in self._live(s))
         self.calls: list[Any] = [node for node in self.live if isinstance(node, ast.Call)]
 
@@ -42,6 +45,7 @@ class Draft:
         self.left: list[str] = []
         self.heads: list[str] = []  # these two are `Finding`'s
         self.keeps_logits: list[str] = []
+        self.modulates = False
         self.needed = False  # whether to install it even so
         self.facts: list[Any] = []  # what each probe's verdict rests on, whatever that is
         self.prologue: list[ast.stmt] = []
@@ -180,10 +184,10 @@ def is_plain_test(test: ast.expr) -> bool:
     return all(isinstance(node, _PLAIN_TEST) for node in ast.walk(test))
 
 
-def settings(module: Module, source: Source) -> dict[ast.expr, bool]:
+def settings(module: Module, source: Source, holder: int = 0) -> dict[ast.expr, bool]:
     """The outcome of each test in the function that reads nothing but the module's settings."""
     found = {}
-    for test, (code, me) in _tests(source.tree).items():
+    for test, (code, me) in _tests(source.tree, holder).items():
         try:
             value = eval(code, {me: module})
         except (AttributeError, TypeError, RuntimeError):  # another test guards this one
@@ -197,8 +201,8 @@ _flow = functools.cache(Flow)
 
 
 @functools.cache
-def _tests(tree: ast.FunctionDef) -> dict[ast.expr, tuple[CodeType, str]]:
-    me = [argument.arg for argument in (*tree.args.posonlyargs, *tree.args.args)][:1]
+def _tests(tree: ast.FunctionDef, holder: int) -> dict[ast.expr, tuple[CodeType, str]]:
+    me = [argument.arg for argument in (*tree.args.posonlyargs, *tree.args.args)][holder:][:1]
     waiting = [node.test for node in ast.walk(tree) if isinstance(node, (ast.If, ast.IfExp))]
     found = {}
     for test in waiting:

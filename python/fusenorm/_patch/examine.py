@@ -43,9 +43,6 @@ def _finding(module: Module) -> Finding:
         raise Mismatch("its parameters or arguments are not those of a norm that we have")
     if experts.is_candidate(module):
         return experts.examine(module)
-    projections = sum(map(probe.is_projection, module.children()))
-    if projections > 1 and hasattr(module, "processor"):
-        raise Mismatch("its processor does the work, and only a module's forward is rewritten")
     return _rewritten(module)
 
 

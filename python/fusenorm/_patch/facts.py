@@ -28,6 +28,16 @@ class _Globals:
         self.__dict__ = function.__globals__
 
 
+class Imported:
+    """Stands for a function that the code imports each time that it runs."""
+
+    def __init__(self, home: Any, name: str) -> None:
+        self.home, self.name = home, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.home, self.name)(*args, **kwargs)
+
+
 class Facts:
     """Of a function that gets `holder` as `self`; by default, of a module's own `forward`."""
 
@@ -82,6 +92,13 @@ class Facts:
         return list(dict.fromkeys(n for n in found if type(n) in kinds and 0 < n < 1e30))
 
     def _read(self, function: Any, depth: int = 0) -> None:
+        if isinstance(function, Imported):
+            home, name, function = (
+                function.home,
+                function.name,
+                getattr(function.home, function.name),
+            )
+            self.shared[id(vars(home)), name] = home, function
         if isinstance(function, Module):  # the `kernels` package turns functions into modules
             function = type(function).forward
         function = function.func if isinstance(function, functools.partial) else function

@@ -16,7 +16,9 @@ from fusenorm._patch.report import Finding, Mismatch
 from fusenorm._patch.rules import (
     activation,
     loss,
+    modulation,
     norm_calls,
+    processors,
     projections,
     residual,
     rope,
@@ -35,13 +37,14 @@ class Rewritten(forward.Patch):
         readers: For each parameter, by place and by name, that only projections read: those.
         entry: The site of the norm that reads the first parameter, if there is one.
         ends_in_a_sum: Whether the result is a residual add, which the next norm may take on.
+        modulates: Whether it scales a norm's result, as the layers with gated adds do.
     """
 
     def __init__(self, outer: Any, old: FunctionType, new: FunctionType) -> None:
         super().__init__(outer)
         self.readers: dict[int | str, tuple[str, ...]] = {}
         self.entry: Any = None
-        self.ends_in_a_sum = False
+        self.ends_in_a_sum = self.modulates = False
         self._old, self._new = old, new
         self._by_class: dict[type, Any] = {}
         self.function: Any = source.rewrapped(outer, old, new)
@@ -112,6 +115,8 @@ def _rewritten(draft: Draft, outer: Any, callers: tuple[Any, ...]) -> Finding:
     _rewrite_methods(draft, (*callers, outer))
     norms = norm_calls.Norms(draft)
     rope.rewrite(draft, norms)
+    processors.rewrite(draft)
+    modulation.rewrite(draft, norms)
     stack.rewrite(draft, norms)
     entry, ends_in_a_sum = residual.rewrite(draft, norms)
     norms.rewrite()
@@ -125,7 +130,7 @@ def _rewritten(draft: Draft, outer: Any, callers: tuple[Any, ...]) -> Finding:
         return Finding(left=left)
     patch = Rewritten(outer, draft.source.function, new := draft.compiled())
     patch.readers = projections.readers(draft)
-    patch.entry, patch.ends_in_a_sum = entry, ends_in_a_sum
+    patch.entry, patch.ends_in_a_sum, patch.modulates = entry, ends_in_a_sum, draft.modulates
     if where := rehearsal.difference(draft, source.dressed(new, draft.source.function)):
         return Finding(left=f"rewritten, its forward differs from the original in {where}")
     told = draft.fused or ([] if left else draft.minor)

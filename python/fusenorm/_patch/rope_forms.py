@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._ops.rope import qk_norm_rope, rope
+from fusenorm._ops.rope import qk_norm_rope, rope, rope_into
 from fusenorm._patch import probe
 from fusenorm._patch.report import Mismatch
 
@@ -22,7 +22,9 @@ class Form:
     """How a function's arguments map to the kernel's."""
 
     heads_first: bool  # [batch, heads, tokens, width]
-    tables: str  # "whole"; or each angle once: "half", "first half" of a whole one, or "complex"
+    # "whole"; or each angle once: "half", "complex", or of a whole one the "first half" or
+    # "alternate" columns.
+    tables: str
     sin_first: bool
     interleaved: bool
     regroups: bool  # reads neighbours as pairs, and writes halves
@@ -34,6 +36,8 @@ class Form:
         if self.tables == "complex":
             tables = torch.view_as_real(tables[0]).unbind(-1)
         cos, sin = tables[::-1] if self.sin_first else tables
+        if self.tables == "alternate":
+            cos, sin = cos[..., ::2], sin[..., 1::2]
         if self.tables != "whole" or cos.dim() == 4:
             cos, sin = self._whole(cos), self._whole(sin)
         return cos, -sin if self.clockwise else sin
@@ -45,14 +49,23 @@ class Form:
         half = table[..., : table.shape[-1] // 2] if self.tables == "first half" else table
         return torch.stack([half, half], -1 if self.interleaved else -2).flatten(-2)
 
-    def apply(self, q: Tensor, k: Any, cos: Tensor, sin: Tensor, norms: Any = None) -> Any:
-        """For heads that are [..., heads, width]. Without k, there is one result."""
+    def apply(
+        self, q: Tensor, k: Any, cos: Tensor, sin: Tensor, norms: Any = None, out: Any = None
+    ) -> Any:
+        """For heads that are [..., heads, width]. Without k, there is one result, maybe `out`."""
         alone = k is None
         if alone:
             k = q[..., :0, :].detach()
         if self.regroups:
             q, k = (x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in (q, k))
-        if norms is None:
+        if out is not None and not self.heads_first:
+            weight, formula = (
+                (norms[0].weight, norms[0].formula[1:]) if norms else (None, (0.0, 0.0, False))
+            )
+            q, k = rope_into(
+                q, k, weight, cos, sin, int(bool(norms)), self.interleaved, *formula, out
+            )  # type: ignore[call-arg]
+        elif norms is None:
             q, k = rope(q, k, cos, sin, interleaved=self.interleaved)
         else:
             _, eps, offset, early = norms[0].formula
@@ -86,7 +99,9 @@ class _Prober:
     tables: int
 
     def form(self, rank: int, table_rank: int) -> Form | None:
-        kinds = {1: ["complex"], 2: ["whole", "first half", "half"]}.get(self.tables, [])
+        kinds = {1: ["complex"], 2: ["whole", "first half", "half", "alternate"]}.get(
+            self.tables, []
+        )
         both = (False, True)
         for heads_first, kind in itertools.product(both[: rank - 2], kinds):
             pairings = ((False, False), (True, False), (False, True))

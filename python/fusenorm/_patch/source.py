@@ -41,11 +41,11 @@ class Source(NamedTuple):
         closure = tuple(cells[name] for name in new.co_freevars)
         return FunctionType(new, self.function.__globals__, None, None, closure)
 
-    def expression(self, body: ast.expr, parameters: list[str]) -> FunctionType:
+    def expression(self, body: ast.expr, parameters: list[str], **bound: object) -> FunctionType:
         """A function that evaluates one of its expressions."""
         tree: Any = ast.parse(f"def f({', '.join(parameters)}): pass").body[0]
         tree.body = [ast.copy_location(ast.Return(body), body)]
-        return self.compiled(tree, {})
+        return self.compiled(tree, bound)
 
 
 @functools.cache

@@ -1,8 +1,7 @@
 // The kernels of the norms, as python/fusenorm/_ops/norm.py calls them.
-#include "python/call.hpp"
+#include "ops/norm/binding.hpp"
 
 namespace fusenorm::python {
-namespace {
 
 NormInputs shared_inputs(const Call& call) {
   return {.kind = call.choice<Norm>("kind"),
@@ -17,26 +16,37 @@ NormInputs shared_inputs(const Call& call) {
           .round_sum = call.flag("round_sum")};
 }
 
-void forward(Call& call) {
+NormInputs forward_inputs(const Call& call) {
   NormInputs inputs = shared_inputs(call);
   inputs.bias = call.view("bias");
   inputs.shift = call.view("shift");
   inputs.round_before_weight = call.flag("round_before_weight");
-  const NormOutputs outputs{.y = call.output(call.dtype("out_dtype")),
-                            .new_residual = call.view("new_residual"),
-                            .statistics = call.view("statistics")};
-  call.run(norm_forward, inputs, outputs);
+  return inputs;
 }
 
+NormOutputs outputs_of_norm(const Call& call) {
+  return {.y = call.output(call.dtype("out_dtype")),
+          .new_residual = call.view("new_residual"),
+          .statistics = call.view("statistics")};
+}
+
+NormGradients gradients_of_norm(const Call& call) {
+  return {.dy = call.view("dy"),
+          .dnew_residual = call.view("dnew_residual"),
+          .statistics = call.view("statistics"),
+          .dx = call.view("dx"),
+          .dresidual = call.view("dresidual"),
+          .dweight = call.view("dweight"),
+          .dbias = call.view("dbias"),
+          .dx_scale = call.number("dx_scale")};
+}
+
+namespace {
+
+void forward(Call& call) { call.run(norm_forward, forward_inputs(call), outputs_of_norm(call)); }
+
 void backward(Call& call) {
-  const NormGradients gradients{.dy = call.view("dy"),
-                                .dnew_residual = call.view("dnew_residual"),
-                                .statistics = call.view("statistics"),
-                                .dx = call.view("dx"),
-                                .dresidual = call.view("dresidual"),
-                                .dweight = call.view("dweight"),
-                                .dbias = call.view("dbias"),
-                                .dx_scale = call.number("dx_scale")};
+  const NormGradients gradients = gradients_of_norm(call);
   call.add_workspace(gradients.dy, {&gradients.dweight, &gradients.dbias});
   call.run(norm_backward, shared_inputs(call), gradients);
 }

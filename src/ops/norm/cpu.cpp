@@ -4,26 +4,10 @@
 #include "cpu/paired_row.hpp"
 #include "cpu/sink.hpp"
 #include "ops/norm/problem.hpp"
+#include "ops/norm/terms.hpp"
 
 namespace fusenorm::cpu::FUSENORM_ISA {
 namespace {
-
-template <class AnyRow>
-void combine(const Terms& terms, const AnyRow& row, Buffer sum) {
-  const auto add = [&](const Stream& stream, DType rounding) {
-    row.read(stream, [=](int64_t column, Floats term) {
-      sum.put(column, round_to(rounding, sum(column) + term));
-    });
-  };
-  row.read(terms.x, [=](int64_t column, Floats x) { sum.put(column, x); });
-  if (terms.x_scale != 1) {
-    row.each([=, dtype = terms.x.dtype, scale = terms.x_scale](int64_t column) {
-      sum.put(column, round_to(dtype, sum(column) * scale));
-    });
-  }
-  if (terms.x2) add(terms.x2, terms.x.dtype);
-  if (terms.residual) add(terms.residual, terms.round_sum ? terms.residual.dtype : DType::float32);
-}
 
 // The steps after `combine`. write(result) takes the row that they give.
 template <class AnyRow, class Source, class Write>

@@ -49,8 +49,10 @@ Plan plan_small_batch(const NormForward& problem) {
   return {geometry, choice};
 }
 
+}  // namespace
+
 // About half of the bytes in flight. Much further ahead, L2 drops rows before their turn.
-unsigned rows_ahead(const NormForward& problem, const Gpu& gpu) {
+unsigned norm::rows_ahead(const NormForward& problem, const Gpu& gpu) {
   constexpr int64_t bytes_per_multiprocessor = 32768;
   const Terms& terms = problem.terms;
   const int column_bytes =
@@ -59,8 +61,6 @@ unsigned rows_ahead(const NormForward& problem, const Gpu& gpu) {
       gpu.multiprocessors * bytes_per_multiprocessor / (problem.extent.width * column_bytes);
   return rows < problem.extent.rows ? static_cast<unsigned>(rows) : 0;
 }
-
-}  // namespace
 
 Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
@@ -91,7 +91,7 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
     specialise(choice, form, x.dtype);
   choice.set(norm::with_residual, residual && choice.is_typed());
   choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
-  plan.geometry.rows_ahead = rows_ahead(problem, gpu);
+  plan.geometry.rows_ahead = norm::rows_ahead(problem, gpu);
   return plan;
 }
 

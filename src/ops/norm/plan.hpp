@@ -42,6 +42,9 @@ constexpr bool backward_is_built(Choice choice) {
          choice.options == 0;
 }
 
+// See `Geometry`.
+unsigned rows_ahead(const NormForward& problem, const Gpu& gpu);
+
 }  // namespace norm
 
 Plan plan_for(const NormForward& problem, const Gpu& gpu);

@@ -2,10 +2,10 @@
 
 #include "core/backend.hpp"
 #include "core/operands.hpp"
+#include "ops/modulation/problem.hpp"
 #include "ops/norm/plan.hpp"
 
 namespace fusenorm {
-namespace {
 
 void add_inputs(const NormInputs& in, Operands& operands, NormProblem& problem) {
   if (in.kind > Norm::l2) refuse("kind", "a Norm", "another value");
@@ -33,17 +33,13 @@ void add_inputs(const NormInputs& in, Operands& operands, NormProblem& problem) 
   problem.out_scale = in.out_scale;
 }
 
-}  // namespace
-
-NormForward prepare(const NormInputs& inputs, const NormOutputs& outputs) {
-  NormForward problem;
-  Operands operands("x", inputs.x);
+void add_forward(const NormInputs& inputs, const NormOutputs& outputs, Operands& operands,
+                 NormForward& problem) {
   add_inputs(inputs, operands, problem);
   require_absent("residual_out", outputs.new_residual.present() && !inputs.residual.present(),
                  "without a residual");
   require_dtype("residual_out", outputs.new_residual, inputs.residual.dtype, inputs.residual.dtype);
   operands.columns("bias", inputs.bias, Use::read, problem.bias);
-  operands.rows("shift", inputs.shift, Use::read, problem.shift);
   const bool adds_only =
       outputs.new_residual.present() && !outputs.y.plain.present() && !outputs.y.fp8.data.present();
   require_absent("statistics", adds_only && outputs.statistics.present(), "without out");
@@ -53,6 +49,13 @@ NormForward prepare(const NormInputs& inputs, const NormOutputs& outputs) {
   problem.statistics = operands.statistics(outputs.statistics, Use::write, problem.centred ? 2 : 1);
   problem.eps = inputs.eps;
   problem.round_before_weight = inputs.round_before_weight;
+}
+
+NormForward prepare(const NormInputs& inputs, const NormOutputs& outputs) {
+  NormForward problem;
+  Operands operands("x", inputs.x);
+  add_forward(inputs, outputs, operands, problem);
+  operands.rows("shift", inputs.shift, Use::read, problem.shift);
   problem.extent = operands.finish();
   return problem;
 }
@@ -78,11 +81,13 @@ NormBackward prepare(const NormInputs& inputs, const NormGradients& gradients,
 }
 
 void norm_forward(const NormInputs& inputs, const NormOutputs& outputs, const Context& context) {
+  if (is_modulated(inputs)) return modulated_forward(inputs, outputs, context);
   run(prepare(inputs, outputs), context);
 }
 
 void norm_backward(const NormInputs& inputs, const NormGradients& gradients,
                    const Context& context) {
+  if (is_modulated(inputs, gradients)) return modulated_backward(inputs, gradients, context);
   run(prepare(inputs, gradients, context), context);
 }
 

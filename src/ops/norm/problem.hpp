@@ -18,6 +18,13 @@ struct NormBackward : NormProblem {
   float dx_scale = 1;
 };
 
+class Operands;
+
+// The steps of `prepare` that the modulated calls share. They leave out the modulation.
+void add_inputs(const NormInputs& inputs, Operands& operands, NormProblem& problem);
+void add_forward(const NormInputs& inputs, const NormOutputs& outputs, Operands& operands,
+                 NormForward& problem);
+
 NormForward prepare(const NormInputs& inputs, const NormOutputs& outputs);
 NormBackward prepare(const NormInputs& inputs, const NormGradients& gradients,
                      const Context& context);

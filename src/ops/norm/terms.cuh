@@ -5,12 +5,28 @@
 
 namespace fusenorm::cuda {
 
+// `weigh`, with an optional stream's own row.
+template <class Variant, class Function>
+FUSENORM_DEVICE void weigh_by_row(const TileAccess<Variant>& access,
+                                  Values<Variant::vectors>& values, const Stream& stream,
+                                  Function function) {
+  if (!stream) return;
+  const char* row = row_start<Variant>(access.extent, stream, access.tile.row);
+  access.weigh(values, row, stream, function);
+}
+
+struct Unchanged {
+  template <class Floats>
+  FUSENORM_DEVICE void operator()(Floats& /*values*/) const {}
+};
+
 // A uniform variant knows from kResidual whether there is a residual, and never has x2.
-// `meanwhile` runs between issuing its loads and using them: the place to issue more.
-template <class Variant, bool kResidual, class Meanwhile>
+// `meanwhile` runs between issuing its loads and using them: the place to issue more. `gate`
+// changes what is added to the residual.
+template <class Variant, bool kResidual, class Meanwhile, class Gate = Unchanged>
 FUSENORM_DEVICE Values<Variant::vectors> combine(const Terms& terms,
                                                  const TileAccess<Variant>& access,
-                                                 Meanwhile meanwhile) {
+                                                 Meanwhile meanwhile, Gate gate = {}) {
   Values<Variant::vectors> sum;
   if constexpr (Variant::uniform) {
     auto x = access.start_load(terms.x);
@@ -23,7 +39,10 @@ FUSENORM_DEVICE Values<Variant::vectors> combine(const Terms& terms,
       x = x.from(sum);
     }
     sum = x.unpack();
-    if constexpr (kResidual) sum.add(residual.unpack());
+    if constexpr (kResidual) {
+      gate(sum);
+      sum.add(residual.unpack());
+    }
   } else {
     // One stream at a time fits the registers; the prefetches keep the others from waiting in turn.
     access.prefetch(terms.x2);
@@ -37,7 +56,10 @@ FUSENORM_DEVICE Values<Variant::vectors> combine(const Terms& terms,
       sum.add(access.load(terms.x2));
       round_to<Variant>(terms.x.dtype, sum);
     }
-    if (terms.residual) sum.add(access.load(terms.residual));
+    if (terms.residual) {
+      gate(sum);
+      sum.add(access.load(terms.residual));
+    }
     meanwhile();
   }
   if ((Variant::uniform ? kResidual : static_cast<bool>(terms.residual)) && terms.round_sum) {

@@ -18,12 +18,14 @@ from torch.nn import Module
 
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._ops import activation as kernels
-from fusenorm._patch import forward, probe, products
+from fusenorm._patch import forward, pending, probe, products
+from fusenorm._patch.calling import is_plain_inference
 from fusenorm._patch.draft import Draft
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.product_step import Recipe
 from fusenorm._patch.region import CASTS, METHODS, Region, is_activation, is_cast
 from fusenorm._patch.report import Mismatch
+from fusenorm._patch.rules import joins
 
 _GATED: dict[int, Any] = {
     kernels.SILU: kernels.silu_and_mul,
@@ -57,6 +59,19 @@ class Form:
         return kernels.gated_backward(dy, x, up, self.kind, self.limit, up is not None)
 
 
+class Gelu(pending.Pending):
+    """On its way to a concatenation."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.like, self.dtype = x, x.dtype
+
+    def compute(self) -> Tensor:
+        return kernels.bias_gelu(self.like)
+
+    def write(self, out: Tensor) -> None:
+        kernels.bias_gelu(self.like, out=out)
+
+
 @dataclasses.dataclass(frozen=True)
 class Activation:
     as_written: Any
@@ -77,6 +92,11 @@ class Activation:
         if form.gated:
             return Recipe(form.apply, operands, form.pull_back)
         return products.note_recipe(form.apply(*operands), form.apply, operands)
+
+    def activate_later(self, module: Any, x: Any) -> Any:
+        if not self._covers(module, x, x):
+            return self.as_written(module, x)
+        return Gelu(x) if is_plain_inference() else self.form.apply(x)
 
     def _covers(self, module: Any, x: Any, up: Any) -> bool:
         if not (isinstance(x, Tensor) and isinstance(up, Tensor)) or x.is_nested:
@@ -167,6 +187,14 @@ def _rewrite_region(draft: Draft, region: Region) -> bool:
     if site is None:
         return False
     form = site.form
+    joined = [use for use in draft.flow.consumers(root) if joins.call_around(draft, use)]
+    if joined and form == Form(kernels.GELU_TANH, False) and pending.can_wait(draft, root, parts):
+        region.replace(functools.partial(draft.call, site.activate_later, draft.me))
+        pending.let_wait(draft, root, joined)
+        for use in joined:
+            joins.rewrite(draft, joins.call_around(draft, use))
+        draft.fused.append(f"gelu_tanh of {origins[0]}, into its concatenation")
+        return True
     if not form.gated and (form.kind == kernels.RELU or not _fed(draft, root)):
         return True  # ATen's own kernel is as quick, and keeps no more
     site = dataclasses.replace(site, feeds_a_product=_feeds_a_product(draft, root))

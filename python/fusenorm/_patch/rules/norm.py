@@ -44,14 +44,14 @@ class Affine(NamedTuple):
         rank = self.patch.rank
         if rank != 1:
             flat = [None if t is None else t.flatten(-rank) for t in (x, weight, bias)]
-            return self._rows(*flat).view(x.shape)
+            return self.rows(*flat).view(x.shape)
         if x.is_contiguous() or not self.patch.keeps_strides:
-            return self._rows(x, weight, bias)
+            return self.rows(x, weight, bias)
         # The model may go on to `.view` what it knows to lie as x does.
         if x.stride(-1) != 1:
-            return torch.empty_like(x, dtype=self.dtype).copy_(self._rows(x, weight, bias))
+            return torch.empty_like(x, dtype=self.dtype).copy_(self.rows(x, weight, bias))
         order = _memory_order(x)
-        y = self._rows(x.permute(order), weight, bias)
+        y = self.rows(x.permute(order), weight, bias)
         return y.permute([order.index(dim) for dim in range(x.dim())])
 
     def must_copy(self, x: Tensor) -> bool:
@@ -69,7 +69,7 @@ class Affine(NamedTuple):
             and (weight is None or weight.device == device)
         )
 
-    def add_then_normalise(self, x: Tensor, residual: Tensor, scale: Any, x2: Any) -> Any:
+    def add_then_normalise(self, x: Tensor, residual: Tensor, **more: Any) -> Any:
         centred, eps, offset, early = self.formula
         return (add_layer_norm if centred else add_rms_norm)(
             x,
@@ -77,11 +77,10 @@ class Affine(NamedTuple):
             self.weight,
             bias=self.bias,
             eps=eps,
-            x2=x2,
-            x_scale=scale,
             weight_offset=offset,
             round_before_weight=early and residual.dtype == x.dtype,
             out_dtype=self.dtype,
+            **more,
         )
 
     def normalise_then_add(self, x: Tensor, other: Tensor) -> Tensor:
@@ -90,9 +89,9 @@ class Affine(NamedTuple):
         kind = LAYER if centred else RMS
         return norm_then_add(x, other, self.weight, self.bias, kind, *options, dtype)  # type: ignore[call-arg, arg-type]
 
-    def _rows(self, x: Any, weight: Any, bias: Any) -> Tensor:
+    def rows(self, x: Any, weight: Any, bias: Any, **more: Any) -> Tensor:
         centred, eps, offset, early = self.formula
-        return (layer_norm if centred else rms_norm)(
+        return (layer_norm if centred else rms_norm)(  # type: ignore[no-any-return]
             x,
             weight,
             bias=bias,
@@ -100,6 +99,7 @@ class Affine(NamedTuple):
             weight_offset=offset,
             round_before_weight=early,
             out_dtype=self.dtype,
+            **more,
         )
 
 
@@ -146,8 +146,8 @@ class NormPatch(forward.Leaf):
         affine = self.affine(module, x)
         return affine and affine.normalise(x.clone() if affine.must_copy(x) else x)
 
-    def affine(self, module: Any, x: Any) -> Affine | None:
-        """None if the call is not covered."""
+    def affine(self, module: Any, x: Any, given: torch.dtype | None = None) -> Affine | None:
+        """None if the call is not covered. `given` is the input's dtype, if x is not cast yet."""
         facts = self.facts
         if not isinstance(x, Tensor) or x.is_nested or not facts.hold(module, warns=True):
             return None
@@ -166,7 +166,7 @@ class NormPatch(forward.Leaf):
             bias = parameter(module, self.bias)
             if bias is None or bias.dtype != dtype:
                 return None
-        rule = rules.get((x.dtype, dtype))
+        rule = rules.get((given or x.dtype, dtype))
         if rule is None or len(sizes) - self.rank not in self.leading_ranks:
             return None
         # A slice of sizes is slow.

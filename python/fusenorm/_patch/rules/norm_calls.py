@@ -100,16 +100,16 @@ class Site:
             return None
         modes = _modes(x)
         affine = self._for_readers(module, affine, x) if modes[1] else affine
-        y, total = affine.add_then_normalise(x, other, scale, x2)
+        y, total = affine.add_then_normalise(x, other, x2=x2, x_scale=scale)
         y = self._noted(y, affine, total) if modes[0] else y
         carry.site, carry.ahead = self, (module, total, y, modes)
         return total
 
-    def affine(self, module: Any, x: Any) -> Affine | None:
+    def affine(self, module: Any, x: Any, given: torch.dtype | None = None) -> Affine | None:
         """The norm's formula and parameters for x, if nobody would notice that it is not called."""
         norm = module._modules.get(self.name)
         patch = bypassable(norm)
-        return patch.affine(norm, x) if type(patch) is NormPatch else None
+        return patch.affine(norm, x, given) if type(patch) is NormPatch else None
 
     def _is_exposed(self, module: Any, carry: Carry) -> bool:
         if self.overwritten or carry.layer is module:

@@ -58,7 +58,7 @@ def rewrite(draft: Draft, norms: Norms) -> tuple[Site | None, bool]:
     entry = norms.sites.get(search.reader(draft.source.tree.body, first))
     inner = set()
     for node in draft.live if norms.sites else ():
-        if not _is_add(node) or node in inner:
+        if not _is_add(node) or node in inner or node in draft.replaced:
             continue
         if isinstance(node, ast.AugAssign):
             if _skips(draft, node.target) or _skips(draft, node.value):
@@ -101,11 +101,17 @@ def _rewrite_add(draft: Draft, norms: Norms, node: ast.BinOp, reader: Any) -> bo
         arguments = draft.bind(site), draft.me, target, norms.carry(), other, side
         draft.replace(node, draft.call(add_normalised, *arguments))
         draft.fused.append(f"residual add after {site.name}")
-    elif scaled and (scaled[0] is node.right or isinstance(node.right, ast.Name)):
+    elif (
+        scaled
+        and scaled[0] not in draft.replaced
+        and (scaled[0] is node.right or isinstance(node.right, ast.Name))
+    ):
         other = node.left if scaled[0] is node.right else node.right
         factors = scaled[0].left, scaled[0].right
         draft.replace(node, draft.call(add_scaled, target, norms.carry(), other, *factors))
-    elif _is_add(node.left) and isinstance(node.right, ast.Name):
+    elif (
+        _is_add(node.left) and node.left not in draft.replaced and isinstance(node.right, ast.Name)
+    ):
         terms = node.left.left, node.left.right, node.right  # type: ignore[attr-defined]
         draft.replace(node, draft.call(add_three, target, norms.carry(), *terms))
     else:

@@ -1,0 +1,43 @@
+#include "ops/modulation/plan.hpp"
+
+#include "cuda/classify.hpp"
+
+namespace fusenorm::cuda {
+
+int64_t modulation::parts(int64_t samples, int64_t rows_each, int64_t width) {
+  const Geometry all = summing_geometry(samples * rows_each, width);
+  return std::clamp<int64_t>(all.row_blocks / samples, 1, divide_up<int64_t>(rows_each, all.teams));
+}
+
+Plan plan_for(const ModulatedForward& problem, const Gpu& gpu) {
+  const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
+  const Sink& sink = problem.sink;
+  const Access access = access_for(
+      problem.extent, x.dtype, {&x, &x2, &residual, &problem.new_residual, &sink.plain},
+      {&problem.weight, &problem.bias, &problem.scale, &problem.shift, &problem.gate, &sink.fp8});
+  const Room room{residual ? 2 : 1, modulation::most_vectors};
+  Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
+                           sink.plain || sink.fp8, room, gpu);
+  plan.choice.set(norm::with_residual, residual && plan.choice.is_typed());
+  plan.choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
+  plan.geometry.rows_ahead = norm::rows_ahead(problem, gpu);
+  return plan;
+}
+
+Plan plan_for(const ModulatedBackward& problem, const Gpu& gpu) {
+  const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
+  const Access access = access_for(
+      problem.extent, x.dtype,
+      {&x, &x2, &residual, &problem.normalised, &problem.dy, &problem.dnew_residual, &problem.dx,
+       &problem.dresidual, &problem.dscale, &problem.dshift, &problem.dgate},
+      {&problem.weight, &problem.bias, &problem.scale, &problem.gate});
+  // Only the ragged kernels have the code to combine the terms again.
+  const bool combines = x2 || x_scale != 1 || (problem.dy && !problem.normalised);
+  Plan plan = plan_summing(problem.extent, combines ? Access::ragged : access, x.dtype, gpu);
+  plan.choice.set(problem.modulation_alone ? modulation::alone : modulation::with_norm,
+                  static_cast<bool>(problem.dy));
+  plan.geometry.row_blocks = problem.samples * problem.parts;
+  return plan;
+}
+
+}  // namespace fusenorm::cuda
