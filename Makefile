@@ -13,7 +13,7 @@ SECONDS ?= 60
 SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-newest lint format test-acceptance test-gpu test-sanitized test-package test-vllm fuzz wheel build clean
+.PHONY: demo test test-newest lint format test-acceptance test-gpu test-sanitized test-package test-vllm test-sglang fuzz wheel build clean
 
 demo: .venv/ready
 	@echo "Building fusenorm. The first time takes a few minutes."
@@ -93,10 +93,12 @@ test-package: build
 	$(BIN)/cmake --build build/example
 	build/example/normalise
 
-# vLLM pins its own PyTorch, so it gets an environment of its own.
-test-vllm: .venv-vllm/ready
-	.venv-vllm/bin/pip install --quiet --force-reinstall --no-deps .
-	.venv-vllm/bin/pytest -q tests/vllm
+# Each engine pins its own PyTorch, so it gets an environment of its own.
+test-vllm test-sglang: test-%: .venv-%/ready build
+	rm -rf build/wheel
+	$(BIN)/pip wheel $(IN_BUILD) --wheel-dir build/wheel .
+	.venv-$*/bin/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
+	.venv-$*/bin/pytest -q tests/$*
 
 .venv/ready: pyproject.toml
 	@scripts/require-package g++ omp.h
@@ -106,10 +108,10 @@ test-vllm: .venv-vllm/ready
 	$(BIN)/pip install --quiet --group dev
 	touch $@
 
-.venv-vllm/ready:
-	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet vllm pytest
+.venv-vllm/ready .venv-sglang/ready: .venv-%/ready:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet $* pytest
 	touch $@
 
 clean:
-	rm -rf build .venv .venv-newest .venv-vllm
+	rm -rf build .venv .venv-newest .venv-vllm .venv-sglang

@@ -1,4 +1,4 @@
-// FP8 data with its scales, and the two casts.
+// Quantised data with its scales, and the two casts.
 #pragma once
 
 #include <cstddef>
@@ -12,18 +12,31 @@ namespace fusenorm {
 // docs/fp8.md gives each layout's bytes and its readers.
 enum class ScaleLayout : std::uint8_t { row, column, column_aligned, packed_ue8m0, mx };
 
+// The data's dtype is FP8's, int8 or float4_e2m1x2. All but FP8 take the layout `row`, and FP4 `mx`
+// too; none has a fixed scale. docs/formats.md has their arithmetic.
+enum class Format : std::uint8_t {
+  fp8,
+  int8,
+  nvfp4,       // group 16
+  mxfp4_ceil,  // these three: group 32
+  mxfp4_floor,
+  mxfp4_even,
+};
+
 struct Fp8Options {
   int group = 128;  // columns that share a scale: 32, 64, 128, or 0 for the whole row
   bool power_of_two = false;
   ScaleLayout layout = ScaleLayout::row;
   bool fixed_scale = false;  // `scales` is one float that is read, not written
   float min_amax = 1e-4F;
+  Format format = Format::fp8;
+  const float* global_scale = nullptr;  // NVFP4 only; on the call's device
 };
 
 template <class Pointer>
 struct BasicFp8Tensor {
-  BasicView<Pointer> data;      // float8_e4m3 or float8_e5m2
-  Pointer scales = nullptr;     // aligned to 4 bytes
+  BasicView<Pointer> data;      // FP4 has half the width
+  Pointer scales = nullptr;     // aligned to 4 bytes, but for FP4
   std::size_t scale_bytes = 0;  // the size of that buffer: at least scale_bytes(...)
   Fp8Options options;
 };

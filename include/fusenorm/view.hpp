@@ -17,6 +17,8 @@ enum class DType : std::uint8_t {
   float8_e5m2,
   int32,
   int64,
+  int8,
+  float4_e2m1x2,  // one element is two values, the even column in the low bits
 };
 
 inline constexpr int max_rank = 8;

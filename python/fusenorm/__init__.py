@@ -6,7 +6,7 @@ import typing
 import torch as _torch  # noqa: F401 (first: it brings the OpenMP runtime that the binding links)
 
 from fusenorm import _C
-from fusenorm._base.formats import Fp8, Quantized
+from fusenorm._base.formats import Fp8, Int8, MxFp4, NvFp4, Quantized
 from fusenorm._dispatch.steering import trace
 from fusenorm._ops.activation import bias_gelu, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
 from fusenorm._ops.cast import dequantize, quantize
@@ -40,7 +40,10 @@ __version__: str = _C.version()
 
 __all__ = [
     "Fp8",
+    "Int8",
     "LogProbs",
+    "MxFp4",
+    "NvFp4",
     "Quantized",
     "Routing",
     "add_layer_norm",

@@ -37,6 +37,16 @@ struct E5M2 {
   static constexpr float largest = 57344;
 };
 
+struct E2M1 {
+  static constexpr int exponent_bits = 2, mantissa_bits = 1;
+  static constexpr uint32_t largest_code = 7, overflow_code = 7;
+};
+
+struct Int8 {
+  using Storage = uint8_t;
+  static constexpr float largest = 127;
+};
+
 inline constexpr uint32_t magnitude_mask = 0x7FFFFFFF;
 inline constexpr uint32_t infinity_bits = 0x7F800000;
 inline constexpr uint32_t nan_bits = 0x7FFFFFFF;  // every narrowing makes this all ones
@@ -73,6 +83,29 @@ FUSENORM_INLINE Bits encode(Float value) {
   const Bits limited = code > Format::overflow_code ? Bits{} + Format::overflow_code : code;
   return magnitude > infinity_bits ? Bits{} + ((1U << code_bits) - 1U)
                                    : limited | (bits >> 31 << code_bits);
+}
+
+// Neither has a NaN, which becomes 0.
+template <class Bits, class Float>
+FUSENORM_INLINE Bits encode_e2m1(Float value) {
+  const Bits magnitude = reinterpret_bits<Bits>(value) & magnitude_mask;
+  return magnitude > infinity_bits ? Bits{} : encode<E2M1, Bits>(value);
+}
+
+// The last place of a sum with this is 1, so its low bits are a small number's, rounded.
+inline constexpr float integer_anchor = 0x1.8p23F;
+
+template <class Bits, class Float>
+FUSENORM_INLINE Bits encode_int8(Float value) {
+  const Bits magnitude = reinterpret_bits<Bits>(value) & magnitude_mask;
+  return magnitude > infinity_bits ? Bits{}
+                                   : reinterpret_bits<Bits>(value + integer_anchor) & 0xFFU;
+}
+
+template <class Float, class Bits>
+FUSENORM_INLINE Float decode_int8(Bits code) {
+  const Bits biased = ((code & 0xFFU) ^ 0x80U) + reinterpret_bits<uint32_t>(integer_anchor);
+  return reinterpret_bits<Float>(biased) - (integer_anchor + 128);
 }
 
 template <class Format, class Float, class Bits>

@@ -15,8 +15,8 @@ namespace {
 constexpr double size_limit = 0x1p56;
 
 std::string text(DType dtype) {
-  constexpr std::array names{"float32",     "float16", "bfloat16", "float8_e4m3",
-                             "float8_e5m2", "int32",   "int64"};
+  constexpr std::array names{"float32", "float16", "bfloat16", "float8_e4m3",  "float8_e5m2",
+                             "int32",   "int64",   "int8",     "float4_e2m1x2"};
   const auto index = static_cast<std::size_t>(dtype);
   return index < names.size() ? names[index] : "an unknown dtype";
 }
@@ -111,6 +111,19 @@ void require_eps(float eps) { require_within("eps", eps, 0); }
 
 void require_valid(const Fp8Options& options) {
   const int group = options.group;
+  const Format format = options.format;
+  if (format > Format::mxfp4_even) refuse("format", "a Format", "another value");
+  require_absent("global_scale", options.global_scale && format != Format::nvfp4, "but for NVFP4");
+  require_absent("fixed_scale", options.fixed_scale && format != Format::fp8, "but for FP8");
+  if (format == Format::int8 && options.layout != ScaleLayout::row)
+    refuse("layout", "row for INT8", "another");
+  if (format >= Format::nvfp4) {
+    if (options.layout != ScaleLayout::row && options.layout != ScaleLayout::mx)
+      refuse("layout", "row or mx for FP4", "another");
+    if (group != (format == Format::nvfp4 ? 16 : 32))
+      refuse("group", "16 for NVFP4, and 32 for MXFP4", std::to_string(group));
+    return;
+  }
   if (group != 0 && group != 32 && group != 64 && group != 128) {
     refuse("group", "0, 32, 64 or 128", std::to_string(group));
   }
@@ -231,10 +244,22 @@ void Operands::columns(const char* name, const ConstView& view, Use use, Stream&
 void Operands::fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales& scales,
                    int64_t matrices) {
   require_present("fp8.data", tensor.data);
-  require_dtype("fp8.data", tensor.data, DType::float8_e4m3, DType::float8_e5m2);
-  require_valid(tensor.options);
-  add_rows("fp8.data", tensor.data, use, stream);
-  scales = lay_out_scales(rows_ / matrices, width_, tensor.options);
+  const Fp8Options& options = tensor.options;
+  require_valid(options);
+  scales = lay_out_scales(rows_ / matrices, width_, options);
+  if (scales.is_fp4()) {
+    require_dtype("fp8.data", tensor.data, DType::float4_e2m1x2, DType::float4_e2m1x2);
+    if (width_ % options.group != 0)
+      refuse("x", "a width that is a multiple of FP4's block", std::to_string(width_));
+    add_short_rows("fp8.data", tensor.data, use, width_ / 2, stream);
+    if (options.format == Format::nvfp4)
+      add_bytes("global_scale", options.global_scale, 4, 4, Use::read);
+  } else {
+    const bool integers = options.format == Format::int8;
+    require_dtype("fp8.data", tensor.data, integers ? DType::int8 : DType::float8_e4m3,
+                  integers ? DType::int8 : DType::float8_e5m2);
+    add_rows("fp8.data", tensor.data, use, stream);
+  }
   scales.data = static_cast<char*>(const_cast<void*>(tensor.scales));
   scales.format_max = stream.dtype == DType::float8_e4m3 ? E4M3::largest : E5M2::largest;
   const int64_t bytes = scales.bytes() * (scales.fixed ? 1 : matrices);
@@ -242,7 +267,8 @@ void Operands::fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales
     refuse("fp8.scales", std::to_string(bytes) + " bytes, padding included",
            std::to_string(tensor.scale_bytes));
   }
-  add_bytes("fp8.scales", scales.data, bytes, 4, scales.fixed ? Use::read : use);
+  add_bytes("fp8.scales", scales.data, bytes, scales.is_fp4() ? 1 : 4,
+            scales.fixed ? Use::read : use);
 }
 
 void Operands::sink(const Output& output, DType default_rounding, Sink& sink, int64_t matrices) {

@@ -1,4 +1,4 @@
-// All FP8 scale arithmetic and layout, for both back ends.
+// All scale arithmetic and layout, for both back ends.
 #pragma once
 
 #include <fusenorm/fp8.hpp>
@@ -19,13 +19,17 @@ struct Scales {
   bool power_of_two = false;
   bool fixed = false;
   bool per_row = false;
+  Format format = Format::fp8;
+  const float* global = nullptr;
+
+  [[nodiscard]] FUSENORM_INLINE bool is_fp4() const { return format >= Format::nvfp4; }
 
   [[nodiscard]] FUSENORM_INLINE bool stores_exponents() const {
     return layout == ScaleLayout::packed_ue8m0 || layout == ScaleLayout::mx;
   }
 
   [[nodiscard]] FUSENORM_INLINE int64_t bytes() const {
-    return fixed ? 4 : padded_rows * padded_groups * (stores_exponents() ? 1 : 4);
+    return fixed ? 4 : padded_rows * padded_groups * (stores_exponents() || is_fp4() ? 1 : 4);
   }
 
   [[nodiscard]] FUSENORM_INLINE char* address(int64_t row, int64_t group) const {
@@ -54,6 +58,30 @@ struct Scales {
     if (padding > 2) target[3] = 0;
   }
 
+  // `write`, for any format. An FP4 scale carries its byte where a float has its exponent.
+  FUSENORM_INLINE void write_any(int64_t row, int64_t group, float scale) const {
+    if (!is_fp4() || layout == ScaleLayout::mx) return write(row, group, scale);
+    data[row * groups + group] = static_cast<char>(reinterpret_bits<uint32_t>(scale) >> 23);
+  }
+
+  [[nodiscard]] FUSENORM_INLINE float read_any(int64_t row, int64_t group) const {
+    if (!is_fp4()) return read(row, group);
+    const char* source =
+        layout == ScaleLayout::mx ? address(row, group) : data + row * groups + group;
+    const uint32_t code = static_cast<uint8_t>(*source);
+    return format == Format::nvfp4 ? decode<E4M3, float>(code) : from_exponent(code);
+  }
+
+  // What dequantised values are multiplied by last.
+  [[nodiscard]] FUSENORM_INLINE float overall() const {
+    return format == Format::nvfp4 ? 1.0F / *global : 1.0F;
+  }
+
+  static FUSENORM_INLINE float from_exponent(uint32_t exponent) {
+    if (exponent == 0) return 0x1p-127F;
+    return reinterpret_bits<float>(exponent == 255 ? nan_bits : exponent << 23);
+  }
+
   [[nodiscard]] FUSENORM_INLINE float fixed_scale() const {
     return *reinterpret_cast<float*>(data);
   }
@@ -62,9 +90,7 @@ struct Scales {
     if (fixed) return fixed_scale();
     const char* source = address(row, group);
     if (!stores_exponents()) return *reinterpret_cast<const float*>(source);
-    const uint32_t exponent = static_cast<uint8_t>(*source);
-    if (exponent == 0) return 0x1p-127F;
-    return reinterpret_bits<float>(exponent == 255 ? nan_bits : exponent << 23);
+    return from_exponent(static_cast<uint8_t>(*source));
   }
 };
 
@@ -86,6 +112,31 @@ FUSENORM_INLINE GroupScale choose_scale(float largest, const Scales& scales) {
   return {reinterpret_bits<float>(power), reinterpret_bits<float>((254U << 23) - power)};
 }
 
+// The same for INT8 and FP4. A multiplier that is NaN gives data of zeros.
+FUSENORM_INLINE GroupScale choose_other_scale(float largest, const Scales& scales) {
+  constexpr float top = 0x1.FFFFFEp127F;
+  const auto nan = reinterpret_bits<float>(nan_bits);
+  const auto capped = [](float multiplier) { return multiplier > top ? top : multiplier; };
+  const auto carrying = [](uint32_t byte) { return reinterpret_bits<float>(byte << 23); };
+  const auto bits = reinterpret_bits<uint32_t>(largest);
+  if (scales.format == Format::int8) {
+    if (bits >= infinity_bits) return {nan, nan};
+    return {largest / Int8::largest, capped(Int8::largest / largest)};
+  }
+  if (scales.format == Format::nvfp4) {
+    if (bits >= infinity_bits) return {carrying(0x7F), nan};
+    const uint32_t code = encode<E4M3, uint32_t>(largest * (*scales.global * (1.0F / 6)));
+    return {carrying(code), capped(1.0F / (decode<E4M3, float>(code) * scales.overall()))};
+  }
+  if (bits >= infinity_bits) return {carrying(255), nan};
+  // The exponent rises past a mantissa of 1.5 with "ceil", and from 1.75 on with "even".
+  const uint32_t carry = scales.format == Format::mxfp4_ceil   ? 0x3FFFFF
+                         : scales.format == Format::mxfp4_even ? 0x200000
+                                                               : 0;
+  const uint32_t byte = larger((bits + carry) >> 23, 2U) - 2;
+  return {carrying(byte), carrying(254 - byte)};
+}
+
 inline Scales lay_out_scales(int64_t rows, int64_t width, const Fp8Options& options) {
   Scales scales;
   scales.fixed = options.fixed_scale;
@@ -93,6 +144,8 @@ inline Scales lay_out_scales(int64_t rows, int64_t width, const Fp8Options& opti
   scales.layout = options.layout;
   scales.power_of_two = options.power_of_two;
   scales.min_amax = options.min_amax;
+  scales.format = options.format;
+  scales.global = options.global_scale;
   scales.group_shift = scales.per_row ? 62 : __builtin_ctz(options.group);
   scales.rows = scales.padded_rows = rows;
   scales.groups = width == 0 ? 0 : ((width - 1) >> scales.group_shift) + 1;

@@ -31,7 +31,14 @@ FUSENORM_INLINE void with_type(DType dtype, Function function) {
 template <class Function>
 FUSENORM_INLINE void with_format(DType dtype, Function function) {
   if (dtype == DType::float8_e4m3) return function(E4M3{});
+  if (dtype == DType::int8) return function(Int8{});
   function(E5M2{});
+}
+
+// That of FP4's bytes.
+inline Extent halved(Extent extent) {
+  extent.width /= 2;
+  return extent;
 }
 
 template <class Terms>

@@ -50,10 +50,11 @@ FUSENORM_INLINE Vector every_other(Vector a, Vector b) {
   }(std::make_integer_sequence<int, lanes>{});
 }
 
-// a[0], b[0], a[1], b[1], ...: the first half of each.
+// a[0], b[0], a[1], b[1], ...: the first or the second half of each.
+template <int kHalf = 0>
 FUSENORM_INLINE Floats alternating(Floats a, Floats b) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-    return __builtin_shufflevector(a, b, (kLane / 2 + kLane % 2 * lanes)...);
+    return __builtin_shufflevector(a, b, ((kHalf * lanes + kLane) / 2 + kLane % 2 * lanes)...);
   }(std::make_integer_sequence<int, lanes>{});
 }
 
@@ -150,6 +151,20 @@ template <class Format>
 FUSENORM_INLINE Bytes pack(Format, Floats values) {
   return to_bytes(encode<Format, Words>(values));
 }
+
+FUSENORM_INLINE Floats unpack(Int8, const void* source) {
+  return decode_int8<Floats>(widen(__builtin_convertvector(load<Bytes>(source), Shorts)));
+}
+FUSENORM_INLINE Bytes pack(Int8, Floats values) { return to_bytes(encode_int8<Words>(values)); }
+
+// Bytes as they are, each in the low bits of a lane.
+struct Codes {
+  using Storage = uint8_t;
+};
+FUSENORM_INLINE Floats unpack(Codes, const void* source) {
+  return reinterpret_bits<Floats>(widen(__builtin_convertvector(load<Bytes>(source), Shorts)));
+}
+FUSENORM_INLINE Bytes pack(Codes, Floats bits) { return to_bytes(reinterpret_bits<Words>(bits)); }
 
 FUSENORM_INLINE Floats round_to(DType dtype, Floats values) {
   if (dtype == DType::bfloat16) {

@@ -29,8 +29,7 @@ inline float largest_magnitude(Buffer values, int64_t first, int64_t end) {
 inline void quantize_row(const Sink& sink, const Row& row, Buffer values, float* multipliers) {
   const Scales& scales = sink.scales;
   const auto cast = [&](auto scaled) {
-    with_format(sink.fp8.dtype,
-                [&]<class Format>(Format) { row.write_as<Format>(sink.fp8, scaled); });
+    with_format(sink.fp8.dtype, [&]<class Type>(Type) { row.write_as<Type>(sink.fp8, scaled); });
   };
   if (scales.fixed) {
     // The cast would saturate an infinity.
@@ -45,11 +44,23 @@ inline void quantize_row(const Sink& sink, const Row& row, Buffer values, float*
   const int shift = scales.group_shift;
   for (int64_t group = 0; group < scales.groups; ++group) {
     const int64_t end = smaller((group + 1) << shift, row.extent.width);
-    const GroupScale chosen = choose_scale(largest_magnitude(values, group << shift, end), scales);
-    scales.write(row.row, group, chosen.scale);
+    const float largest = largest_magnitude(values, group << shift, end);
+    const GroupScale chosen = scales.format == Format::fp8 ? choose_scale(largest, scales)
+                                                           : choose_other_scale(largest, scales);
+    scales.write_any(row.row, group, chosen.scale);
     multipliers[group] = chosen.multiplier;
   }
-  cast([=](int64_t column) { return values(column) * multipliers[column >> shift]; });
+  const auto scaled = [=](int64_t column) { return values(column) * multipliers[column >> shift]; };
+  if (scales.is_fp4()) {
+    Row{halved(row.extent), row.row}.write_as<Codes>(sink.fp8, [=](int64_t byte) {
+      const auto first = encode_e2m1<Words>(scaled(2 * byte));
+      const auto second = encode_e2m1<Words>(scaled(2 * byte + lanes));
+      return reinterpret_bits<Floats>(every_other<0>(first, second) | every_other<1>(first, second)
+                                                                          << 4);
+    });
+  } else {
+    cast(scaled);
+  }
 
   if (row.row + 1 != scales.rows) return;
   for (int64_t padding = scales.rows; padding < scales.padded_rows; ++padding) {

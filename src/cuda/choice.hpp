@@ -26,9 +26,10 @@ struct Choice {
   Element element = Element::any;
   int vectors = general_vectors;
   Form form = Form::any;
-  bool ragged = false;    // any width, alignment and column stride, an element at a time
-  bool streamed = false;  // the row does not fit its team's registers: each pass reads it again
-  unsigned options = 0;   // the kernel's own, which its operation's plan.hpp names
+  bool ragged = false;        // any width, alignment and column stride, an element at a time
+  bool streamed = false;      // the row does not fit its team's registers: each pass reads it again
+  unsigned options = 0;       // the kernel's own, which its operation's plan.hpp names
+  bool other_format = false;  // it quantises, but not to FP8
 
   bool operator==(const Choice&) const = default;
 

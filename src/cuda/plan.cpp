@@ -82,7 +82,8 @@ Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& 
 
   if (sink.rounding != dtype) access = at_most_mixed(access);
   Plan plan{.choice = choose(access, dtype)};
-  if (access == Access::uniform && !small)
+  const bool other_format = sink.fp8 && sink.scales.format != Format::fp8;
+  if (access == Access::uniform && !small && !other_format)
     plan.choice.vectors = vectors_for(extent.width, dtype, room);
   const int most_threads =
       std::min(room.most_threads, most_forward_threads(access == Access::ragged, false));
@@ -90,6 +91,7 @@ Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& 
   Geometry& geometry = plan.geometry;
   geometry = cover(extent.width, plan.choice.vectors, most_warps, small_block);
   if (reduces) join_segments(plan, gpu, most_warps);
+  plan.choice.other_format = other_format;
 
   // The teams past the last row write the scales' padding.
   const int64_t rows = scaled ? sink.scales.padded_rows : extent.rows;

@@ -65,6 +65,10 @@ struct Values {
   FUSENORM_DEVICE void add(const Values& other) { update(Plus{}, other); }
 };
 
+FUSENORM_DEVICE uint32_t pack_pair(Int8, float low, float high) {
+  return encode_int8<uint32_t>(low) | encode_int8<uint32_t>(high) << 8;
+}
+
 // A tile as it lies in memory. Keeping this apart from Values lets a kernel issue the loads of
 // several streams before it waits for any.
 template <class Type, int kVectors>
@@ -111,6 +115,8 @@ struct Packed {
       return reinterpret_bits<float>(code << 16);
     } else if constexpr (std::is_same_v<Type, Float16>) {
       return widen_float16(static_cast<uint16_t>(code));
+    } else if constexpr (std::is_same_v<Type, Int8>) {
+      return decode_int8<float>(code);
     } else {
       return decode<Type, float>(code & 0xFF);
     }

@@ -14,7 +14,7 @@ namespace fusenorm::cuda {
 
 // `Known` is the type of every row stream, or void where dtypes are read at run time.
 template <class Known, int kVectors, Form kForm = Form::any, bool kRagged = false,
-          bool kStreamed = false>
+          bool kStreamed = false, bool kOtherFormat = false>
 struct Variant {
   static constexpr int vectors = kVectors;
   static constexpr int leaves = kVectors == 3 ? 4 : kVectors;  // of the tree that sums them
@@ -24,6 +24,7 @@ struct Variant {
   static constexpr bool ragged = kRagged;
   static constexpr bool streamed = kStreamed;
   static constexpr bool small_batch = false;
+  static constexpr bool other_format = kOtherFormat;
   static constexpr int most_threads =
       most_forward_threads(kRagged && (!usual || std::is_same_v<Known, Float32>), kStreamed);
   static constexpr int element_size = std::is_same_v<Known, Float32> ? 4 : 2;  // if uniform
@@ -69,9 +70,10 @@ struct Variant {
 };
 
 template <Choice kChoice>
-using VariantOf = Variant<std::tuple_element_t<static_cast<int>(kChoice.element),
-                                               std::tuple<Float32, Float16, BFloat16, void>>,
-                          kChoice.vectors, kChoice.form, kChoice.ragged, kChoice.streamed>;
+using VariantOf =
+    Variant<std::tuple_element_t<static_cast<int>(kChoice.element),
+                                 std::tuple<Float32, Float16, BFloat16, void>>,
+            kChoice.vectors, kChoice.form, kChoice.ragged, kChoice.streamed, kChoice.other_format>;
 
 // Every choice has a number, with these digits: element, vectors, form, ragged, streamed, options.
 inline constexpr unsigned choice_count = 4 * 4 * 3 * 2 * 2 << Choice::option_bits;
@@ -91,16 +93,31 @@ struct Built {
   std::size_t count = 0;
 };
 
-constexpr Built built_choices(bool (*is_built)(Choice)) {
+using Test = bool (*)(Choice);
+
+// For `with_choice`: which of a kernel's choices quantise.
+constexpr bool never(Choice /*choice*/) { return false; }
+constexpr bool always(Choice /*choice*/) { return true; }
+template <unsigned kOption>
+constexpr bool having(Choice choice) {
+  return choice.has(kOption);
+}
+
+// The general choices that quantise are built once more, for the formats other than FP8.
+constexpr Built built_choices(Test is_built, Test quantizes) {
   Built built;
   for (unsigned number = 0; number < choice_count; ++number) {
-    if (is_built(choice_number(number))) built.choices.at(built.count++) = choice_number(number);
+    Choice choice = choice_number(number);
+    if (!is_built(choice)) continue;
+    built.choices.at(built.count++) = choice;
+    choice.other_format = quantizes(choice) && is_general(choice, choice.options);
+    if (choice.other_format) built.choices.at(built.count++) = choice;
   }
   return built;
 }
 
-template <bool (*kIsBuilt)(Choice)>
-inline constexpr Built built = built_choices(kIsBuilt);
+template <Test kIsBuilt, Test kQuantizes>
+inline constexpr Built built = built_choices(kIsBuilt, kQuantizes);
 
 template <Choice kChoice>
 struct Chosen {
@@ -110,19 +127,19 @@ struct Chosen {
 };
 
 // Instantiates `function` for each choice that is built, and calls it with the plan's.
-template <bool (*kIsBuilt)(Choice), class Function, std::size_t... kIndex>
+template <const Built& kBuilt, class Function, std::size_t... kIndex>
 bool look_up(const Choice& choice, Function function, std::index_sequence<kIndex...>) {
-  return ((choice == built<kIsBuilt>.choices[kIndex] &&
-           (function(Chosen<built<kIsBuilt>.choices[kIndex]>{}), true)) ||
-          ...);
+  return (
+      (choice == kBuilt.choices[kIndex] && (function(Chosen<kBuilt.choices[kIndex]>{}), true)) ||
+      ...);
 }
 
-template <bool (*kIsBuilt)(Choice), class Function>
+template <Test kIsBuilt, Test kQuantizes = never, class Function>
 void with_choice(const Plan& plan, Function function) {
-  if (!look_up<kIsBuilt>(plan.choice, function,
-                         std::make_index_sequence<built<kIsBuilt>.count>{})) {
+  constexpr std::size_t count = built<kIsBuilt, kQuantizes>.count;
+  if (!look_up<built<kIsBuilt, kQuantizes>>(plan.choice, function,
+                                            std::make_index_sequence<count>{}))
     throw std::logic_error("fusenorm planned a kernel that is not built");
-  }
 }
 
 }  // namespace fusenorm::cuda

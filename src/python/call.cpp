@@ -1,5 +1,6 @@
 #include "python/call.hpp"
 
+#include <algorithm>
 #include <string>
 
 #include "core/operands.hpp"
@@ -23,6 +24,15 @@ View Call::column(Name name) const {
   return slots_[index] == Py_None ? View{} : view_of(slots_.tensor(index), true);
 }
 
+const void* Call::scalar(Name name) const {
+  if (object(name) == Py_None) return nullptr;
+  const DLTensor& tensor = slots_.tensor(slot(name));
+  const bool is_one = std::ranges::all_of(shape_of(tensor), [](auto size) { return size == 1; });
+  if (!is_one || tensor.dtype.code != kDLFloat || tensor.dtype.bits != 32)
+    refuse(name.text, "one float32", "another tensor");
+  return data_of(tensor);
+}
+
 std::optional<float> Call::optional_number(Name name) const {
   return object(name) == Py_None ? std::nullopt : std::optional(number(name));
 }
@@ -44,9 +54,11 @@ Fp8Tensor Call::fp8() const {
               .min_amax = number("min_amax")});
 }
 
-Fp8Tensor Call::fp8(Name scales, const Fp8Options& options) const {
+Fp8Tensor Call::fp8(Name scales, Fp8Options options) const {
   const int index = slot(scales);
   const DLTensor& tensor = slots_.tensor(index);
+  options.format = choice<Format>("format");
+  options.global_scale = static_cast<const float*>(scalar("global_scale"));
   const bool has_one = options.fixed_scale && tensor.dtype.bits == 32;
   return {view("data"), data_of(tensor), has_one ? sizeof(float) : slots_.bytes(index), options};
 }

@@ -51,7 +51,7 @@ class Call {
   // The outputs `data` and `scale`, with the options of the record's Cast.
   [[nodiscard]] Fp8Tensor fp8() const;
   // `data`, and scales in that field.
-  [[nodiscard]] Fp8Tensor fp8(Name scales, const Fp8Options& options) const;
+  [[nodiscard]] Fp8Tensor fp8(Name scales, Fp8Options options) const;
   // Those and `y`.
   [[nodiscard]] Output output(DType rounding) const { return {view("y"), fp8(), rounding}; }
 
@@ -77,6 +77,7 @@ class Call {
   Context context;
 
  private:
+  [[nodiscard]] const void* scalar(Name name) const;
   [[nodiscard]] int slot(Name name) const;
   [[nodiscard]] PyObject* object(Name name) const { return slots_[slot(name)]; }
 

@@ -85,7 +85,7 @@ PyObject* check_overlaps(Arguments given) {
   for_each_item(given[0], [&](PyObject* named) {
     DLTensor tensor = describe(item(named, 1));
     // Only the size of an element matters, and the core knows no dtypes of scales.
-    tensor.dtype.code = tensor.dtype.bits == 8 ? kDLFloat8_e4m3fn : kDLFloat;
+    tensor.dtype.code = tensor.dtype.bits <= 8 ? kDLFloat8_e4m3fn : kDLFloat;
     // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): Python ends its texts with a null.
     tensors.push_back({to_text(item(named, 0)).data(), view_of(tensor), item(named, 2) == Py_True,
                        item(named, 3) == Py_True});

@@ -138,8 +138,9 @@ View view_of(const DLTensor& tensor, bool as_column) {
     if (type.code == kDLFloat8_e5m2) return DType::float8_e5m2;
     if (type.code == kDLInt && type.bits == 32) return DType::int32;
     if (type.code == kDLInt && type.bits == 64) return DType::int64;
-    PyErr_SetString(PyExc_TypeError,
-                    "expected a tensor of float32, float16, bfloat16, FP8, int32 or int64");
+    if (type.code == kDLInt && type.bits == 8) return DType::int8;
+    if (type.code == kDLFloat4_e2m1fn) return DType::float4_e2m1x2;
+    PyErr_SetString(PyExc_TypeError, "expected a tensor of a dtype that the core has");
     throw PythonError{};
   };
   View view{data_of(tensor), dtype(), rank};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "core/formats.hpp"
 
@@ -107,7 +108,7 @@ char* Arena::allocate(const std::string& name, DType type, int64_t elements) {
     const auto bits = static_cast<uint32_t>(random_());
     const float value = static_cast<float>(bits >> 8) * 0x1p-22F - 1.75F;
     int64_t code = size == 1 ? bits : to_code(type, value);
-    if (type >= DType::int32) code = bits >> 30 == 0 ? other_label_ : bits % width;
+    if (type >= DType::int32 && size > 1) code = bits >> 30 == 0 ? other_label_ : bits % width;
     std::memcpy(&bytes[index * size], &code, size);
   }
   buffers_[name] = {target_.upload(bytes), elements, type};
@@ -175,7 +176,32 @@ View Arena::dense_floats(const std::string& name, ConstView like, int64_t per_ro
   return view;
 }
 
+Fp8Tensor Arena::other_format() {
+  Fp8Options options{.group = one_of({0, 32, 64, 128}), .format = Format::int8};
+  if (width % 32 == 0 && chance(0.7)) {
+    options.format = one_of({Format::nvfp4, Format::nvfp4, Format::mxfp4_ceil, Format::mxfp4_floor,
+                             Format::mxfp4_even});
+    options.group = options.format == Format::nvfp4 ? 16 : 32;
+    options.layout = width < 5000 && chance(0.4) ? ScaleLayout::mx : ScaleLayout::row;
+  }
+  if (options.format == Format::nvfp4) {
+    const float global = 300;
+    std::vector<char> bytes(sizeof global);
+    std::memcpy(bytes.data(), &global, sizeof global);
+    buffers_["global_scale"] = {target_.upload(bytes), 1, DType::float32};
+    options.global_scale = reinterpret_cast<float*>(buffers_["global_scale"].memory.get());
+  }
+  const bool fp4 = options.format != Format::int8;
+  const int64_t whole = std::exchange(width, fp4 ? width / 2 : width);
+  const View data = rows("fp8", fp4 ? DType::float4_e2m1x2 : DType::int8);
+  width = whole;
+  const std::size_t bytes = scale_bytes(row_count, width, options);
+  return {data, allocate("scales", DType::float8_e4m3, static_cast<int64_t>(bytes)), bytes,
+          options};
+}
+
 Fp8Tensor Arena::fp8() {
+  if (other_formats) return other_format();
   Fp8Options options;
   options.fixed_scale = chance(0.1);
   const bool usual = chance(0.3);
@@ -257,6 +283,8 @@ void expect_fusion_changes_nothing(const Target& target, unsigned seeds,
   for (const unsigned seed : target.seeds(seeds)) {
     const auto run = [&](bool fused) {
       Arena arena(target, seed);
+      arena.other_formats = seed % 4 == 3;
+      if (arena.other_formats && seed % 16 != 3) arena.width = round_up(arena.width, 32);
       const Output out = scenario(arena, fused);
       const Context context = arena.context();
       if (!fused) quantize(out.plain, out.fp8, context);

@@ -54,6 +54,7 @@ class Arena {
   int64_t row_count = 0;
   int64_t width = 0;
   int threads = 2;
+  bool other_formats = false;  // `fp8` then gives INT8 or FP4
   DType dtype = DType::float32;
 
  private:
@@ -63,6 +64,7 @@ class Arena {
     DType dtype;
   };
 
+  Fp8Tensor other_format();
   View place(const std::string& name, View view);
 
   Target target_;

@@ -23,6 +23,17 @@ TEST_P(Fp8Test, DequantizeOfRandomBytesIsTheSameEverywhere) {
   });
 }
 
+TEST_P(Fp8Test, TheOtherFormatsAreTheSameEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::exact, 120, [](Arena& arena) {
+    arena.other_formats = true;
+    if (arena.chance(0.8)) arena.width = (arena.width + 31) / 32 * 32;
+    const View x = arena.rows("x", arena.dtype), back = arena.rows("back", arena.dtype);
+    const Fp8Tensor out = arena.fp8();
+    if (arena.chance(0.7)) quantize(x, out, arena.context());
+    dequantize({out.data, out.scales, out.scale_bytes, out.options}, back, arena.context());
+  });
+}
+
 TEST_P(Fp8Test, TileCastsAreTheSameEverywhere) {
   expect_same_as_baseline(GetParam(), Match::exact, 60, [](Arena& arena) {
     const auto rows = arena.one_of<int64_t>({1, 77, 128, 130, 300});

@@ -68,7 +68,7 @@ class Call {
 
   View tensor(Shape sizes, DType type, bool written, bool dense_only = false) {
     if (rarely()) sizes[between(0, static_cast<int>(sizes.size()) - 1)] = between(-1, 9);
-    View view{.dtype = rarely() ? static_cast<DType>(between(0, 6)) : type,
+    View view{.dtype = rarely() ? static_cast<DType>(between(0, 8)) : type,
               .rank = static_cast<int>(sizes.size())};
     View packed = view;
     int64_t stride = 1, count = 1, last = 0;
@@ -162,11 +162,25 @@ class Call {
         .layout = static_cast<ScaleLayout>(between(0, 5)),
         .fixed_scale = rarely(),
         .min_amax = number(1e-4F)};
+    Shape packed = shape;
+    DType type = flag() ? DType::float8_e5m2 : DType::float8_e4m3;
+    if (flag()) {
+      options.format = static_cast<Format>(between(1, 6));
+      type = options.format == Format::int8 ? DType::int8 : DType::float4_e2m1x2;
+      if (!rarely()) options.layout = flag() ? ScaleLayout::mx : ScaleLayout::row;
+      if (type != DType::int8) packed.back() /= 2;
+      if (options.format == Format::nvfp4) {
+        static const float global = 300;
+        options.global_scale = &global;
+        options.group = 16;
+      }
+    }
     int64_t rows = 1;
     for (std::size_t axis = 0; axis + 1 < shape.size(); ++axis) rows *= shape[axis];
     const auto bytes = static_cast<int64_t>(scale_bytes(rows, shape.back(), options));
-    const bool floats = options.layout < ScaleLayout::packed_ue8m0;
-    const View data = tensor(shape, flag() ? DType::float8_e5m2 : DType::float8_e4m3, written);
+    const bool floats =
+        options.layout < ScaleLayout::packed_ue8m0 && options.format < Format::nvfp4;
+    const View data = tensor(packed, type, written);
     const View scales =
         tensor({floats ? bytes / 4 : bytes}, floats ? DType::float32 : DType::float8_e4m3,
                written && !options.fixed_scale, true);

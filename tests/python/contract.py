@@ -83,11 +83,7 @@ def fp8_values(format):
 
 
 def fp8_codes(values, format):
-    table = fp8_values(format)
-    ties = (table[:-1] + table[1:]) / 2
-    size = np.abs(values).astype(np.float64)
-    below, above = np.searchsorted(ties, size, "left"), np.searchsorted(ties, size, "right")
-    return (np.where(below % 2 == 0, below, above) + 128 * np.signbit(values)).astype(np.uint8)
+    return nearest_codes(values, fp8_values(format), 128)
 
 
 @np.errstate(all="ignore")
@@ -111,6 +107,51 @@ def quantize(y, spec):
         data.append(np.where(finite, fp8_codes(scaled, spec.format), 0x7F))
         scales.append(np.where(finite, scale, F32("nan")))
     return np.concatenate(data, 1).reshape(y.shape), np.concatenate(scales, 1)
+
+
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def nearest_codes(values, table, sign):
+    ties = (table[:-1] + table[1:]) / 2
+    size = np.abs(values).astype(np.float64)
+    below, above = np.searchsorted(ties, size, "left"), np.searchsorted(ties, size, "right")
+    return (np.where(below % 2 == 0, below, above) + sign * np.signbit(values)).astype(np.uint8)
+
+
+@np.errstate(all="ignore")
+def quantize_int8(y, group):
+    """The data, and the scales as `[..., groups]`."""
+    data, scales, size = [], [], group or y.shape[-1]
+    for start in range(0, y.shape[-1], size):
+        values = array(y)[..., start : start + size]
+        amax = np.abs(values).max(-1, keepdims=True)
+        scaled = np.rint(values * np.minimum(F32(127) / amax, np.finfo(F32).max))
+        data.append(np.where(np.isfinite(amax), scaled, 0).astype(np.int8))
+        scales.append(np.where(np.isfinite(amax), amax / F32(127), F32("nan")))
+    return np.concatenate(data, -1), np.concatenate(scales, -1)
+
+
+@np.errstate(all="ignore")
+def quantize_fp4(y, rule, global_scale=None):
+    """The data's bytes, and the scales' as `[rows, blocks]`. Without a rule it is NVFP4."""
+    blocks = array(y).reshape(-1, y.shape[-1] // (32 if rule else 16), 32 if rule else 16)
+    amax = np.abs(blocks).max(-1, keepdims=True)
+    finite = np.isfinite(amax)
+    amax = np.where(finite, amax, F32(0))
+    if rule is None:
+        g = F32(global_scale)
+        scales = fp8_codes(amax * (g * F32(1 / 6)), "e4m3")
+        step = fp8_values("e4m3")[scales].astype(F32) * (F32(1) / g)
+        scaled = blocks * np.minimum(F32(1) / step, np.finfo(F32).max)
+    else:
+        fraction, exponent = np.frexp(amax.astype(np.float64))  # the fraction is from 0.5 up to 1
+        rises = {"ceil": fraction > 0.75, "floor": False, "even": fraction >= 0.875}[rule]
+        exponent = np.where(amax == 0, -127, np.clip(exponent - 3 + rises, -127, 127))
+        scales, scaled = exponent + 127, blocks / 2.0**exponent
+    codes = np.where(finite, nearest_codes(scaled, E2M1, 8), 0).reshape(*y.shape[:-1], -1)
+    scales = np.where(finite, scales, 255 if rule else 0x7F)[..., 0].astype(np.uint8)
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).astype(np.uint8), scales
 
 
 def lay_out(scales, layout):

@@ -11,7 +11,15 @@ ACTIVATIONS = {
     "relu": functional.relu,
     "srelu": lambda x: functional.relu(x) ** 2,
 }
-GATED = {"geglu": "gelu", "swiglu": "silu", "reglu": "relu"}
+GATES = ACTIVATIONS | {"qgelu": lambda x: x * torch.sigmoid(1.702 * x)}
+GATED = {
+    "geglu": "gelu",
+    "swiglu": "silu",
+    "reglu": "relu",
+    "sreglu": "srelu",
+    "qgeglu": "qgelu",
+    "clamped_swiglu": "qgelu",
+}
 
 
 def under(weights, prefix):
@@ -40,7 +48,9 @@ def layer_norm_mlp(x, weights, activation="gelu", **options):
     )
     if activation in GATED:
         gate, up = inner.chunk(2, -1)
-        inner = ACTIVATIONS[GATED[activation]](gate) * up
+        if activation == "clamped_swiglu":
+            gate, up = gate.clamp(max=7), up.clamp(-7, 7) + 1
+        inner = GATES[GATED[activation]](gate) * up
     else:
         inner = ACTIVATIONS[activation](inner)
     return linear(inner, under(weights, "fc2_"), **options)

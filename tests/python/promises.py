@@ -4,6 +4,7 @@
 """
 
 import argparse
+import enum
 import hashlib
 import inspect
 import json
@@ -15,7 +16,7 @@ import torch
 
 import contract
 import fusenorm
-from fusenorm import Fp8, nn
+from fusenorm import Fp8, Int8, MxFp4, NvFp4, nn
 from fusenorm._bench import command
 from fusenorm.compat import flashinfer, tilelang, transformer_engine
 from support import DTYPES, bits, randomised
@@ -124,6 +125,7 @@ def signatures():
         tilelang,
         transformer_engine,
         transformer_engine.jit,
+        transformer_engine.common.recipe,
     ):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
@@ -134,6 +136,8 @@ def signatures():
                     if hasattr(value, m)
                 ]
                 found |= {f"{path}.{m}": signature(getattr(value, m)) for m in methods}
+            elif isinstance(value, enum.EnumMeta):
+                found[path] = " ".join(value.__members__)
             else:
                 found[path] = signature(value) if callable(value) else type(value).__name__
             if inspect.isclass(value) and issubclass(value, torch.nn.Module):
@@ -157,6 +161,12 @@ def record():
     for name, entries in (("digests.json", digests), ("signatures.json", signatures())):
         entries |= read(name) if (STORED / name).exists() else {}
         (STORED / name).write_text(json.dumps(entries, indent=0, sort_keys=True) + "\n")
+    if not (file := STORED / "formats-1.pt").exists():
+        x = torch.randn(5, 64)
+        specs = [Int8(), Int8(32), NvFp4(torch.tensor([500.0])), NvFp4(torch.ones(1), layout="mx")]
+        specs += [MxFp4(), MxFp4(rule="floor", layout="mx"), MxFp4(rule="even")]
+        casts = [fusenorm.quantize(x, spec) for spec in specs]
+        torch.save([{"x": x, "q": q, "values": fusenorm.dequantize(q)} for q in casts], file)
     file = STORED / "modules-format-1.pt"
     stored = torch.load(file) if file.exists() else {}
     if missing := [name for name in MODULES if name not in stored]:

@@ -41,7 +41,7 @@ def bad_calls(device):
         ("rms_norm", {"out": x.half()}, "out: expected dtype torch.float32, got torch.float16"),
         ("rms_norm", {"out_dtype": torch.int8}, "out_dtype: .*got torch.int8"),
         ("rms_norm", {"variance_size": 2.0}, "variance_size: expected an int"),
-        ("rms_norm", {"quant": "e4m3"}, "quant: expected an Fp8, got str"),
+        ("rms_norm", {"quant": "e4m3"}, "quant: expected an Fp8, .*got str"),
         ("rms_norm", {"quant": Fp8(), "out": x}, "out: expected a Quantized"),
         ("rms_norm", {"out": quantized}, "out: expected a tensor, got Quantized"),
         ("add_rms_norm", {"residual": None}, "residual: expected a tensor, got NoneType"),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fusenorm
-from fusenorm._bench import cases, contenders, diffusion, experts, losses, steps, timing
+from fusenorm._bench import cases, contenders, diffusion, experts, formats, losses, steps, timing
 from fusenorm._cli import main
 from support import LOSSES, ONE_KERNEL, takes
 
@@ -127,6 +127,15 @@ def test_bench_of_modulation(tmp_path, monkeypatch, capsys):
     assert "failed" not in capsys.readouterr().err
     rows = json.loads((tmp_path / "r.json").read_text())["steps"]
     assert rows["add_layer_norm with all three+backward: fusenorm"]["ms"] > 0
+
+
+def test_bench_of_formats(tmp_path, monkeypatch):
+    monkeypatch.setitem(formats._SHAPES, "cpu", (128, 256))
+    command = ["bench", "--formats", "--device", "cpu", "--peers"]
+    assert main([*command, "--json", str(tmp_path / "r.json")]) == 0
+    rows = json.loads((tmp_path / "r.json").read_text())["steps"]
+    assert rows["rms_norm to NVFP4: fusenorm"]["ms"] > 0
+    assert rows["silu_and_mul to FP8, 1/8 by counts: floor"]["ms"] > 0
 
 
 def test_bench_of_calls_has_every_operation(tmp_path, monkeypatch):

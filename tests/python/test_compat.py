@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -41,6 +42,54 @@ def test_flashinfer_fp8(inputs, dtype, format):
     assert flashinfer.fused_add_rmsnorm_quant(out, x, residual, weight, spec.scale) is None
     assert_quantized(written, y, spec)
     assert_same_bits((x, residual), (original, total))
+
+
+def test_flashinfer_submodules_and_backend(inputs):
+    from fusenorm.compat.flashinfer.activation import silu_and_mul
+    from fusenorm.compat.flashinfer.norm import rmsnorm
+
+    x, _, weight = inputs
+    assert silu_and_mul is flashinfer.activation.silu_and_mul is flashinfer.silu_and_mul
+    assert_same_bits(
+        rmsnorm(x, weight, backend="auto"), contract.norm("rms", x, 1e-6, weight=weight)[0]
+    )
+    with pytest.raises(ValueError, match="backend: expected"):
+        rmsnorm(x, weight, backend="cute-dsl")
+
+
+def test_flashinfer_layernorm_quant_with_a_bfloat16_scale(inputs):
+    x, _, weight = inputs
+    gemma, beta, scale = weight.float(), -weight.float(), x.new_tensor([0.02])
+    out = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    assert flashinfer.layernorm_quant(out, x, gemma, beta, scale) is None
+    y = flashinfer.layernorm(x, gemma, beta)
+    assert_same_bits(out, fusenorm.quantize(y, Fp8(scale=scale.float())).data)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 5])
+def test_flashinfer_block_quant(inputs, rows):
+    x, residual, weight = inputs[0][:rows], inputs[1][:rows], inputs[2]
+    out, normed = torch.empty_like(x, dtype=torch.float8_e4m3fn), torch.empty_like(x)
+    scales = torch.empty(2, -(-rows // 4) * 4, device=x.device)
+    expected = contract.norm("rms", x, 1e-6, residual, weight=weight, round_sum=False)
+    flashinfer.fused_add_rmsnorm_fp8_block_quant(out, scales, normed, x, residual, weight)
+    assert_same_bits((normed, residual), expected)
+    spec = Fp8(128, layout="column_aligned")
+    assert_quantized(Quantized(out, scales.t()[:rows], spec), normed, spec)
+
+
+@pytest.mark.parametrize("swizzled", [False, True])
+def test_flashinfer_mxfp8(device, swizzled):
+    x = torch.randn(3, 96, device=device, dtype=torch.bfloat16)
+    x[1, 32:64] = 0
+    data, exponents = flashinfer.mxfp8_quantize(x, swizzled, 64)
+    padded = torch.nn.functional.pad(x, (0, 32))
+    codes, scales = contract.quantize(padded, Fp8(32, power_of_two=True))
+    scales[1, 1] = scales[:, 3] = 2.0**-127
+    expected = contract.lay_out(scales, "mx") if swizzled else np.log2(scales).ravel() + 127
+    assert exponents.dtype == torch.uint8
+    assert exponents.tolist() == expected.tolist()
+    assert data.view(torch.uint8).tolist() == codes.tolist()
 
 
 def test_flashinfer_layernorm_and_activations(inputs):

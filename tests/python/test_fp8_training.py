@@ -78,6 +78,8 @@ def test_tile_casts_have_the_bytes_of_the_contract(target, data, per_column, tra
     [
         (nn.Linear, (512, 1024), plain.linear),
         (nn.Linear, (384, 128), plain.linear),
+        (nn.Linear, (48, 144), plain.linear),
+        (nn.LayerNormMLP, (144, 80), plain.layer_norm_mlp),
         (nn.LayerNormLinear, (256, 512), plain.layer_norm_linear),
         (nn.LayerNormMLP, (128, 512), plain.layer_norm_mlp),
     ],
@@ -154,9 +156,9 @@ def test_without_the_hardware_it_says_so_once():
     assert ["multiplies them in float32" in str(warning.message) for warning in caught] == [True]
 
 
-def test_feature_counts_must_be_whole_tiles():
-    with fusenorm.fp8_autocast(), pytest.raises(ValueError, match=r"multiples of 128.*\[128, 96\]"):
-        nn.Linear(96, 128)(torch.ones(2, 96))
+def test_feature_counts_must_be_multiples_of_16():
+    with fusenorm.fp8_autocast(), pytest.raises(ValueError, match=r"multiples of 16.*\[128, 24\]"):
+        nn.Linear(24, 128)(torch.ones(2, 24))
 
 
 def test_the_example_trains_and_plots(tmp_path):

@@ -141,6 +141,15 @@ def test_offsets_past_32_bits():
     torch.cuda.empty_cache()
 
 
+def test_an_integer_product_reads_our_int8_untouched():
+    x, weight = sample_call("rms_norm", "cuda", torch.bfloat16, (256,), 1024).values()
+    matrix, spec = torch.randn(512, 1024, device="cuda", dtype=torch.bfloat16), fusenorm.Int8()
+    a, b = fusenorm.rms_norm(x, weight, quant=spec), fusenorm.quantize(matrix, spec)
+    got = torch._int_mm(a.data, b.data.t()) * a.scale * b.scale.t()
+    expected = fusenorm.rms_norm(x, weight).float() @ matrix.float().t()
+    assert (got - expected).norm() / expected.norm() < 0.03
+
+
 @pytest.mark.parametrize("spec", [Fp8(layout="column"), Fp8(None)])
 def test_scaled_mm_reads_our_output_untouched(spec):
     if torch.cuda.get_device_capability()[0] != 9:

@@ -100,6 +100,9 @@ def options_of(name, device):
         "fp8 padded": Fp8(32, layout="packed_ue8m0", power_of_two=True),
         "fp8 mx": Fp8(32, layout="mx", power_of_two=True),
         "fp8 fixed": Fp8(scale=scale),
+        "int8": fusenorm.Int8(),
+        "nvfp4": fusenorm.NvFp4(scale, layout="mx"),
+        "mxfp4": fusenorm.MxFp4(),
     }
     settings = {
         "backend": device, "eps": 0.5, "x_scale": 0.5, "weight_offset": 1.0, "out_scale": 2.0,

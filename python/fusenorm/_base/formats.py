@@ -1,7 +1,7 @@
-"""`Fp8`, which describes a cast, and `Quantized`, its result."""
+"""`Fp8` and its kin, which describe a cast, and `Quantized`, its result."""
 
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ Layout = Literal["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 
 DATA_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 LAYOUTS = ("row", "column", "column_aligned", "packed_ue8m0", "mx")  # in ScaleLayout's order
+FP8, INT8, NVFP4, MXFP4 = range(4)  # fusenorm::Format, where MXFP4 has one number for each rule
+RULES = ("ceil", "floor", "even")
 
 
 @dataclass(frozen=True)
@@ -60,23 +62,122 @@ class Fp8:
                 raise checks.wrong_value(name, reason, repr(getattr(self, name)))
 
 
-@dataclass(frozen=True, eq=False)
-class Quantized:
-    """FP8 data with its scales.
+class _NotFp8:
+    """What `Fp8` can set, and the other formats cannot."""
+
+    scale: ClassVar[None] = None
+    power_of_two: ClassVar[bool] = False
+    min_amax: ClassVar[float] = 1.0
+
+
+@dataclass(frozen=True)
+class Int8(_NotFp8):
+    """Symmetric INT8. docs/formats.md has the arithmetic of this and the next two.
 
     Attributes:
-        data: The FP8 values, in the shape of the result.
+        group: Columns that share a scale: 32, 64, 128, or None for one scale a row.
+    """
+
+    group: int | None = None
+    _: KW_ONLY
+    keep_unquantized: bool = False
+
+    layout: ClassVar[str] = "row"
+
+    def __post_init__(self) -> None:
+        checks.one_of("group", self.group, int, (32, 64, 128, None))
+        checks.flag("keep_unquantized", self.keep_unquantized)
+
+
+@dataclass(frozen=True)
+class NvFp4(_NotFp8):
+    """FP4 with an e4m3 scale for each 16 columns.
+
+    Attributes:
+        global_scale: A one-element float32 tensor, usually `2688 / amax`.
+        layout: "row", or the swizzled "mx".
+    """
+
+    global_scale: Tensor = field(hash=False)
+    _: KW_ONLY
+    layout: Literal["row", "mx"] = "row"
+    keep_unquantized: bool = False
+
+    group: ClassVar[int] = 16
+
+    def __post_init__(self) -> None:
+        check_fixed_scale("global_scale", self.global_scale)
+        checks.one_of("layout", self.layout, str, ("row", "mx"))
+        checks.flag("keep_unquantized", self.keep_unquantized)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MxFp4(_NotFp8):
+    """FP4 with a power of two for each 32 columns.
+
+    Attributes:
+        rule: How that is chosen: "ceil", "floor" (the OCP's) or "even" (vLLM's).
+        layout: "row", or the swizzled "mx".
+    """
+
+    rule: Literal["ceil", "floor", "even"] = "ceil"
+    layout: Literal["row", "mx"] = "row"
+    keep_unquantized: bool = False
+
+    group: ClassVar[int] = 32
+
+    def __post_init__(self) -> None:
+        checks.one_of("rule", self.rule, str, RULES)
+        checks.one_of("layout", self.layout, str, ("row", "mx"))
+        checks.flag("keep_unquantized", self.keep_unquantized)
+
+
+Cast = Fp8 | Int8 | NvFp4 | MxFp4
+CASTS = (Fp8, Int8, NvFp4, MxFp4)
+
+
+def format_of(spec: Cast) -> int:
+    if isinstance(spec, MxFp4):
+        return MXFP4 + RULES.index(spec.rule)
+    return NVFP4 if isinstance(spec, NvFp4) else INT8 if isinstance(spec, Int8) else FP8
+
+
+def global_scale_of(spec: Cast) -> Tensor | None:
+    return spec.global_scale if isinstance(spec, NvFp4) else None
+
+
+def data_dtype(spec: Cast) -> torch.dtype:
+    if isinstance(spec, Fp8):
+        return DATA_DTYPES[spec.format]
+    return torch.int8 if isinstance(spec, Int8) else torch.float4_e2m1fn_x2
+
+
+def values_in(data: tuple[int, ...], format: int) -> tuple[int, ...]:
+    """The shape of what data of this shape holds."""
+    return (*data[:-1], 2 * data[-1]) if format >= NVFP4 else data
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Quantised data with its scales.
+
+    Attributes:
+        data: The values, in the shape of the result; FP4 has two in each element.
         scale: The scales, as `spec.layout` lays them out.
-        spec: The `Fp8` that made it.
+        spec: What made it, such as an `Fp8`.
         unquantized: The plain result if `spec.keep_unquantized`. Gradients flow through it only.
     """
 
     data: Tensor
     scale: Tensor
-    spec: Fp8
+    spec: Cast
     unquantized: Tensor | None = None
     # `unquantized` is the very tensor that `quantize` was given, which no `out=` may overwrite.
     _borrowed: bool = field(default=False, repr=False, kw_only=True)
+
+    @property
+    def _global_scale(self) -> Tensor | None:
+        return global_scale_of(self.spec)
 
 
 def check_fixed_scale(name: str, scale: object, device: torch.device | None = None) -> None:
@@ -85,29 +186,47 @@ def check_fixed_scale(name: str, scale: object, device: torch.device | None = No
 
 
 _SETTINGS = ("group", "format", "power_of_two", "layout", "min_amax", "keep_unquantized")
+_OTHERS = {
+    "Int8": (Int8, ("group", "keep_unquantized")),
+    "NvFp4": (NvFp4, ("layout", "keep_unquantized")),
+    "MxFp4": (MxFp4, ("rule", "layout", "keep_unquantized")),
+}
 
 
-def settings(spec: Fp8) -> tuple[Any, ...]:
-    """A spec without its tensor: the other fields, then whether its scale is fixed."""
+def settings(spec: Cast) -> tuple[Any, ...]:
+    """A spec without its tensor. FP8's ends with whether its scale is fixed; others are named."""
+    for name, (kind, names) in _OTHERS.items():
+        if isinstance(spec, kind):
+            return name, *[getattr(spec, setting) for setting in names]
     return (*(getattr(spec, name) for name in _SETTINGS), spec.scale is not None)
 
 
-def _flatten(quantized: Quantized) -> tuple[list[Any], tuple[Any, ...]]:
-    kept = [] if quantized.unquantized is None else [quantized.unquantized]
-    return [quantized.data, quantized.scale, *kept], settings(quantized.spec)
-
-
 def _flatten_with_keys(quantized: Quantized) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-    leaves, context = _flatten(quantized)
-    keys = map(pytree.GetAttrKey, ("data", "scale", "unquantized"))
-    return list(zip(keys, leaves, strict=False)), context
+    names = ["data", "scale", *["_global_scale"] * isinstance(quantized.spec, NvFp4)]
+    names += [] if quantized.unquantized is None else ["unquantized"]
+    leaves = [(pytree.GetAttrKey(name), getattr(quantized, name)) for name in names]
+    return leaves, settings(quantized.spec)
+
+
+def _flatten(quantized: Quantized) -> tuple[list[Any], tuple[Any, ...]]:
+    leaves, context = _flatten_with_keys(quantized)
+    return [leaf for _, leaf in leaves], context
 
 
 def _unflatten(leaves: Any, context: tuple[Any, ...]) -> Quantized:
+    """Tensors are set unchecked: a pytree's leaves may be anything."""
     data, scale, *kept = leaves
-    spec = Fp8(**dict(zip(_SETTINGS, context[:-1], strict=True)))
-    if context[-1]:
-        object.__setattr__(spec, "scale", scale)  # unchecked: a pytree's leaves may be anything
+    if context[0] not in _OTHERS:
+        spec: Any = Fp8(**dict(zip(_SETTINGS, context[:-1], strict=True)))
+        if context[-1]:
+            object.__setattr__(spec, "scale", scale)
+        return Quantized(data, scale, spec, *kept)
+    kind, names = _OTHERS[context[0]]
+    spec = object.__new__(kind)
+    for name, value in zip(names, context[1:], strict=True):
+        object.__setattr__(spec, name, value)
+    if kind is NvFp4:
+        object.__setattr__(spec, "global_scale", kept.pop(0))
     return Quantized(data, scale, spec, *kept)
 
 
@@ -122,8 +241,7 @@ pytree.register_pytree_node(
 )
 
 # Saved files name these classes, so they name the public place, which will not move.
-Fp8.__module__ = Quantized.__module__ = "fusenorm"
-torch.serialization.add_safe_globals([Fp8, Quantized])
-internals.RECORDS.update(
-    {kind: tuple(part.name for part in fields(kind)) for kind in (Fp8, Quantized)}
-)
+for _kind in (*CASTS, Quantized):
+    _kind.__module__ = "fusenorm"
+    torch.serialization.add_safe_globals([_kind])
+    internals.RECORDS[_kind] = tuple(part.name for part in fields(_kind))

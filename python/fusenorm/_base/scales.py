@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusenorm._base.formats import FP8, NVFP4
+
 
 class ScaleLayout(NamedTuple):
     shape: tuple[int, ...]
@@ -55,18 +57,19 @@ def group_count(width: int, group: int | None) -> int:
 
 
 def scale_layout(
-    shape: Sequence[int], group: int | None, layout: str, each: bool = False
+    shape: Sequence[int], group: int | None, layout: str, each: bool = False, format: int = FP8
 ) -> ScaleLayout:
     """For data of this shape. A `group` of 0 or None is the whole row.
 
     With `each`, the data is `[E, T, width]`, and every one of the E has scales of its own.
     """
     if each:
-        one = scale_layout(shape[1:], group, layout)
+        one = scale_layout(shape[1:], group, layout, format=format)
         return ScaleLayout((shape[0], *one.shape), one.dtype, one.pitch)
     groups = group_count(shape[-1], group)
+    byte = torch.float8_e4m3fn if format == NVFP4 else torch.float8_e8m0fnu
     if layout == "row":
-        return ScaleLayout((*shape[:-1], groups), torch.float32)
+        return ScaleLayout((*shape[:-1], groups), byte if format >= NVFP4 else torch.float32)
     rows = math.prod(shape[:-1])
     if layout == "column":
         return ScaleLayout((rows, groups), torch.float32, rows)
@@ -74,4 +77,4 @@ def scale_layout(
         return ScaleLayout((rows, groups), torch.float32, round_up(rows, 4))
     if layout == "packed_ue8m0":
         return ScaleLayout((rows, (groups + 3) // 4), torch.int32, round_up(rows, 4))
-    return ScaleLayout((round_up(rows, 128) * round_up(groups, 4),), torch.float8_e8m0fnu)
+    return ScaleLayout((round_up(rows, 128) * round_up(groups, 4),), byte)

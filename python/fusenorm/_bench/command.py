@@ -19,6 +19,7 @@ from fusenorm._bench import (
     contenders,
     diffusion,
     experts,
+    formats,
     layer,
     losses,
     model,
@@ -26,7 +27,13 @@ from fusenorm._bench import (
     timing,
 )
 
-_STEPS = {"layer": layer, "losses": losses, "experts": experts, "modulation": diffusion}
+_STEPS = {
+    "layer": layer,
+    "losses": losses,
+    "experts": experts,
+    "modulation": diffusion,
+    "formats": formats,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--experts", action="store_true", help="a block of experts, and its kernels"
     )
     shapes.add_argument("--modulation", action="store_true", help="modulated norms, and gated_add")
+    shapes.add_argument("--formats", action="store_true", help="INT8, FP4, and counts with FP8")
     shapes.add_argument("--calls", action="store_true", help="the host's cost of each operation")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--device", choices=["cuda", "cpu"], help="default: the GPU if there is one")

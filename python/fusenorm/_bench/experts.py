@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm._bench import steps
 from fusenorm._bench.functions import Function, Kernel, compare, compare_kernels
 from fusenorm._bench.steps import Results
 
@@ -123,20 +122,7 @@ def _kernels(x: Tensor, peers: list[str]) -> Results:
             5 * y.nbytes // 2,
         ),
     }
-    return compare_kernels(cases, peers) | _counts(y.detach().unflatten(0, (experts, -1)))
-
-
-def _counts(x: Tensor) -> Results:
-    timed = {}
-    for share in (1, 8):
-        counts = torch.full(x.shape[:1], x.shape[1] // share, dtype=torch.int32, device=x.device)
-        options: dict[str, Any] = {"counts": counts, "quant": fusenorm.Fp8(layout="column")}
-        step: Callable[[], Any] = functools.partial(fusenorm.silu_and_mul, x, **options)
-        timed[f"counts, 1/{share} of the rows, to FP8: fusenorm"] = step
-    return {
-        name: {"ms": ms, "peak, GiB": None}
-        for name, ms in steps.milliseconds(timed, x.device, 20).items()
-    }
+    return compare_kernels(cases, peers)
 
 
 def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str, Results]:

@@ -46,7 +46,7 @@ def compare(
     return {f"{case}: {way}": {"ms": ms, "peak, GiB": peaks.get(way)} for way, ms in times.items()}
 
 
-def _copy_of(size: int, device: torch.device) -> Callable[[], Any]:
+def copy_of(size: int, device: torch.device) -> Callable[[], Any]:
     """A copy that reads and writes so many bytes in all."""
     target, source = torch.ones(2, size // 2, dtype=torch.uint8, device=device)
     return functools.partial(target.copy_, source)
@@ -60,8 +60,8 @@ def compare_kernels(kernels: dict[str, Kernel], peers: list[str]) -> Results:
             torch.compiler.reset()
             ways["compile"] = torch.compile(eager, dynamic=False)
         functions: dict[str, Function] = {n: functools.partial(f, *inputs) for n, f in ways.items()}
-        results |= compare(name, functions, _copy_of(forward, device), inputs, None)
+        results |= compare(name, functions, copy_of(forward, device), inputs, None)
         dy = [torch.randn_like(y) for y in pytree.tree_leaves(ours(*inputs))]
-        floor = _copy_of(forward + backward, device)
+        floor = copy_of(forward + backward, device)
         results |= compare(f"{name}+backward", functions, floor, inputs, dy)
     return results

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusenorm import _C
 from fusenorm._base import internals
-from fusenorm._base.formats import Fp8, Quantized, settings
+from fusenorm._base.formats import CASTS, Quantized, settings
 from fusenorm._dispatch.record import Call, Named
 from fusenorm._dispatch.routes import ByFormula, ByOperator
 
@@ -156,7 +156,7 @@ def _specialisation(value: object) -> object:
         return tuple(map(_specialisation, value))
     if isinstance(value, Quantized):
         return _specialisation(value.data), settings(value.spec)
-    return settings(value) if isinstance(value, Fp8) else value
+    return settings(value) if isinstance(value, CASTS) else value
 
 
 class Registered(Backend):

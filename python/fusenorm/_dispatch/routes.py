@@ -7,6 +7,7 @@ costs several times as much host time.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from fusenorm import _C
@@ -95,6 +96,8 @@ def fill(given: Named, outputs: Named, results: dict[str, Result]) -> Named:
         layout, source = results[name].layout, outputs[name]
         if layout is not None and _has_padding(layout, target):
             layout.buffer_of(target).copy_(layout.buffer_of(source))
+        elif target.dtype == torch.float4_e2m1fn_x2:  # which has no copy
+            target.view(torch.uint8).copy_(source.view(torch.uint8))
         else:
             target.copy_(source)
     return filled

@@ -5,7 +5,7 @@ from typing import Any, TypedDict, overload
 from torch import Tensor
 from typing_extensions import Unpack
 
-from fusenorm._base.formats import Fp8, Quantized
+from fusenorm._base.formats import Cast, Quantized
 from fusenorm._dispatch.op import operation
 from fusenorm._ops.activation_kernels import GELU as GELU
 from fusenorm._ops.activation_kernels import GELU_TANH as GELU_TANH
@@ -42,7 +42,7 @@ def silu_and_mul(
     x: Tensor,
     up: Tensor | None = ...,
     *,
-    quant: Fp8,
+    quant: Cast,
     out: Quantized | None = ...,
     **options: Unpack[_SiluOptions],
 ) -> Quantized: ...
@@ -57,7 +57,7 @@ def silu_and_mul(
     interleaved: bool = False,
     round_activation: bool = False,
     counts: Tensor | None = None,
-    quant: Fp8 | None = None,
+    quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -93,7 +93,7 @@ def gelu_and_mul(
     x: Tensor,
     up: Tensor | None = ...,
     *,
-    quant: Fp8,
+    quant: Cast,
     out: Quantized | None = ...,
     **options: Unpack[_Options],
 ) -> Quantized: ...
@@ -107,7 +107,7 @@ def gelu_and_mul(
     interleaved: bool = False,
     round_activation: bool = False,
     counts: Tensor | None = None,
-    quant: Fp8 | None = None,
+    quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -128,7 +128,7 @@ def gelu_tanh_and_mul(
     x: Tensor,
     up: Tensor | None = ...,
     *,
-    quant: Fp8,
+    quant: Cast,
     out: Quantized | None = ...,
     **options: Unpack[_Options],
 ) -> Quantized: ...
@@ -142,7 +142,7 @@ def gelu_tanh_and_mul(
     interleaved: bool = False,
     round_activation: bool = False,
     counts: Tensor | None = None,
-    quant: Fp8 | None = None,
+    quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -163,7 +163,7 @@ def bias_gelu(
     x: Tensor,
     bias: Tensor | None = ...,
     *,
-    quant: Fp8,
+    quant: Cast,
     out: Quantized | None = ...,
     backend: str | None = ...,
 ) -> Quantized: ...
@@ -172,7 +172,7 @@ def bias_gelu(
     x: Tensor,
     bias: Tensor | None = None,
     *,
-    quant: Fp8 | None = None,
+    quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -187,7 +187,9 @@ def activation(
     up: Tensor | None = None,
     *,
     limit: float | None = None,
-    quant: Fp8 | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    quant: Cast | None = None,
 ) -> Any:
     """Any of the kernels' activations, gated or not."""
 

@@ -111,7 +111,9 @@ class Activation(Sink):
         outputs, given = route.launch(self, {}), self.given()
         unused = torch.arange(self.x.shape[1], device=self.x.device) >= self.counts[:, None]
         for name, target in given.items():
-            kind = torch.uint8 if name == "data" else target.dtype  # `where` takes no FP8
+            kind = (
+                torch.uint8 if target.element_size() == 1 else target.dtype
+            )  # `where` takes no FP8
             old = target.view(kind)
             old.copy_(torch.where(unused[..., None], old, outputs[name].view(kind)))
         return self.deliver(route, outputs | given)

@@ -1,4 +1,4 @@
-"""To FP8 and back. Nothing here has a backward pass."""
+"""To FP8, INT8 or FP4, and back. Nothing here has a backward pass."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from fusenorm._base import checks
-from fusenorm._base.formats import LAYOUTS, Fp8, Quantized
+from fusenorm._base import checks, formats
+from fusenorm._base.formats import FP8, LAYOUTS, Cast, Fp8, Quantized
 from fusenorm._base.scales import ScaleLayout, scale_layout
 from fusenorm._dispatch.op import operation
 from fusenorm._dispatch.operators import kernel
-from fusenorm._dispatch.record import Call, Local, Named, Result, Role, Route, Rows
-from fusenorm._ops import fp8_formulas
-from fusenorm._ops.sink import SCALE_ROLES, Sink, check_quantized
+from fusenorm._dispatch.record import Added, Call, Constant, Local, Named, Result, Role, Route, Rows
+from fusenorm._ops import fp8_formulas, other_formats
+from fusenorm._ops.sink import SCALE_ROLES, Sink, check_cast, check_quantized
 
 TILE = 128
 
@@ -28,8 +28,7 @@ class Quantize(Sink):
     def check(self) -> None:
         x = self.x
         checks.tensor("x", x)
-        if not isinstance(self.quant, Fp8):
-            raise checks.wrong_type("quant", "an Fp8", self.quant)
+        check_cast("quant", self.quant)
         checks.writes(self.check_sink(x.shape, x.dtype, {"x": x}), {"x": x}, {})
 
     def results(self) -> dict[str, Result]:
@@ -58,6 +57,8 @@ class Dequantize(Call):
     layout: int
     fixed: bool
     dtype: torch.dtype
+    format: Added[int] = FP8
+    global_scale: Added[Constant[Tensor | None]] = None
 
     q: Local[Any] = None
 
@@ -72,6 +73,7 @@ class Dequantize(Call):
             LAYOUTS.index(q.spec.layout),
             q.spec.scale is not None,
         )
+        arguments |= {"format": formats.format_of(q.spec), "global_scale": q._global_scale}
         return cls(data=q.data, scale=q.scale, group=group, layout=layout, fixed=fixed, **arguments)
 
     def check(self) -> None:
@@ -84,17 +86,21 @@ class Dequantize(Call):
         )
 
     def roles(self) -> dict[str, Role]:
-        return {"data": Role.ROWS, "scale": Role.SHARED if self.fixed else SCALE_ROLES[self.layout]}
+        return super().roles() | {"scale": Role.SHARED if self.fixed else SCALE_ROLES[self.layout]}
+
+    def _shape(self) -> tuple[int, ...]:
+        return formats.values_in(self.data.shape, self.format)
 
     def buffers(self) -> dict[str, ScaleLayout]:
-        layout = scale_layout(self.data.shape, self.group, LAYOUTS[self.layout])
+        layout = scale_layout(self._shape(), self.group, LAYOUTS[self.layout], format=self.format)
         return {} if self.fixed else {"scale": layout}
 
     def results(self) -> dict[str, Result]:
-        return {"y": Result(Role.ROWS, self.data.shape, self.dtype, differentiable=False)}
+        return {"y": Result(Role.ROWS, self._shape(), self.dtype, differentiable=False)}
 
     def formula(self) -> Named:
-        return {"y": fp8_formulas.dequantize(self.q, self.dtype)}
+        home = fp8_formulas if self.format == FP8 else other_formats
+        return {"y": home.dequantize(self.q, self.dtype)}
 
 
 @kernel
@@ -136,12 +142,12 @@ class Tiles(Call):
 @operation(Quantize)
 def quantize(
     x: Tensor,
-    quant: Fp8 = Fp8(),  # noqa: B008 (it is frozen)
+    quant: Cast = Fp8(),  # noqa: B008 (it is frozen)
     *,
     out: Quantized | None = None,
     backend: str | None = None,
 ) -> Quantized:
-    """Cast x to FP8 in groups along its last dimension.
+    """Quantise x in groups along its last dimension.
 
     Args:
         x: float32, float16 or bfloat16. If it needs a gradient, `quant` must keep it unquantized.
@@ -153,7 +159,7 @@ def quantize(
 
 @operation(Dequantize)
 def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Return each FP8 value times its scale, computed in float32 and rounded to `dtype`."""
+    """Return each value times its scale, computed in float32 and rounded to `dtype`."""
 
 
 @operation(Tiles)

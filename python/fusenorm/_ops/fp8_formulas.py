@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusenorm._base.formats import DATA_DTYPES, Fp8, Quantized
+from fusenorm._base.formats import DATA_DTYPES, Cast, Fp8, Quantized
 from fusenorm._base.scales import group_count, round_up, scale_layout
 from fusenorm._ops.rounding import widened
 
@@ -23,15 +23,15 @@ def quantize(y: Tensor, spec: Fp8, each: bool = False) -> tuple[Tensor, Tensor]:
         scaled = values * scale.detach().reshape(()).reciprocal()
         valid = values.isfinite() & ~scaled.isnan()
     else:
-        amax = _largest(values, spec.group).clamp(min=spec.min_amax)
+        amax = largest(values, spec.group).clamp(min=spec.min_amax)
         # A tensor, since PyTorch divides with a Python number by way of a reciprocal.
         tops = torch.full_like(amax, top)
         scale, multiplier = amax / tops, tops / amax
         if spec.power_of_two:
             scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
             multiplier = scale.reciprocal()
-        scaled = values * _per_column(multiplier, spec.group, y.shape[-1])
-        valid = _per_column(amax.isfinite(), spec.group, y.shape[-1])
+        scaled = values * spread(multiplier, spec.group, y.shape[-1])
+        valid = spread(amax.isfinite(), spec.group, y.shape[-1])
         scale = torch.where(amax.isfinite(), scale, math.nan)
         scale = (_lay_out_each if each else _lay_out)(scale, y.shape, spec)
     # Some releases of PyTorch turn overflow into NaN.
@@ -60,17 +60,17 @@ def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
         return (data.float() * quantized.scale.reshape(())).to(dtype)
     scale = quantized.scale.flatten(0, 1) if has_scales_for_each(quantized) else quantized.scale
     scales = _read(scale, data.shape, spec)
-    return (data.float() * _per_column(scales, spec.group, data.shape[-1])).to(dtype)
+    return (data.float() * spread(scales, spec.group, data.shape[-1])).to(dtype)
 
 
-def _largest(values: Tensor, group: int | None) -> Tensor:
+def largest(values: Tensor, group: int | None) -> Tensor:
     width = values.shape[-1]
     groups, size = group_count(width, group), group or max(width, 1)
     padded = pad(values.abs(), (0, groups * size - width))
     return padded.reshape(*values.shape[:-1], groups, size).amax(-1)
 
 
-def _per_column(per_group: Tensor, group: int | None, width: int) -> Tensor:
+def spread(per_group: Tensor, group: int | None, width: int) -> Tensor:
     if group is None:
         return per_group
     return per_group.unsqueeze(-1).expand(*per_group.shape, group).flatten(-2)[..., :width]
@@ -91,7 +91,7 @@ def _lay_out(scales: Tensor, shape: torch.Size, spec: Fp8) -> Tensor:
     if spec.layout == "packed_ue8m0":
         ordered = exponents.reshape(padded_rows, words, 4).transpose(0, 1)
     else:
-        ordered = exponents.reshape(padded_rows // 128, 4, 32, words, 4).transpose(1, 3)
+        ordered = swizzled(exponents)
     return layout.view_of(ordered.flatten().view(layout.dtype))
 
 
@@ -108,18 +108,27 @@ def has_scales_for_each(quantized: Quantized) -> bool:
     return column_major and getattr(quantized.scale, "ndim", 0) == quantized.data.dim() == 3
 
 
-def _read(scale: Tensor, shape: torch.Size, spec: Fp8) -> Tensor:
+def _read(scale: Tensor, shape: torch.Size, spec: Cast) -> Tensor:
     """The inverse of `_lay_out`."""
     rows, groups = math.prod(shape[:-1]), group_count(shape[-1], spec.group)
-    words = (groups + 3) // 4
     if spec.layout == "packed_ue8m0":
         exponents = torch.stack([(scale >> shift) & 0xFF for shift in (0, 8, 16, 24)], -1)
         scale = exponents.flatten(1).to(torch.uint8).view(torch.float8_e8m0fnu)
     elif spec.layout == "mx":
-        tiles = (rows + 127) // 128
-        scale = (
-            scale.reshape(tiles, words, 32, 4, 4).transpose(1, 3).reshape(tiles * 128, words * 4)
-        )
+        scale = unswizzled(scale, rows, groups)
     if spec.layout != "row":
         scale = scale[:rows, :groups]
     return scale.float().reshape(*shape[:-1], groups)
+
+
+def swizzled(codes: Tensor) -> Tensor:
+    """Bytes of `[rows, groups]` in the layout "mx", with its padding."""
+    rows, groups = round_up(codes.shape[0], 128), round_up(codes.shape[1], 4)
+    codes = pad(codes, (0, groups - codes.shape[1], 0, rows - codes.shape[0]))
+    return codes.reshape(rows // 128, 4, 32, groups // 4, 4).transpose(1, 3).flatten()
+
+
+def unswizzled(scale: Tensor, rows: int, groups: int) -> Tensor:
+    tiles, words = (rows + 127) // 128, (groups + 3) // 4
+    grid = scale.reshape(tiles, words, 32, 4, 4).transpose(1, 3).reshape(tiles * 128, words * 4)
+    return grid[:rows, :groups]

@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Self, Unpack
 
 from fusenorm._base import checks
-from fusenorm._base.formats import Fp8, Quantized
+from fusenorm._base.formats import Cast, Quantized
 from fusenorm._dispatch.gradients import Gradients, by_formula, dtype_if, of_fields
 from fusenorm._dispatch.op import operation
 from fusenorm._dispatch.operators import kernel
@@ -143,7 +143,7 @@ def gated_rms_norm(
     weight: Tensor | None = ...,
     eps: float = ...,
     *,
-    quant: Fp8,
+    quant: Cast,
     **options: Unpack[_GateOptions],
 ) -> Quantized: ...
 @operation(GatedNorm)
@@ -156,7 +156,7 @@ def gated_rms_norm(
     gate_first: bool = False,
     group: int | None = None,
     round_before_weight: bool = False,
-    quant: Fp8 | None = None,
+    quant: Cast | None = None,
     backend: str | None = None,
 ) -> Any:
     """Return `rms_norm(x) * silu(gate)`, as in Qwen3-Next. The result has x's dtype.

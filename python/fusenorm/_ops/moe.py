@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusenorm._base import checks, internals
-from fusenorm._base.formats import Fp8, Quantized
+from fusenorm._base.formats import Cast, Quantized
 from fusenorm._dispatch.op import operation
 from fusenorm._dispatch.record import Call, Route
 from fusenorm._dispatch.routes import ByFormula
@@ -37,11 +37,11 @@ def moe_permute(
 ) -> Tensor: ...
 @overload
 def moe_permute(
-    x: Tensor, routing: Routing, *, quant: Fp8, backend: str | None = ...
+    x: Tensor, routing: Routing, *, quant: Cast, backend: str | None = ...
 ) -> Quantized: ...
 @operation(MoePermute)
 def moe_permute(
-    x: Tensor, routing: Routing, *, quant: Fp8 | None = None, backend: str | None = None
+    x: Tensor, routing: Routing, *, quant: Cast | None = None, backend: str | None = None
 ) -> Any:
     """Return `[tokens * k, width]`: each token at its choices' rows, and zeros after the last."""
 

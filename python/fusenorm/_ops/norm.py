@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from fusenorm._base.formats import Fp8, Quantized
+from fusenorm._base.formats import Cast, Quantized
 from fusenorm._dispatch.op import operation
 from fusenorm._ops.modulation import ModulatedNorm
 from fusenorm._ops.norm_formulas import L2, LAYER, RMS
@@ -52,7 +52,7 @@ def rms_norm(
     variance_size: int | None = ...,
     *,
     bias: Tensor | None = ...,
-    quant: Fp8,
+    quant: Cast,
     out: Quantized | None = ...,
     **options: Unpack[_Options],
 ) -> Quantized: ...
@@ -72,7 +72,7 @@ def rms_norm(
     shift: Tensor | None = None,
     out_scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
-    quant: Fp8 | None = None,
+    quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -117,7 +117,7 @@ def layer_norm(
     bias: Tensor | None = ...,
     eps: float = ...,
     *,
-    quant: Fp8,
+    quant: Cast,
     out: Quantized | None = ...,
     **options: Unpack[_Options],
 ) -> Quantized: ...
@@ -136,7 +136,7 @@ def layer_norm(
     shift: Tensor | None = None,
     out_scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
-    quant: Fp8 | None = None,
+    quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
 ) -> Any:
@@ -166,7 +166,7 @@ def add_rms_norm(
     eps: float = ...,
     *,
     bias: Tensor | None = ...,
-    quant: Fp8,
+    quant: Cast,
     out: Quantized | None = ...,
     **options: Unpack[_AddOptions],
 ) -> tuple[Quantized, Tensor]: ...
@@ -186,7 +186,7 @@ def add_rms_norm(
     shift: Tensor | None = None,
     out_scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
-    quant: Fp8 | None = None,
+    quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     residual_out: Tensor | None = None,
     round_sum: bool = True,
@@ -225,7 +225,7 @@ def add_layer_norm(
     bias: Tensor | None = ...,
     eps: float = ...,
     *,
-    quant: Fp8,
+    quant: Cast,
     out: Quantized | None = ...,
     **options: Unpack[_AddOptions],
 ) -> tuple[Quantized, Tensor]: ...
@@ -245,7 +245,7 @@ def add_layer_norm(
     shift: Tensor | None = None,
     out_scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
-    quant: Fp8 | None = None,
+    quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     residual_out: Tensor | None = None,
     round_sum: bool = True,

@@ -6,11 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusenorm._base import checks, internals
-from fusenorm._base.formats import DATA_DTYPES, LAYOUTS, Fp8, Quantized, check_fixed_scale, settings
-from fusenorm._base.scales import scale_layout
-from fusenorm._dispatch.record import Call, Constant, Local, Named, Result, Role, Route
-from fusenorm._ops import fp8_formulas
+from fusenorm._base import checks, formats, internals
+from fusenorm._base.formats import (
+    CASTS,
+    FP8,
+    LAYOUTS,
+    NVFP4,
+    Cast,
+    Quantized,
+    check_fixed_scale,
+    settings,
+)
+from fusenorm._base.scales import ScaleLayout, scale_layout
+from fusenorm._dispatch.record import Added, Call, Constant, Local, Named, Result, Role, Route
+from fusenorm._ops import fp8_formulas, other_formats
 
 SCALE_ROLES = (Role.ROWS, Role.FLAT_ROWS, Role.FLAT_ROWS, Role.FLAT_ROWS, Role.TILED)
 _Optional = dict[str, Tensor | None]
@@ -28,8 +37,10 @@ class Sink(Call):
     keep_unquantized: bool = True
     fp8_dtype: torch.dtype | None = None
     fixed_scale: Constant[Tensor | None] = None
+    format: Added[int] = FP8  # FP4's `fp8_dtype` is uint8, since saved programs cannot name its own
+    global_scale: Added[Constant[Tensor | None]] = None
 
-    quant: Local[Fp8 | None] = None
+    quant: Local[Cast | None] = None
     out: Local[Any] = None
 
     def scales_for_each(self) -> bool:
@@ -45,27 +56,36 @@ class Sink(Call):
             if out is not None:
                 checks.tensor("out", out, dtypes=(dtype,), shape=shape, device=device)
             return {"out": out}
-        if not isinstance(quant, Fp8):
-            raise checks.wrong_type("quant", "an Fp8", quant)
-        if quant.scale is not None:
-            check_fixed_scale("quant.scale", quant.scale, device)
-            checks.no_gradient("quant", {"quant.scale": quant.scale}, "detach it")
+        check_cast("quant", quant)
+        self.format, self.global_scale = formats.format_of(quant), formats.global_scale_of(quant)
+        for name, scale in (
+            ("quant.scale", quant.scale),
+            ("quant.global_scale", self.global_scale),
+        ):
+            if scale is not None:
+                check_fixed_scale(name, scale, device)
+                checks.no_gradient("quant", {name: scale}, "detach it")
+        if self.format >= NVFP4 and shape[-1] % (quant.group or 1):
+            expected = f"a result whose width is a multiple of {quant.group}, FP4's block"
+            raise checks.wrong_value("quant", expected, shape[-1])
         if not quant.keep_unquantized:
             checks.no_gradient("quant", inputs, "detach it, or set keep_unquantized=True")
         self.group, self.layout = quant.group or 0, LAYOUTS.index(quant.layout)
         self.power_of_two, self.min_amax = quant.power_of_two, quant.min_amax
         self.keep_unquantized, self.fixed_scale = quant.keep_unquantized, quant.scale
-        self.fp8_dtype = DATA_DTYPES[quant.format]
+        self.fp8_dtype = torch.uint8 if self.format >= NVFP4 else formats.data_dtype(quant)
         if out is None:
             return {}
 
         if not isinstance(out, Quantized):
             raise checks.wrong_type("out", "a Quantized, since quant is given", out)
-        check_quantized("out", out, device, self.scales_for_each())
+        check_cast("out.spec", out.spec)
         if settings(out.spec) != settings(quant):
             raise checks.wrong_value("out.spec", quant, out.spec)
-        if out.data.shape != shape:
-            raise checks.wrong_value("out.data", f"shape {list(shape)}", list(out.data.shape))
+        checks.tensor(
+            "out.data", out.data, dtypes=(formats.data_dtype(quant),), shape=self._packed(shape)
+        )
+        check_quantized("out", out, device, self.scales_for_each())
         if quant.scale is None:
             _check_scale_memory(out, self.scales_for_each())
         if quant.keep_unquantized and not out._borrowed:
@@ -74,13 +94,17 @@ class Sink(Call):
             )
         return {f"out.{'unquantized' if n == 'y' else n}": t for n, t in self.given().items()}
 
+    def _packed(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], shape[-1] // 2) if self.format >= NVFP4 else shape
+
     def sink_results(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Result]:
         results = {"y": Result(Role.ROWS, shape, dtype)} if self.keep_unquantized else {}
         if self.fp8_dtype is not None:
-            results["data"] = Result(Role.ROWS, shape, self.fp8_dtype, differentiable=False)
+            narrow = torch.float4_e2m1fn_x2 if self.format >= NVFP4 else self.fp8_dtype
+            results["data"] = Result(Role.ROWS, self._packed(shape), narrow, differentiable=False)
             if self.fixed_scale is None:
                 layout = scale_layout(
-                    shape, self.group, LAYOUTS[self.layout], self.scales_for_each()
+                    shape, self.group, LAYOUTS[self.layout], self.scales_for_each(), self.format
                 )
                 role = SCALE_ROLES[self.layout]
                 results["scale"] = Result(role, layout.shape, layout.dtype, False, layout)
@@ -90,7 +114,10 @@ class Sink(Call):
         """For the plain result, in its own dtype."""
         if self.quant is None:
             return {"y": y}
-        data, scale = fp8_formulas.quantize(y, self.quant, self.scales_for_each())
+        if isinstance(self.quant, formats.Fp8):
+            data, scale = fp8_formulas.quantize(y, self.quant, self.scales_for_each())
+        else:
+            data, scale = other_formats.quantize(y, self.quant)
         return {"y": y, "data": data, "scale": scale}
 
     def given(self) -> Named:
@@ -122,6 +149,8 @@ class Sink(Call):
                 route.then(_rebind, out, "spec", quant)
             else:
                 route.then(_copy_scale, out.scale, quant.scale)
+        if formats.global_scale_of(out.spec) is not self.global_scale:
+            route.then(_rebind, out, "spec", quant)
         if quant.keep_unquantized and out._borrowed:
             route.then(_rebind, out, "unquantized", outputs["y"])
             route.then(_rebind, out, "_borrowed", borrowed)
@@ -136,26 +165,38 @@ def _copy_scale(target: Tensor, scale: Tensor) -> None:
     target.copy_(scale.reshape(target.shape))
 
 
+def check_cast(name: str, spec: object) -> None:
+    if not isinstance(spec, CASTS):
+        raise checks.wrong_type(name, "an Fp8, Int8, NvFp4 or MxFp4", spec)
+
+
+def _layout_of(quantized: Quantized, each: bool) -> ScaleLayout:
+    spec, format = quantized.spec, formats.format_of(quantized.spec)
+    shape = formats.values_in(quantized.data.shape, format)
+    return scale_layout(shape, spec.group, spec.layout, each, format)
+
+
 def check_quantized(
     name: str, quantized: Quantized, device: torch.device | None = None, each: bool | None = None
 ) -> None:
     """That its parts fit its spec and each other."""
     data, spec = quantized.data, quantized.spec
-    if not isinstance(spec, Fp8):
-        raise checks.wrong_type(f"{name}.spec", "an Fp8", spec)
-    checks.tensor(f"{name}.data", data, dtypes=(DATA_DTYPES[spec.format],), device=device)
+    check_cast(f"{name}.spec", spec)
+    checks.tensor(f"{name}.data", data, dtypes=(formats.data_dtype(spec),), device=device)
+    if (overall := formats.global_scale_of(spec)) is not None:
+        check_fixed_scale(f"{name}.spec.global_scale", overall, data.device)
     if spec.scale is not None:
         check_fixed_scale(f"{name}.scale", quantized.scale, data.device)
         return
     each = fp8_formulas.has_scales_for_each(quantized) if each is None else each
-    shape, dtype, _ = scale_layout(data.shape, spec.group, spec.layout, each)
+    shape, dtype, _ = _layout_of(quantized, each)
     checks.tensor(
         f"{name}.scale", quantized.scale, dtypes=(dtype,), shape=shape, device=data.device
     )
 
 
 def _check_scale_memory(out: Quantized, each: bool) -> None:
-    layout = scale_layout(out.data.shape, out.spec.group, out.spec.layout, each)
+    layout = _layout_of(out, each)
     if not internals.is_plain(out.scale) or layout.holds(out.scale):
         return
     strides = "dense strides" if layout.pitch is None else f"strides {layout.strides()}"

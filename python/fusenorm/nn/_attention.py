@@ -61,6 +61,29 @@ def _visible(q: Tensor, hidden: Tensor | None, mask_type: str, window: Window) -
     return visible & ~hidden
 
 
+def attend(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor | None,
+    mask_type: str,
+    window: Window,
+    sequence_dim: int,
+    dropout: float,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention over `[..., heads, head_dim]`, with the heads joined afterwards."""
+    q, k, v = [tensor.movedim(sequence_dim, 2) for tensor in qkv]
+    visible = _visible(q, mask, mask_type, window)
+    context = scaled_dot_product_attention(
+        *(q, k, v),
+        attn_mask=visible,
+        dropout_p=dropout,
+        is_causal=visible is None and "causal" in mask_type,
+        scale=scale,
+        enable_gqa=k.shape[1] != q.shape[1],
+    )
+    return context.movedim(2, sequence_dim).flatten(2)
+
+
 def _tables(angles: Tensor, x: Tensor, sequence_dim: int) -> tuple[Tensor, Tensor]:
     """The cosines and sines for the tokens of x."""
     tokens = x.shape[sequence_dim]
@@ -104,19 +127,15 @@ class SelfAttention(Module):
     def forward(
         self, x: Tensor, mask: Tensor | None, rotary: Rotary, mask_type: str, window: Window
     ) -> Any:
-        q, k, v = self._split(self.layernorm_qkv(x))
-        q, k = self._normalised(q, k) if rotary is None else self._rotated(q, k, rotary)
+        return self._attended(self.layernorm_qkv(x), mask, rotary, mask_type, window)
 
-        q, k, v = [tensor.movedim(self.sequence_dim, 2) for tensor in (q, k, v)]
-        visible = _visible(q, mask, mask_type, window)
-        context = scaled_dot_product_attention(
-            *(q, k, v),
-            attn_mask=visible,
-            dropout_p=self.dropout if self.training else 0.0,
-            is_causal=visible is None and "causal" in mask_type,
-            enable_gqa=self.groups != self.heads,
-        )
-        return self.proj(context.movedim(2, self.sequence_dim).flatten(2))
+    def _attended(
+        self, qkv: Tensor, mask: Tensor | None, rotary: Rotary, mask_type: str, window: Window
+    ) -> Any:
+        q, k, v = self._split(qkv)
+        q, k = self._normalised(q, k) if rotary is None else self._rotated(q, k, rotary)
+        dropout = self.dropout if self.training else 0.0
+        return self.proj(attend((q, k, v), mask, mask_type, window, self.sequence_dim, dropout))
 
     def _split(self, qkv: Tensor) -> list[Tensor]:
         """Each as `[..., heads, head_dim]`."""

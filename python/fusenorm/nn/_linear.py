@@ -16,7 +16,7 @@ from fusenorm.nn._projection import ActivationStage, Staged, project, unstaged, 
 
 Split = Sequence[str] | Mapping[str, int] | None
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, tuple[Any, ...]] = {
     "gelu": (kinds.GELU_TANH, False),
     "geglu": (kinds.GELU_TANH, True),
     "silu": (kinds.SILU, False),
@@ -24,6 +24,9 @@ _ACTIVATIONS = {
     "relu": (kinds.RELU, False),
     "reglu": (kinds.RELU, True),
     "srelu": (kinds.RELU_SQUARED, False),
+    "sreglu": (kinds.RELU_SQUARED, True),
+    "qgeglu": (kinds.SILU, True, 1.702),
+    "clamped_swiglu": (kinds.SILU, True, 1.702, 7.0, 1.0),
 }
 
 
@@ -178,8 +181,9 @@ class LayerNormMLP(Layer):
     The arguments are those of `LayerNormLinear`, where `return_bias` concerns `fc2_bias`, and:
 
     Args:
-        activation: "gelu" (the tanh form), "silu", "relu" or "srelu"; or a gated "geglu", "swiglu"
-            or "reglu", for which `fc1_weight` has the gate's rows and then up's.
+        activation: "gelu" (the tanh form), "silu", "relu" or "srelu"; or a gated "geglu",
+            "qgeglu", "swiglu", "clamped_swiglu", "reglu" or "sreglu", for which `fc1_weight` has
+            the gate's rows and then up's.
         output_layer_init_method: `init_method` for `fc2_weight`.
     """
 

@@ -14,7 +14,7 @@ from fusenorm._base import checks, internals
 from fusenorm._base.formats import Fp8, Quantized
 from fusenorm._ops import norm as norms
 from fusenorm._ops.activation import activation
-from fusenorm._ops.cast import TILE, quantize
+from fusenorm._ops.cast import quantize
 from fusenorm.nn import _autocast, _fp8_gemm
 
 
@@ -36,9 +36,13 @@ class NormStage(NamedTuple):
 class ActivationStage(NamedTuple):
     kind: int
     gated: bool
+    alpha: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
 
     def apply(self, x: Tensor, *, quant: Fp8 | None = None) -> Any:
-        return activation(x, self.kind, self.gated, quant=quant)
+        kind, gated, alpha, limit, offset = self
+        return activation(x, kind, gated, alpha=alpha, limit=limit, up_offset=offset, quant=quant)
 
 
 Stage = NormStage | ActivationStage
@@ -75,8 +79,8 @@ def project(
     """`x @ cat(weights).T + bias` for a matrix x, computed in `dtype`."""
     quantized = x.value if isinstance(x.value, Quantized) else None
     shape = sum([weight.shape[0] for weight in weights]), weights[0].shape[1]
-    if quantized is not None and (shape[0] % TILE or shape[1] % TILE):
-        expected = f"feature counts that are multiples of {TILE}, for fp8_autocast"
+    if quantized is not None and (shape[0] % _fp8_gemm.MULTIPLE or shape[1] % _fp8_gemm.MULTIPLE):
+        expected = f"feature counts that are multiples of {_fp8_gemm.MULTIPLE}, for fp8_autocast"
         raise checks.wrong_value("weight", expected, f"shape {list(shape)}")
     # PyTorch's own product has every rule that `torch.func` needs.
     transformed = internals.in_forward_mode() or (

@@ -71,11 +71,11 @@ class TransformerLayer(LoadsTransformerEngine):
     ) -> None:
         super().__init__()
         heads = num_attention_heads
-        groups, size = _head_sizes(hidden_size, heads, num_gqa_groups, kv_channels)
+        groups, size = head_sizes(hidden_size, heads, num_gqa_groups, kv_channels)
         check_masking(self_attn_mask_type, window_size)
         checks.one_of("attn_input_format", attn_input_format, str, ("sbhd", "bshd"))
-        _check_probability("hidden_dropout", hidden_dropout)
-        _check_probability("attention_dropout", attention_dropout)
+        check_probability("hidden_dropout", hidden_dropout)
+        check_probability("attention_dropout", attention_dropout)
         self.hidden_size, self.hidden_dropout = hidden_size, hidden_dropout
         self.self_attn_mask_type, self.window_size = self_attn_mask_type, window_size
 
@@ -102,7 +102,7 @@ class TransformerLayer(LoadsTransformerEngine):
                 init_method=output_layer_init_method,
                 **placement,
             ),
-            _qk_norms(qk_norm_type, size, qk_norm_eps, placement),
+            qk_norms(qk_norm_type, size, qk_norm_eps, placement),
             heads=heads,
             groups=groups,
             interleaved=fuse_qkv_params and qkv_weight_interleaved,
@@ -158,7 +158,7 @@ class TransformerLayer(LoadsTransformerEngine):
         return add(dropout(y, self.hidden_dropout, self.training), h)
 
 
-def _head_sizes(hidden: int, heads: int, groups: int | None, size: int | None) -> tuple[int, int]:
+def head_sizes(hidden: int, heads: int, groups: int | None, size: int | None) -> tuple[int, int]:
     checks.size("hidden_size", hidden)
     checks.size("num_attention_heads", heads)
     if size is None and hidden % heads:
@@ -172,13 +172,13 @@ def _head_sizes(hidden: int, heads: int, groups: int | None, size: int | None) -
     return groups, size
 
 
-def _check_probability(name: str, value: float) -> None:
+def check_probability(name: str, value: float) -> None:
     checks.number(name, value, at_least=0)
     if value > 1:
         raise checks.wrong_value(name, "at most 1", value)
 
 
-def _qk_norms(
+def qk_norms(
     kind: str | None, size: int, eps: float, placement: dict[str, Any]
 ) -> tuple[Module, Module] | None:
     checks.one_of("qk_norm_type", kind, str, (None, "RMSNorm", "LayerNorm", "L2Normalization"))

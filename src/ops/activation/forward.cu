@@ -51,12 +51,13 @@ void activation_forward_kernel(FUSENORM_PARAMETER ActivationForward problem,
 
 void launch_planned(const ActivationForward& problem, const Plan& plan, const DeviceScope& device) {
   if (problem.has_options) return launch_with_options(problem, plan, device);
-  with_choice<activation::forward_is_built>(plan, [&]<class Chosen>(Chosen) {
-    using Variant = typename Chosen::Variant;
-    launch(activation_forward_kernel<Variant, Chosen::has(activation::gated),
-                                     Chosen::has(activation::with_fp8)>,
-           plan.shape(), device, problem, plan.geometry);
-  });
+  with_choice<activation::forward_is_built, having<activation::with_fp8>>(
+      plan, [&]<class Chosen>(Chosen) {
+        using Variant = typename Chosen::Variant;
+        launch(activation_forward_kernel<Variant, Chosen::has(activation::gated),
+                                         Chosen::has(activation::with_fp8)>,
+               plan.shape(), device, problem, plan.geometry);
+      });
 }
 
 }  // namespace fusenorm::cuda

@@ -130,10 +130,11 @@ void backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
 
 void launch_with_options(const ActivationForward& problem, const Plan& plan,
                          const DeviceScope& device) {
-  with_choice<activation::options_forward_is_built>(plan, [&]<class Chosen>(Chosen) {
-    launch(forward_kernel<typename Chosen::Variant, Chosen::has(activation::with_fp8)>,
-           plan.shape(), device, problem, plan.geometry);
-  });
+  with_choice<activation::options_forward_is_built, having<activation::with_fp8>>(
+      plan, [&]<class Chosen>(Chosen) {
+        launch(forward_kernel<typename Chosen::Variant, Chosen::has(activation::with_fp8)>,
+               plan.shape(), device, problem, plan.geometry);
+      });
 }
 
 void launch_with_options(const ActivationBackward& problem, const Plan& plan,

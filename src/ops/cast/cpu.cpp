@@ -66,11 +66,23 @@ void kernel(const Dequantize& problem, const Task& task) {
   const Scales scales = problem.scales;
   for (int64_t index = task.first_row; index < task.end_row; ++index) {
     const Row row{problem.extent, index};
-    with_format(problem.fp8.dtype, [&]<class Format>(Format) {
-      row.read_as<Format>(problem.fp8, [&](int64_t column, Floats data) {
-        values.put(column, data * scales.read(index, column >> scales.group_shift));
+    const auto put = [&](int64_t column, Floats data) {
+      if (column >= problem.extent.width) return;
+      const Floats scaled = data * scales.read_any(index, column >> scales.group_shift);
+      values.put(column, scales.is_fp4() ? scaled * scales.overall() : scaled);
+    };
+    if (scales.is_fp4()) {
+      Row{halved(row.extent), index}.read_as<Codes>(problem.fp8, [&](int64_t byte, Floats bits) {
+        const auto codes = reinterpret_bits<Words>(bits);
+        const Floats even = decode<E2M1, Floats>(codes & 15U),
+                     odd = decode<E2M1, Floats>(codes >> 4);
+        put(2 * byte, alternating(even, odd));
+        put(2 * byte + lanes, alternating<1>(even, odd));
       });
-    });
+    } else {
+      with_format(problem.fp8.dtype,
+                  [&]<class Type>(Type) { row.read_as<Type>(problem.fp8, put); });
+    }
     row.write(problem.out, values);
   }
 }

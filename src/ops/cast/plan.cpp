@@ -15,6 +15,8 @@ Plan plan_for(const Dequantize& problem, const Gpu& gpu) {
   const Access access = access_for(problem.extent, dtype, {&problem.out}, {&problem.fp8});
   Plan plan = plan_forward(problem.extent, at_most_mixed(access), dtype, {}, false, {}, gpu);
   plan.choice.set(casts::from_e5m2, problem.fp8.dtype == DType::float8_e5m2);
+  plan.choice.set(casts::from_int8, problem.fp8.dtype == DType::int8);
+  plan.choice.set(casts::from_fp4, problem.scales.is_fp4());
   return plan;
 }
 

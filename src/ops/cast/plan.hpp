@@ -9,7 +9,7 @@ namespace casts {
 
 inline constexpr int tile_threads = 256;  // 8 by 8 elements each
 
-enum Option : uint8_t { from_e5m2 = 1 };
+enum Option : uint8_t { from_e5m2 = 1, from_int8 = 2, from_fp4 = 3 };
 
 constexpr bool quantize_is_built(Choice choice) {
   if (choice.is_typed() && choice.vectors > general_vectors) choice.vectors = general_vectors;
@@ -17,7 +17,7 @@ constexpr bool quantize_is_built(Choice choice) {
 }
 
 constexpr bool dequantize_is_built(Choice choice) {
-  return is_general(choice, from_e5m2) && !choice.is_typed() && !choice.streamed;
+  return is_general(choice, from_fp4) && !choice.is_typed() && !choice.streamed;
 }
 
 constexpr bool tile_cast_is_built(Choice choice) {

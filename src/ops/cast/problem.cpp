@@ -18,7 +18,9 @@ Quantize prepare(const ConstView& x, const Fp8Tensor& out) {
 
 Dequantize prepare(const ConstFp8Tensor& quantized, const View& out) {
   Dequantize problem;
-  Operands operands("fp8.data", quantized.data);
+  require_present("fp8.data", quantized.data);
+  const bool halved = quantized.options.format >= Format::nvfp4;
+  Operands operands(halved ? "out" : "fp8.data", halved ? out : quantized.data);
   require_present("out", out);
   operands.fp8(quantized, Use::read, problem.fp8, problem.scales);
   operands.rows("out", out, Use::write, problem.out);

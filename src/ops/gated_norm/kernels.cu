@@ -120,11 +120,12 @@ void gated_norm_backward_kernel(FUSENORM_PARAMETER GatedNormBackward problem,
 }  // namespace
 
 void launch_planned(const GatedNormForward& problem, const Plan& plan, const DeviceScope& device) {
-  with_choice<gated_norm::forward_is_built>(plan, [&]<class Chosen>(Chosen) {
-    using Variant = typename Chosen::Variant;
-    launch(gated_norm_forward_kernel<Variant, Chosen::has(gated_norm::with_fp8)>, plan.shape(),
-           device, problem, plan.geometry);
-  });
+  with_choice<gated_norm::forward_is_built, having<gated_norm::with_fp8>>(
+      plan, [&]<class Chosen>(Chosen) {
+        using Variant = typename Chosen::Variant;
+        launch(gated_norm_forward_kernel<Variant, Chosen::has(gated_norm::with_fp8)>, plan.shape(),
+               device, problem, plan.geometry);
+      });
 }
 
 void launch_planned(const GatedNormBackward& problem, const Plan& plan, const DeviceScope& device) {

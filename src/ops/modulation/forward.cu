@@ -15,11 +15,12 @@ void modulated_forward_kernel(FUSENORM_PARAMETER ModulatedForward problem,
 }  // namespace
 
 void launch_planned(const ModulatedForward& problem, const Plan& plan, const DeviceScope& device) {
-  with_choice<modulation::forward_is_built>(plan, [&]<class Chosen>(Chosen) {
-    launch(modulated_forward_kernel<typename Chosen::Variant, Chosen::has(norm::with_residual),
-                                    Chosen::has(norm::with_fp8)>,
-           plan.shape(), device, problem, plan.geometry);
-  });
+  with_choice<modulation::forward_is_built, having<norm::with_fp8>>(
+      plan, [&]<class Chosen>(Chosen) {
+        launch(modulated_forward_kernel<typename Chosen::Variant, Chosen::has(norm::with_residual),
+                                        Chosen::has(norm::with_fp8)>,
+               plan.shape(), device, problem, plan.geometry);
+      });
 }
 
 }  // namespace fusenorm::cuda

@@ -13,19 +13,10 @@ FUSENORM_DEVICE void clear_unused_row(const MoeScatter& problem, Team<Variant>& 
   const Sink& sink = problem.sink;
   const int64_t own = team.first_row(), total = problem.offsets.total();
   if (own - thread_y() + team.geometry.teams <= total) return;  // the whole block returns
-  using Floats = Values<Variant::vectors>;
-  load_row(team, own < total ? problem.extent.rows : own, [](const Tile&) {
-    return Floats{};
-  }).finish([&](const Tile& tile, const Floats& zeros) {
-    if (sink.plain) TileAccess<Variant>{problem.extent, tile}.store(sink.plain, zeros);
-    if (kQuantized) store_as<Variant, E4M3>(problem.extent, sink.fp8, tile, zeros);
-  });
-  if constexpr (kQuantized) {
-    const Scales& scales = sink.scales;
-    if (scales.fixed || own < total || own >= scales.padded_rows || block_x() != 0) return;
-    for (int64_t group = thread_x(); group < scales.groups; group += threads_x())
-      scales.write(own, group, choose_scale(0, scales).scale);
-  }
+  const int64_t row = own < total ? past_every_row(problem.extent, sink) : own;
+  if (!kQuantized && !sink.plain) return;
+  const auto zeros = load_row(team, row, [](const Tile&) { return Values<Variant::vectors>{}; });
+  write_row<kQuantized>(sink, team, zeros);
 }
 
 template <class Variant, bool kQuantized, bool kDweights>
@@ -73,7 +64,7 @@ void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Ge
 }  // namespace
 
 void launch_planned(const MoeScatter& problem, const Plan& plan, const DeviceScope& device) {
-  with_choice<moe::scatter_is_built>(plan, [&]<class Chosen>(Chosen) {
+  with_choice<moe::scatter_is_built, having<moe::with_fp8>>(plan, [&]<class Chosen>(Chosen) {
     launch(scatter_kernel<typename Chosen::Variant, Chosen::has(moe::with_fp8),
                           Chosen::has(moe::with_dweights)>,
            plan.shape(), device, problem, plan.geometry);

@@ -30,7 +30,7 @@ void small_batch_kernel(FUSENORM_PARAMETER SmallBatch call) {
 }  // namespace
 
 void launch_planned(const NormForward& problem, const Plan& plan, const DeviceScope& device) {
-  with_choice<norm::forward_is_built>(plan, [&]<class Chosen>(Chosen) {
+  with_choice<norm::forward_is_built, having<norm::with_fp8>>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
     constexpr bool residual = Chosen::has(norm::with_residual), fp8 = Chosen::has(norm::with_fp8);
     if constexpr (Chosen::has(norm::small_batch)) {

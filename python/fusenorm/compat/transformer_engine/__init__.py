@@ -4,46 +4,80 @@ They are those of `fusenorm.nn` with Transformer Engine's defaults: the GPU wher
 an eps of 1e-5. An argument that we do not support raises, unless its value turns it off.
 """
 
+import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import fusenorm
 from fusenorm import nn
-from fusenorm._base import checks
-from fusenorm.compat.transformer_engine import jit
-from fusenorm.compat.transformer_engine._arguments import norm_arguments, supported, translated
+from fusenorm._base import checks, internals
+from fusenorm.compat.transformer_engine import common, jit
+from fusenorm.compat.transformer_engine._arguments import (
+    norm_arguments,
+    supported,
+    translated,
+    used_mask,
+)
+from fusenorm.compat.transformer_engine._attention import DotProductAttention, MultiheadAttention
+from fusenorm.compat.transformer_engine._training import (
+    autocast,
+    checkpoint,
+    fp8_autocast,
+    is_fp8_available,
+)
 from fusenorm.nn._base import LoadsTransformerEngine
 
 __all__ = [
+    "DotProductAttention",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MultiheadAttention",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "attention",
+    "autocast",
+    "checkpoint",
+    "common",
     "fp8_autocast",
+    "is_fp8_available",
     "jit",
+    "pytorch",
 ]
 
+# This module stands for `transformer_engine`, its `pytorch`, and that one's `attention`.
+pytorch = attention = sys.modules[__name__]
+for _path in ("attention", "pytorch", "pytorch.attention"):
+    sys.modules[f"{__name__}.{_path}"] = pytorch
+sys.modules[f"{__name__}.pytorch.jit"] = jit
 
-def fp8_autocast(enabled: bool = True, **options: Any) -> AbstractContextManager[None]:
-    """`fusenorm.fp8_autocast`. The recipe is always block scaling."""
-    return fusenorm.fp8_autocast(enabled, **supported(options, ()))
+# Pickles name the public place.
+DotProductAttention.__module__ = MultiheadAttention.__module__ = __name__
 
 
-class LayerNorm(LoadsTransformerEngine, nn.LayerNorm):
+class _InAutocastDtype(LoadsTransformerEngine):
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        """Under autocast the norm has autocast's dtype; a residual stream keeps its own."""
+        autocasts = isinstance(x, Tensor) and internals.is_autocast(x)
+        dtype = torch.get_autocast_dtype(x.device.type) if autocasts else None
+        result: Any = super().forward(x, residual)
+        if dtype is None:
+            return result
+        return result.to(dtype) if residual is None else (result[0].to(dtype), result[1])
+
+
+class LayerNorm(_InAutocastDtype, nn.LayerNorm):
     def __init__(
         self, normalized_shape: int | Sequence[int] | None = None, eps: float = 1e-5, **options: Any
     ) -> None:
         super().__init__(eps=eps, **norm_arguments(nn.LayerNorm, normalized_shape, options))
 
 
-class RMSNorm(LoadsTransformerEngine, nn.RMSNorm):
+class RMSNorm(_InAutocastDtype, nn.RMSNorm):
     def __init__(
         self, normalized_shape: int | Sequence[int] | None = None, eps: float = 1e-5, **options: Any
     ) -> None:
@@ -83,6 +117,25 @@ class TransformerLayer(nn.TransformerLayer):
     ) -> None:
         sizes = hidden_size, ffn_hidden_size, num_attention_heads, num_gqa_groups
         super().__init__(*sizes, **translated(nn.TransformerLayer, options))
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        *rest: Any,
+        **options: Any,
+    ) -> Tensor:
+        """After the mask come `self_attn_mask_type` and `window_size`, or `rotary_pos_emb`."""
+        names = ("self_attn_mask_type", "window_size")
+        angles = bool(rest) and isinstance(rest[0], (Tensor, tuple))
+        if len(rest) > (1 if angles else 2):
+            raise TypeError("forward: expected its later arguments by keyword")
+        for name, value in zip(("rotary_pos_emb",) if angles else names, rest, strict=False):
+            if value is not None and options.setdefault(name, value) is not value:
+                raise TypeError(f"{name}: given both by position and by keyword")
+        options = supported(options, (*names, "rotary_pos_emb"))
+        mask_type = options.get("self_attn_mask_type") or self.self_attn_mask_type
+        return super().forward(hidden_states, used_mask(attention_mask, mask_type), **options)
 
 
 def _frequencies(width: int, base: float, device: torch.device | str | None) -> Tensor:

@@ -5,32 +5,57 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusenorm._base import checks
 from fusenorm.nn._base import chosen_dtype
 
 # Features that we lack, each with the value that turns it off.
 _OFF: dict[str, object] = {
+    "activation_params": None,
+    "alibi_slopes": None,
+    "amax_reduction_group": None,
     "apply_residual_connection_post_layernorm": False,
+    "attention_type": "self",
+    "bottom_right_diagonal": None,
     "calibrating": False,
+    "core_attention_bias": None,
+    "core_attention_bias_type": "no_bias",
+    "cu_seqlens_kv": None,
+    "cu_seqlens_q": None,
+    "distribute_saved_activations": False,
     "drop_path_rate": 0.0,
+    "encoder_output": None,
     "fp8_group": None,
     "fp8_recipe": None,
     "fuse_wgrad_accumulation": False,
     "get_rng_state_tracker": None,
+    "inference_params": None,
     "interleaved": False,
     "layer_type": "encoder",
     "output_layernorm": False,
     "parallel_attention_mlp": False,
     "parallel_mode": None,
+    "return_layernorm_output": False,
     "rotary_pos_interleaved": False,
     "sequence_parallel": False,
     "set_parallel_mode": False,
+    "softcap": 0.0,
+    "softmax_type": "vanilla",
     "tp_group": None,
     "tp_size": 1,
 }
-# These change no result: they label a layer, warm up compiled code, or leave multiprocessors free.
-_HINTS = ("layer_number", "name", "seq_length", "micro_batch_size", "sm_margin")
+# These change no result: they label a layer, or tune its caches, memory and multiprocessors.
+_HINTS = (
+    "layer_number",
+    "name",
+    "seq_length",
+    "micro_batch_size",
+    "sm_margin",
+    "is_first_microbatch",
+    "checkpoint_core_attention",
+    "fast_zero_fill",
+)
 
 
 def supported(options: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -40,15 +65,24 @@ def supported(options: dict[str, Any], known: Collection[str]) -> dict[str, Any]
             continue
         if name not in _OFF:
             raise TypeError(f"{name}: fusenorm does not support this argument")
-        if value != _OFF[name]:
+        if isinstance(value, Tensor) or value != _OFF[name]:
             expected = f"{_OFF[name]!r}, since fusenorm does not support it"
             raise checks.wrong_value(name, expected, repr(value))
     return {name: value for name, value in options.items() if name in known}
 
 
-def translated(module: type, options: dict[str, Any]) -> dict[str, Any]:
+def used_mask(mask: Tensor | None, mask_type: str) -> Tensor | None:
+    """Only the mask types that need a mask look at one, which may be `[queries, keys]`."""
+    if "padding" not in mask_type and mask_type != "arbitrary":
+        return None
+    return mask[None, None] if isinstance(mask, Tensor) and mask.dim() == 2 else mask
+
+
+def translated(module: type | Collection[str], options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the module takes, or that are named, with the default device."""
+    known = inspect.signature(module).parameters if isinstance(module, type) else module
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return {"device": device, **supported(options, inspect.signature(module).parameters)}
+    return {"device": device, **supported(options, known)}
 
 
 def norm_arguments(

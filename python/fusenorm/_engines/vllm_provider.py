@@ -1,4 +1,4 @@
-"""The provider "fusenorm" for vLLM's norms, which vLLM loads through our entry point.
+"""The provider "fusenorm" for vLLM's norms, for as long as its IR has providers.
 
 vLLM requires each function here to repeat its native signature, names and annotations included.
 """

@@ -1,0 +1,1 @@
+"""The plugins that vLLM and SGLang load through our entry points."""

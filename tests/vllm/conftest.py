@@ -1,0 +1,3 @@
+import os
+
+os.environ["FUSENORM_LAYERS"] = "1"
