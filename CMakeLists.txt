@@ -16,6 +16,10 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "fusenorm needs GCC 12 or later, but ${CMAKE_CXX_COMPILER} is "
+                      "${CMAKE_CXX_COMPILER_VERSION}. Install a newer one, and name it in CXX.")
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 include(cmake/cuda.cmake)
 
@@ -69,6 +73,17 @@ if(with_cuda)
 else()
   target_compile_definitions(fusenorm PRIVATE FUSENORM_WITHOUT_CUDA)
 endif()
+
+function(add_c_interface name core)
+  set(exports ${PROJECT_SOURCE_DIR}/src/c/exports.map)
+  add_library(${name} SHARED ${PROJECT_SOURCE_DIR}/src/c/interface.cpp)
+  target_link_libraries(${name} PRIVATE ${core})
+  target_link_options(${name} PRIVATE LINKER:--version-script=${exports})
+  set_target_properties(${name} PROPERTIES SOVERSION 1 LINK_DEPENDS ${exports})
+endfunction()
+add_c_interface(fusenorm_c fusenorm)
+add_library(fusenorm::fusenorm_c ALIAS fusenorm_c)
+target_include_directories(fusenorm_c PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
 if(FUSENORM_PYTHON)
   include(cmake/python.cmake)

@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/dev
 JOBS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) : 8 )))
-CXX_FILES = $(shell find include src tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find include src tests examples -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 IN_BUILD = --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD)
 INSTALL = $(BIN)/pip install $(IN_BUILD) --editable .
 PYTEST = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(1)/pytest -q -n $(JOBS)
@@ -13,7 +13,7 @@ SECONDS ?= 60
 SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-newest lint format test-acceptance test-gpu test-sanitized test-package test-vllm test-sglang fuzz wheel build clean
+.PHONY: demo test test-newest lint format test-acceptance test-gpu test-sanitized test-package test-arm test-vllm test-sglang fuzz wheel build clean
 
 demo: .venv/ready
 	@echo "Building fusenorm. The first time takes a few minutes."
@@ -86,12 +86,27 @@ wheel: .venv/ready
 	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir dist . -Cbuild-dir=build/release \
 	  -Ccmake.define.FUSENORM_CUDA=ON '-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=80-real;90-real;100;120-real'
 
-# Installs the C++ library, then builds and runs the example against it.
+# Installs the libraries, then builds and runs the examples against them.
 test-package: build
 	$(BIN)/cmake --install $(BUILD) --component library --prefix $(CURDIR)/build/installed
 	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/installed
 	$(BIN)/cmake --build build/example
 	build/example/normalise
+	@command -v pkg-config >/dev/null || scripts/require-package pkgconf libpkgconf/libpkgconf.h
+	libraries=$$(dirname $$(find $(CURDIR)/build/installed -name libfusenorm_c.so)) && \
+	  $(CC) -std=c99 -Wall -Wextra -Wpedantic -Werror examples/c/normalise.c -o build/example/from-c \
+	    $$(pkg-config --cflags --libs $$libraries/pkgconfig/fusenorm.pc) -lm && \
+	  LD_LIBRARY_PATH=$$libraries build/example/from-c && \
+	  ! nm -D --defined-only $$libraries/libfusenorm_c.so | grep -v ' fusenorm_'
+
+# The CPU kernels, cross-built, must give the stored digests under qemu.
+test-arm: build
+	@CXX=aarch64-linux-gnu-g++ scripts/require-package 'g++-aarch64-linux-gnu qemu-user' omp.h
+	$(BIN)/cmake -S tests/arm -B build/arm -G Ninja --log-level=warning -DFUSENORM_CUDA=OFF \
+	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/cmake --build build/arm --parallel $(JOBS) --target replay
+	PYTHONPATH=tests/python $(call PYTEST,$(BIN)) tests/arm
 
 # Each engine pins its own PyTorch, so it gets an environment of its own.
 test-vllm test-sglang: test-%: .venv-%/ready build

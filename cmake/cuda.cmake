@@ -15,6 +15,15 @@ if(NOT with_cuda)
   return()
 endif()
 
+# Before CMake tries the compiler, whose errors would not name the cause.
+set(nvcc ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc)
+list(GET nvcc 0 nvcc)
+execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+if(banner MATCHES "release ([0-9]+\\.[0-9]+)" AND CMAKE_MATCH_1 VERSION_LESS_EQUAL 12.0)
+  message(FATAL_ERROR "CUDA ${CMAKE_MATCH_1} (${nvcc}) cannot compile fusenorm. Put nvcc 12.8 or "
+                      "later first on PATH, or set FUSENORM_CUDA=OFF for the CPU back end alone.")
+endif()
+
 # Unless told: this machine's GPUs, or Hopper where there are none. Each also gets PTX, which
 # newer GPUs compile when they first load it.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
@@ -33,7 +42,7 @@ endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
-find_package(CUDAToolkit 12.0 REQUIRED)
+find_package(CUDAToolkit REQUIRED)
 
 function(configure_cuda_target target)
   string(REPLACE ";" " " listed "${CMAKE_CUDA_ARCHITECTURES}")

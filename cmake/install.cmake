@@ -1,4 +1,4 @@
-# `cmake --install`, for find_package(fusenorm). A wheel leaves these out.
+# `cmake --install`, for find_package(fusenorm) and pkg-config. A wheel leaves these out.
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
@@ -8,7 +8,12 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/fusenorm)
 configure_file(cmake/fusenormConfig.cmake.in fusenormConfig.cmake @ONLY)
 write_basic_package_version_file(fusenormConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 
-install(TARGETS fusenorm EXPORT fusenormTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+file(RELATIVE_PATH include_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/fusenorm.pc.in fusenorm.pc @ONLY)
+
+install(FILES ${PROJECT_BINARY_DIR}/fusenorm.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+install(TARGETS fusenorm fusenorm_c EXPORT fusenormTargets
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/fusenorm TYPE INCLUDE)
 install(EXPORT fusenormTargets NAMESPACE fusenorm:: DESTINATION ${package_folder})
 install(FILES ${PROJECT_BINARY_DIR}/fusenormConfig.cmake

@@ -7,7 +7,7 @@ import torch
 
 import fusenorm
 from fusenorm import _C
-from fusenorm._dispatch.backends import gpu_has_kernels
+from fusenorm._dispatch.backends import gpu_has_kernels, why_gpu_lacks_kernels
 
 
 def facts() -> dict[str, str]:
@@ -30,7 +30,7 @@ def facts() -> dict[str, str]:
 
 def _gpu(index: int) -> str:
     major, minor = torch.cuda.get_device_capability(index)
-    note = "" if gpu_has_kernels(index) else ", no kernels in this build"
+    note = "" if gpu_has_kernels(index) else f", no kernels. {why_gpu_lacks_kernels(index)}"
     return f"{torch.cuda.get_device_name(index)} (sm_{major}{minor}{note})"
 
 

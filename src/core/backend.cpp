@@ -1,5 +1,7 @@
 #include "core/backend.hpp"
 
+#include "cuda/fault.hpp"
+
 namespace fusenorm {
 
 int64_t partial_rows(Device device, int64_t rows, int64_t width, int64_t totals) {
@@ -18,10 +20,12 @@ std::size_t workspace_bytes(Device device, int64_t rows, int64_t width, int sums
 
 std::string_view version() { return FUSENORM_VERSION; }
 
+bool cuda_can_run(int device_index) { return cuda::fault_of(device_index).empty(); }
+
 #ifdef FUSENORM_WITHOUT_CUDA
 std::string_view cuda_architectures() { return ""; }
 
-bool cuda_can_run(int /*device_index*/) { return false; }
+std::string cuda::fault_of(int /*device_index*/) { return "fusenorm was built without CUDA"; }
 #endif
 
 }  // namespace fusenorm

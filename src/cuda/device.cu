@@ -4,6 +4,7 @@
 #include <atomic>
 #include <string>
 
+#include "cuda/fault.hpp"
 #include "cuda/hardware.cuh"
 
 namespace fusenorm {
@@ -16,6 +17,11 @@ __global__ void probe_kernel() {}
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // reported here, so it must not surface again in the caller's next check
+  if (int driver = 0;
+      status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    cudaDriverGetVersion(&driver);
+    throw DeviceError(driver_fault(driver, CUDART_VERSION));
+  }
   throw DeviceError(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
 }
 
@@ -123,17 +129,17 @@ void launch_erased(const void* kernel, const LaunchShape& shape, const DeviceSco
   launch_configured(kernel, config, arguments);
 }
 
+std::string fault_of(int device_index) {
+  try {
+    const DeviceScope scope({.device = Device::cuda, .device_index = device_index});
+    return "";
+  } catch (const DeviceError& fault) {
+    return fault.what();
+  }
+}
+
 }  // namespace cuda
 
 std::string_view cuda_architectures() { return FUSENORM_CUDA_ARCHITECTURES; }
-
-bool cuda_can_run(int device_index) {
-  try {
-    const cuda::DeviceScope scope({.device = Device::cuda, .device_index = device_index});
-    return true;
-  } catch (const DeviceError&) {
-    return false;
-  }
-}
 
 }  // namespace fusenorm

@@ -4,6 +4,7 @@
 
 #include "core/overlap.hpp"
 #include "cpu/kernels.hpp"
+#include "cuda/fault.hpp"
 #include "python/plan.hpp"
 
 namespace fusenorm::python {
@@ -113,8 +114,8 @@ PyObject* text_of(Arguments /*given*/) {
   return to_python(kFunction());
 }
 
-PyObject* can_run(Arguments given) {
-  return to_python(cuda_can_run(static_cast<int>(to_integer(given[0]))));
+PyObject* gpu_fault(Arguments given) {
+  return to_python(cuda::fault_of(static_cast<int>(to_integer(given[0]))));
 }
 
 PyObject* use_instruction_set(Arguments given) {
@@ -157,7 +158,7 @@ PyObject* create_module() {
                             method<text_of<version>, 0>("version"),
                             method<text_of<cuda_architectures>, 0>("cuda_architectures"),
                             method<text_of<cpu_instruction_set>, 0>("cpu_instruction_set"),
-                            method<can_run, 1>("cuda_can_run"),
+                            method<gpu_fault, 1>("gpu_fault"),
                             method<use_instruction_set, 1>("use_instruction_set"),
                             PyMethodDef{}};
   static PyModuleDef definition{PyModuleDef_HEAD_INIT, "fusenorm._C", nullptr, -1, methods.data()};

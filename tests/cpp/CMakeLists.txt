@@ -26,13 +26,20 @@ add_executable(fusenorm_emulated_tests targets.cpp plan_test.cpp)
 target_link_libraries(fusenorm_emulated_tests PRIVATE kernel_tests fusenorm_emulated)
 add_test(NAME emulated COMMAND fusenorm_emulated_tests --gtest_brief=1)
 
+# And through the C interface, whose shared library hides the C++ one.
+add_executable(fusenorm_c_tests targets.cpp through_c.cpp c_test.cpp)
+target_link_libraries(fusenorm_c_tests PRIVATE kernel_tests fusenorm_c GTest::gmock)
+target_compile_definitions(fusenorm_c_tests PRIVATE FUSENORM_THROUGH_C)
+add_test(NAME c COMMAND fusenorm_c_tests --gtest_brief=1)
+
 # A binding that sends CPU tensors to the emulator, for the Python tests.
 if(FUSENORM_PYTHON)
   add_binding(_emulated fusenorm_emulated)
 endif()
 
 if(FUSENORM_FUZZ)
-  add_executable(fusenorm_fuzz fuzz.cpp)
-  target_link_libraries(fusenorm_fuzz PRIVATE fusenorm_emulated)
+  add_c_interface(fusenorm_emulated_c fusenorm_emulated)
+  add_executable(fusenorm_fuzz fuzz.cpp through_c.cpp)
+  target_link_libraries(fusenorm_fuzz PRIVATE fusenorm_emulated_c)
   target_link_options(fusenorm_fuzz PRIVATE -fsanitize=fuzzer)
 endif()

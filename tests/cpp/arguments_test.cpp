@@ -8,6 +8,8 @@
 
 #include "core/overlap.hpp"
 
+#include "cuda/fault.hpp"
+
 namespace fusenorm {
 namespace {
 
@@ -98,6 +100,12 @@ TEST_F(ArgumentsTest, NoRowsGiveAZeroWeightGradient) {
   const View statistics = dense(static_cast<void*>(nullptr), DType::float32, {0, 1});
   norm_backward({.x = none}, {.dy = none, .statistics = statistics, .dweight = columns(0)});
   EXPECT_EQ(std::ranges::count(memory_, 0.0F), 8);
+}
+
+TEST(Driver, AnOldOneIsNamedWithItsCure) {
+  EXPECT_EQ(cuda::driver_fault(12080, 13000),
+            "the NVIDIA driver is for CUDA 12.8, but fusenorm was built with CUDA 13.0: update the "
+            "driver, or build fusenorm with an nvcc no newer than 12.8");
 }
 
 TEST(OverlapTest, MatchesACountOfTheBytes) {

@@ -1,4 +1,4 @@
-// A libFuzzer target: any call of the C++ interface is refused or correct.
+// A libFuzzer target: any call is refused or correct. It reaches C++ through the C interface.
 //
 // All views lie in one small arena, so they often overlap. A refused call must leave the arena as
 // it was. Any other must change nothing but its outputs, and give them the bits that the same call

@@ -18,6 +18,8 @@ namespace fusenorm::testing {
 std::vector<Target> targets() {
 #ifdef FUSENORM_EMULATED
   return {{"hopper", Device::cuda}, {"ampere", Device::cuda}};
+#elif defined(FUSENORM_THROUGH_C)
+  return {{"cpu"}};
 #else
   return {{"baseline"}, {"avx2"}, {"avx512"}, {"gpu", Device::cuda}};
 #endif
@@ -34,11 +36,15 @@ std::vector<unsigned> Target::seeds(unsigned count) const {
 }
 
 bool Target::activate() const {
+#ifdef FUSENORM_THROUGH_C
+  return true;
+#else
   if (device == Device::cpu) return cpu::use_instruction_set(name);
 #ifdef FUSENORM_EMULATED
   emulator::gpu().hopper = name == "hopper";
 #endif
   return cuda_can_run(0);
+#endif
 }
 
 std::shared_ptr<char> Target::upload(const std::vector<char>& bytes) const {

@@ -166,12 +166,20 @@ def test_compiled_code_chooses_when_it_is_traced(x, mine):
     assert torch.equal(compiled(even), even * 2)
 
 
-def test_a_gpu_without_kernels_warns_once(monkeypatch):
+@pytest.mark.parametrize(
+    ("fault", "cure"),
+    [
+        ("no kernel image", "with nvcc on PATH"),
+        ("the NVIDIA driver is old: update it", "update it.$"),
+    ],
+)
+def test_a_gpu_without_kernels_warns_once(monkeypatch, fault, cure):
+    monkeypatch.setattr(_backends._C, "gpu_fault", lambda index: fault)
     monkeypatch.setattr(_backends, "_gpu_has_kernels", lambda index: False)
     monkeypatch.setattr(_backends, "_warned", set())
     with FakeTensorMode():
         x = torch.empty(2, 8, device="cuda:0")
-        with pytest.warns(RuntimeWarning, match="no kernels for cuda:0.*with nvcc on PATH"):
+        with pytest.warns(RuntimeWarning, match=f"no kernels for cuda:0.*{cure}"):
             assert op.select(x) == "native"
         with warnings.catch_warnings():
             warnings.simplefilter("error")

@@ -66,12 +66,26 @@ class Backend(abc.ABC):
 
 @functools.cache
 def _gpu_has_kernels(index: int) -> bool:
-    return torch.version.hip is None and _C.cuda_can_run(index)
+    return torch.version.hip is None and not _C.gpu_fault(index)
 
 
 @internals.fixed_when_traced
 def gpu_has_kernels(index: int) -> bool:
     return _gpu_has_kernels(index)
+
+
+def why_gpu_lacks_kernels(index: int) -> str:
+    """The cause and the cure."""
+    if torch.version.hip is not None:
+        return "On ROCm, FUSENORM_BACKEND=torch_compile is faster."
+    fault, built = _C.gpu_fault(index), _C.cuda_architectures()
+    if "NVIDIA driver" in fault:
+        return f"The cause: {fault}."
+    return (
+        f"This build has {f'code for architectures {built} ({fault})' if built else 'no CUDA code'}"
+        ". To get kernels, install fusenorm from source on this machine with nvcc on PATH. They "
+        "need compute capability 8.0."
+    )
 
 
 _warned: set[int] = set()
@@ -82,16 +96,10 @@ def warn_once_if_gpu_lacks_kernels(index: int) -> None:
     if index in _warned or gpu_has_kernels(index):
         return
     _warned.add(index)
-    built = _C.cuda_architectures()
-    if torch.version.hip is not None:
-        remedy = "On ROCm, FUSENORM_BACKEND=torch_compile is faster."
-    else:
-        remedy = (
-            f"This build has {f'code for architectures {built}' if built else 'no CUDA code'}. To "
-            "get kernels, install fusenorm from source on this machine with nvcc on PATH. They "
-            "need compute capability 8.0, and a driver as new as that nvcc."
-        )
-    message = f"fusenorm has no kernels for cuda:{index} and falls back to plain PyTorch. {remedy}"
+    message = (
+        f"fusenorm has no kernels for cuda:{index} and falls back to plain PyTorch. "
+        f"{why_gpu_lacks_kernels(index)}"
+    )
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

@@ -1,4 +1,5 @@
 // The emulator's side of cuda/device.hpp. Its device memory is host memory.
+#include "cuda/fault.hpp"
 #include "fibers.hpp"
 
 namespace fusenorm {
@@ -18,6 +19,6 @@ void cuda::DeviceScope::restore() const { static_cast<void>(previous_device_); }
 
 std::string_view cuda_architectures() { return "emulated"; }
 
-bool cuda_can_run(int /*device_index*/) { return true; }
+std::string cuda::fault_of(int /*device_index*/) { return ""; }
 
 }  // namespace fusenorm

@@ -1,0 +1,113 @@
+// Copies between the C structs and the C++ ones. What comes from C is checked first.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <fusenorm/fusenorm.hpp>
+#include <string>
+#include <utility>
+
+#include "c/fields.hpp"
+
+namespace fusenorm::c {
+
+template <class C>
+concept Sized = requires(C c) { c.size; };
+
+// How many values each enumeration has.
+constexpr int count_of(Device) { return FUSENORM_CUDA + 1; }
+constexpr int count_of(DType) { return FUSENORM_FLOAT4_E2M1X2 + 1; }
+constexpr int count_of(ScaleLayout) { return FUSENORM_LAYOUT_MX + 1; }
+constexpr int count_of(Format) { return FUSENORM_FORMAT_MXFP4_EVEN + 1; }
+constexpr int count_of(Norm) { return FUSENORM_NORM_L2 + 1; }
+constexpr int count_of(Activation) { return FUSENORM_RELU_SQUARED + 1; }
+
+[[noreturn]] inline void refuse(const char* name, const std::string& expected) {
+  throw std::invalid_argument(std::string(name) + ": expected " + expected);
+}
+
+// Bytes that a later release has given a meaning to, which this one must not ignore.
+inline void require_zeros(const char* name, const void* start, std::size_t bytes) {
+  const auto* first = static_cast<const char*>(start);
+  if (std::all_of(first, first + bytes, [](char byte) { return byte == 0; })) return;
+  refuse(name, "zeros in the fields that this release of fusenorm lacks");
+}
+
+template <class C>
+void check_extent(const C& c, const char* name) {
+  if constexpr (Sized<C>) {
+    if (c.size < sizeof(C))
+      refuse(name, "a size of at least " + std::to_string(sizeof(C)) + ", as its _init function " +
+                       "sets, got " + std::to_string(c.size));
+    require_zeros(name, &c + 1, c.size - sizeof(C));
+  } else if constexpr (requires { c.reserved; }) {
+    require_zeros(name, c.reserved, sizeof c.reserved);
+  } else if constexpr (requires { c.rank; }) {
+    if (c.rank < 0 || c.rank > max_rank)
+      refuse(name, "a rank from 0 to 8, got " + std::to_string(c.rank));
+  }
+}
+
+template <class C, class Cpp>
+void from_c(const C& c, Cpp& cpp, const char* name) {
+  if constexpr (std::is_enum_v<Cpp>) {
+    if (c < 0 || c >= count_of(Cpp{}))
+      refuse(name, "one of its constants, got " + std::to_string(c));
+    cpp = static_cast<Cpp>(c);
+  } else if constexpr (std::same_as<Cpp, std::optional<DType>>) {
+    if (c != FUSENORM_DEFAULT_DTYPE) from_c(c, cpp.emplace(), name);
+  } else if constexpr (std::same_as<C, fusenorm_optional>) {
+    if (c.present != 0) cpp = c.value;
+  } else if constexpr (std::is_array_v<C>) {
+    std::ranges::copy(c, cpp.begin());
+  } else if constexpr (std::is_class_v<C>) {
+    check_extent(c, name);
+    for_each_field(c, cpp,
+                   [](auto& from, auto& to, const char* field) { from_c(from, to, field); });
+  } else {
+    if constexpr (std::same_as<Cpp, int>) {
+      if (!std::in_range<int>(c)) refuse(name, "32 bits, got " + std::to_string(c));
+    }
+    cpp = static_cast<Cpp>(c);
+  }
+}
+
+template <class C, class Cpp>
+void to_c(C& c, const Cpp& cpp) {
+  if constexpr (std::same_as<Cpp, std::optional<DType>>) {
+    c = cpp ? static_cast<C>(*cpp) : C{FUSENORM_DEFAULT_DTYPE};
+  } else if constexpr (std::same_as<C, fusenorm_optional>) {
+    c = {cpp.has_value(), cpp.value_or(0.0F)};
+  } else if constexpr (std::is_array_v<C>) {
+    std::ranges::copy(cpp, c);
+  } else if constexpr (std::is_class_v<C>) {
+    if constexpr (Sized<C>) c.size = sizeof(C);
+    for_each_field(c, cpp, [](auto& to, auto& from, const char* /*field*/) { to_c(to, from); });
+  } else if constexpr (std::is_pointer_v<C>) {
+    c = const_cast<C>(cpp);
+  } else {
+    c = static_cast<C>(cpp);
+  }
+}
+
+template <class Cpp, class C>
+Cpp read(const C* c, const char* name) {
+  if (c == nullptr) refuse(name, "a pointer, got null");
+  Cpp cpp{};
+  from_c(*c, cpp, name);
+  return cpp;
+}
+
+// The defaults are the C++ struct's. The caller's struct may be shorter than ours, or longer.
+template <class Cpp, class C>
+void fill(C* target, std::size_t size) {
+  if (target == nullptr) return;
+  C defaults;
+  std::memset(&defaults, 0, sizeof defaults);
+  to_c(defaults, Cpp{});
+  if constexpr (Sized<C>) defaults.size = size;
+  std::memset(target, 0, size);
+  std::memcpy(target, &defaults, std::min(size, sizeof defaults));
+}
+
+}  // namespace fusenorm::c
