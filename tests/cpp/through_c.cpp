@@ -50,7 +50,7 @@ void call(Function function, const Arguments&... arguments) {
 
 template <class Function, class... Arguments>
 std::size_t bytes_from(Function function, const Arguments&... arguments) {
-  std::size_t bytes = 0;
+  std::size_t bytes = 0;  // NOLINT(misc-const-correctness): the call writes it
   call(function, arguments..., &bytes);
   return bytes;
 }

@@ -59,7 +59,8 @@ def loss_in_place(x, residual, weight):
 def experts(x, residual, weight):
     ids = torch.arange(2 * len(x)).view(-1, 2) % 3
     gate = functools.partial(fusenorm.silu_and_mul, alpha=1.702, up_offset=1.0, interleaved=True)
-    matrices = residual[:4].view(2, 2, 128) / 8, weight.expand(2, 1, 128).mT
+    x = x[:, :4]  # short sums, since the order within a product varies by release
+    matrices = residual[:4, :4].view(2, 2, 4) / 8, weight[:4].expand(2, 1, 4).mT
     return fusenorm.moe_experts(x, ids, x[:, :2], *matrices, down_bias=x[:2], activation=gate)
 
 
