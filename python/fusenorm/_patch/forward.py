@@ -131,6 +131,28 @@ def _places(module: Module) -> Iterator[tuple[Any, str]]:
         cell = _Cell(cell_of(wrapper, "original_forward"))
         if getattr(cell.get(""), "__self__", None) is module:  # a copy shares the wrapper
             yield cell, ""
+    if _home_of(outer := vars(module).get("forward")).endswith("expert_parallel"):
+        yield _Exchanges(cell_of(outer, "implementation").cell_contents, module), "experts_forward"
+
+
+class _Exchanges:
+    """An exchange of tokens between ranks, and those it chooses among, as one dictionary."""
+
+    def __init__(self, exchange: object, module: Module) -> None:
+        found = [
+            getattr(e, "__dict__", {})
+            for e in (exchange, *getattr(exchange, "__dict__", {}).values())
+        ]
+        self._fields = [
+            f for f in found if getattr(f.get("experts_forward"), "__self__", None) is module
+        ]
+
+    def get(self, name: str) -> Any:
+        return self._fields[0][name] if self._fields else None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        for fields in self._fields:
+            fields[name] = value
 
 
 class _Cell:
