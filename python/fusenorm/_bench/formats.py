@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fusenorm
 from fusenorm._bench import steps
-from fusenorm._bench.functions import Function, copy_of
+from fusenorm._bench.functions import Function, copy_of, kernel_milliseconds
 from fusenorm._bench.steps import Results
 
 _SHAPES = {"cuda": (16384, 7168), "cpu": (2048, 4096)}
@@ -31,7 +31,7 @@ def _compare(case: str, call: Function, x: Tensor, share: int, peers: list[str])
     checks = {name: functools.partial(values, way) for name, way in ways.items()}
     timed = {name: ways[name] for name in steps.agreeing(case, checks, values(lambda: expected))}
     moved = x.nbytes + expected.data.nbytes + expected.scale.nbytes
-    times = steps.milliseconds(timed | {"floor": copy_of(moved // share, x.device)}, x.device, 10)
+    times = kernel_milliseconds(timed | {"floor": copy_of(moved // share, x.device)}, x.device)
     return {f"{case}: {way}": {"ms": ms} for way, ms in times.items()}
 
 

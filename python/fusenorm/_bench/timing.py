@@ -82,7 +82,7 @@ def _comparable(case: Case, results: Any) -> list[Tensor]:
 
 def measure(case: Case, steps: Sequence[Step], device: torch.device) -> float:
     if device.type == "cuda":
-        return _graph_time(steps, _DECODE_CALLS if case.has("decode") else max(2 * len(steps), 16))
+        return graph_time(steps, _DECODE_CALLS if case.has("decode") else max(2 * len(steps), 16))
     return wall_times({case.name: steps[0]}, device)[case.name]
 
 
@@ -91,8 +91,8 @@ def measure_between_products(step: Step, inputs: Inputs) -> float:
     x = inputs.tensors["x"].detach()
     source, identity = x.clone(), torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
     product = functools.partial(torch.mm, source, identity.t(), out=x)
-    both = _graph_time([lambda: (product(), step())], _DECODE_CALLS)
-    return both - _graph_time([product], _DECODE_CALLS)
+    both = graph_time([lambda: (product(), step())], _DECODE_CALLS)
+    return both - graph_time([product], _DECODE_CALLS)
 
 
 def measure_start_up(device: torch.device) -> dict[str, float]:
@@ -115,7 +115,7 @@ def measure_copy(case: Case, sets: int, device: torch.device) -> float | None:
     )
 
 
-def _graph_time(steps: Sequence[Step], calls: int) -> float:
+def graph_time(steps: Sequence[Step], calls: int) -> float:
     """The median replay of a CUDA graph that takes the steps in turn."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
