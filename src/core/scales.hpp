@@ -1,6 +1,7 @@
 // All scale arithmetic and layout, for both back ends.
 #pragma once
 
+#include <cfloat>
 #include <fusenorm/fp8.hpp>
 
 #include "core/formats.hpp"
@@ -58,9 +59,9 @@ struct Scales {
     if (padding > 2) target[3] = 0;
   }
 
-  // `write`, for any format. An FP4 scale carries its byte where a float has its exponent.
-  FUSENORM_INLINE void write_any(int64_t row, int64_t group, float scale) const {
-    if (!is_fp4() || layout == ScaleLayout::mx) return write(row, group, scale);
+  // An FP4 scale carries its byte where a float has its exponent.
+  FUSENORM_INLINE void write_fp4(int64_t row, int64_t group, float scale) const {
+    if (layout == ScaleLayout::mx) return write(row, group, scale);
     data[row * groups + group] = static_cast<char>(reinterpret_bits<uint32_t>(scale) >> 23);
   }
 
@@ -113,29 +114,60 @@ FUSENORM_INLINE GroupScale choose_scale(float largest, const Scales& scales) {
 }
 
 // The same for INT8 and FP4. A multiplier that is NaN gives data of zeros.
-FUSENORM_INLINE GroupScale choose_other_scale(float largest, const Scales& scales) {
-  constexpr float top = 0x1.FFFFFEp127F;
-  const auto nan = reinterpret_bits<float>(nan_bits);
-  const auto capped = [](float multiplier) { return multiplier > top ? top : multiplier; };
-  const auto carrying = [](uint32_t byte) { return reinterpret_bits<float>(byte << 23); };
-  const auto bits = reinterpret_bits<uint32_t>(largest);
-  if (scales.format == Format::int8) {
-    if (bits >= infinity_bits) return {nan, nan};
+class OtherScales {
+ public:
+  explicit FUSENORM_INLINE OtherScales(const Scales& scales)
+      : format_(scales.format),
+        sixth_(format_ == Format::nvfp4 ? *scales.global * (1.0F / 6) : 0),
+        overall_(scales.overall()) {}
+
+  [[nodiscard]] FUSENORM_INLINE GroupScale choose(float largest) const {
+    if (format_ == Format::int8) return int8(largest);
+    return format_ == Format::nvfp4 ? nvfp4(largest, EncodeE4M3{}) : mxfp4(largest);
+  }
+
+  static FUSENORM_INLINE GroupScale int8(float largest) {
+    if (!is_finite(largest)) return {nan(), nan()};
     return {largest / Int8::largest, capped(Int8::largest / largest)};
   }
-  if (scales.format == Format::nvfp4) {
-    if (bits >= infinity_bits) return {carrying(0x7F), nan};
-    const uint32_t code = encode<E4M3, uint32_t>(largest * (*scales.global * (1.0F / 6)));
-    return {carrying(code), capped(1.0F / (decode<E4M3, float>(code) * scales.overall()))};
+
+  // `narrow` gives a float's E4M3 code.
+  template <class Narrow>
+  [[nodiscard]] FUSENORM_INLINE GroupScale nvfp4(float largest, Narrow narrow) const {
+    if (!is_finite(largest)) return {carrying(0x7F), nan()};
+    const uint32_t code = narrow(largest * sixth_);
+    return {carrying(code), capped(1.0F / (decode<E4M3, float>(code) * overall_))};
   }
-  if (bits >= infinity_bits) return {carrying(255), nan};
+
   // The exponent rises past a mantissa of 1.5 with "ceil", and from 1.75 on with "even".
-  const uint32_t carry = scales.format == Format::mxfp4_ceil   ? 0x3FFFFF
-                         : scales.format == Format::mxfp4_even ? 0x200000
-                                                               : 0;
-  const uint32_t byte = larger((bits + carry) >> 23, 2U) - 2;
-  return {carrying(byte), carrying(254 - byte)};
-}
+  [[nodiscard]] FUSENORM_INLINE GroupScale mxfp4(float largest) const {
+    if (!is_finite(largest)) return {carrying(255), nan()};
+    const uint32_t carry = format_ == Format::mxfp4_ceil   ? 0x3FFFFF
+                           : format_ == Format::mxfp4_even ? 0x200000
+                                                           : 0;
+    const uint32_t byte = larger((reinterpret_bits<uint32_t>(largest) + carry) >> 23, 2U) - 2;
+    return {carrying(byte), carrying(254 - byte)};
+  }
+
+ private:
+  struct EncodeE4M3 {
+    FUSENORM_INLINE uint32_t operator()(float value) const { return encode<E4M3, uint32_t>(value); }
+  };
+
+  static FUSENORM_INLINE bool is_finite(float magnitude) {
+    return reinterpret_bits<uint32_t>(magnitude) < infinity_bits;
+  }
+  static FUSENORM_INLINE float nan() { return reinterpret_bits<float>(nan_bits); }
+  static FUSENORM_INLINE float carrying(uint32_t byte) {
+    return reinterpret_bits<float>(byte << 23);
+  }
+  static FUSENORM_INLINE float capped(float multiplier) {
+    return multiplier > FLT_MAX ? FLT_MAX : multiplier;
+  }
+
+  Format format_;
+  float sixth_, overall_;  // of NVFP4's global scale
+};
 
 inline Scales lay_out_scales(int64_t rows, int64_t width, const Fp8Options& options) {
   Scales scales;

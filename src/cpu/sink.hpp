@@ -42,12 +42,17 @@ inline void quantize_row(const Sink& sink, const Row& row, Buffer values, float*
     return;
   }
   const int shift = scales.group_shift;
+  const OtherScales others(scales);
   for (int64_t group = 0; group < scales.groups; ++group) {
     const int64_t end = smaller((group + 1) << shift, row.extent.width);
     const float largest = largest_magnitude(values, group << shift, end);
-    const GroupScale chosen = scales.format == Format::fp8 ? choose_scale(largest, scales)
-                                                           : choose_other_scale(largest, scales);
-    scales.write_any(row.row, group, chosen.scale);
+    const GroupScale chosen =
+        scales.format == Format::fp8 ? choose_scale(largest, scales) : others.choose(largest);
+    if (scales.is_fp4()) {
+      scales.write_fp4(row.row, group, chosen.scale);
+    } else {
+      scales.write(row.row, group, chosen.scale);
+    }
     multipliers[group] = chosen.multiplier;
   }
   const auto scaled = [=](int64_t column) { return values(column) * multipliers[column >> shift]; };

@@ -81,7 +81,7 @@ FUSENORM_DEVICE Packed<Type, Variant::vectors> fetch(const char* row, const Stre
 template <class Variant, class Type>
 FUSENORM_DEVICE Packed<Type, Variant::vectors> fetch_weights(const char* row, const Stream& stream,
                                                              const Tile& tile) {
-  if constexpr (Variant::ragged && !Variant::streamed) {
+  if constexpr (Variant::ragged) {
     constexpr int size = sizeof(typename Type::Storage);
     bool whole = stream.column_stride == size &&
                  reinterpret_cast<std::uintptr_t>(row + tile.column * size) % 16 == 0;
@@ -194,6 +194,18 @@ FUSENORM_DEVICE void store_as(const Extent& extent, const Stream& stream, const 
   }
 }
 
+// Streamed kernels load in every pass. Inlined there, this can double a file's build time.
+template <bool kRagged>
+FUSENORM_CALLED Values<general_vectors> load_by_call(const char* row, DType dtype, int64_t stride,
+                                                     Tile tile) {
+  using Untyped = Variant<void, general_vectors, Form::any, kRagged>;
+  Values<general_vectors> values;
+  Untyped::with_type(dtype, [&]<class Type>(Type) {
+    values = fetch<Untyped, Type>(row, Stream{.column_stride = stride}, tile).unpack();
+  });
+  return values;
+}
+
 // Loads and stores of one tile, in whatever dtype each stream has.
 template <class Variant>
 struct TileAccess {
@@ -206,9 +218,13 @@ struct TileAccess {
   [[nodiscard]] FUSENORM_DEVICE Floats load(const Stream& stream) const {
     Floats values;
     const char* row = row_start<Variant>(extent, stream, tile.row);
-    Variant::with_type(stream.dtype, [&](auto type) {
-      values = fetch<Variant, decltype(type), kReuse>(row, stream, tile).unpack();
-    });
+    if constexpr (Variant::streamed) {
+      values = load_by_call<Variant::ragged>(row, stream.dtype, stream.column_stride, tile);
+    } else {
+      Variant::with_type(stream.dtype, [&](auto type) {
+        values = fetch<Variant, decltype(type), kReuse>(row, stream, tile).unpack();
+      });
+    }
     return values;
   }
 
@@ -253,11 +269,15 @@ struct TileAccess {
   template <class Function>
   FUSENORM_DEVICE void weigh(Floats& values, const char* row, const Stream& stream,
                              Function function) const {
+    if constexpr (Variant::streamed) {
+      return values.update(
+          function, load_by_call<Variant::ragged>(row, stream.dtype, stream.column_stride, tile));
+    }
     Variant::with_weight_type(stream.dtype, [&]<class Type>(Type) {
       constexpr int count = smaller(Variant::vectors, std::is_same_v<Type, Float32> ? 2 : 4);
       FUSENORM_UNROLL
       for (int first = 0; first < Variant::vectors; first += count) {
-        using Part = cuda::Variant<void, count, Form::any, Variant::ragged, Variant::streamed>;
+        using Part = cuda::Variant<void, count, Form::any, Variant::ragged>;
         const auto weights = fetch_weights<Part, Type>(row, stream, tile.from(first)).unpack();
         values.fill([&](int j, int i) {
           if (j < first || j >= first + count) return values.at[j][i];
@@ -277,15 +297,14 @@ struct TileAccess {
   // Starts an optional stream on its way to L2, at no cost in registers.
   FUSENORM_DEVICE void prefetch(const Stream& stream) const {
     if (!stream) return;
-    Variant::with_type(stream.dtype, [&]<class Type>(Type) {
-      const int64_t stride =
-          Variant::ragged ? stream.column_stride : sizeof(typename Type::Storage);
-      const char* first = row_start<Variant>(extent, stream, tile.row) + tile.column * stride;
-      FUSENORM_UNROLL
-      for (int j = 0; j < Variant::vectors; ++j) {
-        if (tile.holds(j)) prefetch_to_l2(first + j * tile.step * stride);
-      }
-    });
+    const int64_t stride = Variant::ragged    ? stream.column_stride
+                           : Variant::uniform ? Variant::element_size
+                                              : size_of(stream.dtype);
+    const char* first = row_start<Variant>(extent, stream, tile.row) + tile.column * stride;
+    FUSENORM_UNROLL
+    for (int j = 0; j < Variant::vectors; ++j) {
+      if (tile.holds(j)) prefetch_to_l2(first + j * tile.step * stride);
+    }
   }
 };
 

@@ -1,7 +1,7 @@
 // Names one instantiation of a kernel. A plan makes the choice, and a launcher only looks it up.
 #pragma once
 
-#include "core/formats.hpp"
+#include "core/scales.hpp"
 
 namespace fusenorm::cuda {
 
@@ -20,16 +20,25 @@ enum class Form : uint8_t {
   layer,  // without a residual, whose bytes would hide the instructions
 };
 
+// What a kernel that quantises writes. `other` is any of the last four, told apart at run time.
+enum class Codes : uint8_t { fp8, other, int8_rows, int8_groups, nvfp4, mxfp4 };
+
+inline Codes codes_of(const Scales& scales) {
+  if (scales.format == Format::fp8) return Codes::fp8;
+  if (scales.format == Format::int8) return scales.per_row ? Codes::int8_rows : Codes::int8_groups;
+  return scales.format == Format::nvfp4 ? Codes::nvfp4 : Codes::mxfp4;
+}
+
 struct Choice {
   static constexpr unsigned option_bits = 4;
 
   Element element = Element::any;
   int vectors = general_vectors;
   Form form = Form::any;
-  bool ragged = false;        // any width, alignment and column stride, an element at a time
-  bool streamed = false;      // the row does not fit its team's registers: each pass reads it again
-  unsigned options = 0;       // the kernel's own, which its operation's plan.hpp names
-  bool other_format = false;  // it quantises, but not to FP8
+  bool ragged = false;    // any width, alignment and column stride, an element at a time
+  bool streamed = false;  // the row does not fit its team's registers: each pass reads it again
+  unsigned options = 0;   // the kernel's own, which its operation's plan.hpp names
+  Codes codes = Codes::fp8;
 
   bool operator==(const Choice&) const = default;
 
@@ -45,6 +54,15 @@ constexpr bool is_general(Choice choice, unsigned options = 0) {
   return choice.vectors == general_vectors && choice.form == Form::any &&
          (choice.options & ~options) == 0 &&
          !(choice.is_typed() && (choice.ragged || choice.streamed));
+}
+
+// Whether a kernel that is built for FP8 is also built for these codes. The usual RMSNorm in 16
+// bits has one for each, since instructions bound it. FP4 from float16 would spill there.
+constexpr bool has_codes(Choice choice) {
+  if (choice.codes == Codes::other) return is_general(choice, choice.options);
+  const bool served = choice.element == Element::bfloat16 ||
+                      (choice.element == Element::float16 && choice.codes < Codes::nvfp4);
+  return choice.codes == Codes::fp8 || (choice.form == Form::rms && choice.vectors == 4 && served);
 }
 
 // Whether a typed forward kernel that loads one or two row streams at once can have this many

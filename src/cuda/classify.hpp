@@ -19,6 +19,10 @@ Access access_for(const Extent& extent, DType dtype, Streams rows, Streams other
 // Whether dtypes, strides and sizes suit a uniform kernel, whatever the alignment.
 bool are_alike(const Extent& extent, DType dtype, Streams rows, Streams others);
 
+inline bool has_other_format(const Sink& sink) {
+  return sink.fp8 && sink.scales.format != Format::fp8;
+}
+
 inline Access at_most_mixed(Access access) { return std::max(access, Access::mixed); }
 
 }  // namespace fusenorm::cuda

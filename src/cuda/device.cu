@@ -1,7 +1,9 @@
 #include <cuda.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <string>
 
 #include "cuda/fault.hpp"
@@ -25,6 +27,21 @@ void check(cudaError_t status, const char* action) {
   throw DeviceError(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
 }
 
+// With more than half of an SM's shared memory, the probe has it to itself, as our largest blocks
+// do.
+int largest_cluster_of(int index) {
+  int bytes = 0, blocks = 0;
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+        "describe the GPU");
+  check(cudaFuncSetAttribute(probe_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "describe the GPU");
+  const cudaLaunchConfig_t config{.gridDim = largest_cluster,
+                                  .blockDim = 1024,
+                                  .dynamicSmemBytes = static_cast<std::size_t>(bytes)};
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, probe_kernel, &config), "describe the GPU");
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(blocks, 1, largest_cluster)));
+}
+
 Gpu describe_current(int index) {
   static std::array<std::atomic<Gpu>, 64> known;
   const bool remembered = index < static_cast<int>(known.size());
@@ -35,6 +52,7 @@ Gpu describe_current(int index) {
   check(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, index),
         "describe the GPU");
   gpu.hopper = attributes.ptxVersion >= 90;
+  if (gpu.hopper) gpu.largest_cluster = largest_cluster_of(index);
   if (remembered) known[index].store(gpu, std::memory_order_relaxed);
   return gpu;
 }
@@ -52,6 +70,33 @@ Function* from_driver(const char* name) {
   if (found == nullptr) throw DeviceError(std::string("the CUDA driver lacks ") + name);
   return reinterpret_cast<Function*>(found);
 }
+
+// Borrows a GPU's primary context. Going back with cudaSetDevice would create one on the GPU that
+// was current, which for a new thread is the first, whoever uses that.
+class Visit {
+ public:
+  explicit Visit(CUdevice device) : device_(device) {
+    static auto* const retain =
+        from_driver<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+    static auto* const push = from_driver<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
+    CUcontext context = nullptr;
+    // The driver's codes are the runtime's.
+    check(static_cast<cudaError_t>(retain(&context, device)), "select the GPU");
+    push(context);
+  }
+  ~Visit() {
+    static auto* const pop = from_driver<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
+    static auto* const release =
+        from_driver<decltype(cuDevicePrimaryCtxRelease)>("cuDevicePrimaryCtxRelease");
+    pop(nullptr);
+    release(device_);
+  }
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+
+ private:
+  CUdevice device_;
+};
 
 // The runtime finds the driver's handle of a kernel anew for each launch, which is 5% of a small
 // call. So a thread remembers those it has used. A context's id, unlike its address, is never
@@ -91,25 +136,13 @@ void launch_configured(const void* kernel, const cudaLaunchConfig_t& config, voi
 }  // namespace
 
 DeviceScope::DeviceScope(const Context& context) : stream_(context.stream) {
-  int current = 0;
-  check(cudaGetDevice(&current), "find a GPU");
-  const int wanted = context.device_index < 0 ? current : context.device_index;
-  if (wanted != current) {
-    check(cudaSetDevice(wanted), "select the GPU");
-    previous_device_ = current;
-  }
-  try {
-    gpu_ = describe_current(wanted);
-  } catch (const DeviceError&) {
-    restore();
-    throw;
-  }
-}
-
-DeviceScope::~DeviceScope() { restore(); }
-
-void DeviceScope::restore() const {
-  if (previous_device_ >= 0) cudaSetDevice(previous_device_);
+  int wanted = 0;
+  check(cudaGetDevice(&wanted), "find a GPU");
+  if (context.device_index >= 0) wanted = context.device_index;
+  static auto* const device_of_context = from_driver<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
+  if (CUdevice current = 0; device_of_context(&current) != CUDA_SUCCESS || current != wanted)
+    visit_ = std::make_shared<Visit>(wanted);
+  gpu_ = describe_current(wanted);
 }
 
 void launch_erased(const void* kernel, const LaunchShape& shape, const DeviceScope& device,

@@ -8,6 +8,7 @@
 #include "cuda/device.hpp"
 
 #define FUSENORM_DEVICE __device__ __forceinline__
+#define FUSENORM_CALLED __device__ __noinline__
 #define FUSENORM_KERNEL(most_threads) __global__ __launch_bounds__(most_threads, 1)
 #define FUSENORM_PARAMETER const __grid_constant__
 #define FUSENORM_UNROLL _Pragma("unroll")
@@ -238,6 +239,22 @@ FUSENORM_DEVICE uint32_t pack_pair(E5M2, float low, float high) {
 #else
   return encode<E5M2, uint32_t>(low) | encode<E5M2, uint32_t>(high) << 8;
 #endif
+}
+
+// Four values, to nearest even. A NaN becomes 0.
+FUSENORM_DEVICE uint32_t pack_int8(const float* values) {
+  uint32_t word;
+  asm("{ .reg .b32 upper; cvt.pack.sat.s8.s32.b32 upper, %4, %3, 0;"
+      "  cvt.pack.sat.s8.s32.b32 %0, %2, %1, upper; }"
+      : "=r"(word)
+      : "r"(__float2int_rn(values[0])), "r"(__float2int_rn(values[1])),
+        "r"(__float2int_rn(values[2])), "r"(__float2int_rn(values[3])));
+  return word;
+}
+
+// a * b + c, limited to [0, 1] at no cost. A NaN becomes 0.
+FUSENORM_DEVICE float saturating_multiply_add(float a, float b, float c) {
+  return __saturatef(fmaf(a, b, c));
 }
 
 FUSENORM_DEVICE float widen_float16(uint16_t code) {

@@ -26,9 +26,10 @@ void stream(Plan& plan) {
 void join_segments(Plan& plan, const Gpu& gpu, int most_warps) {
   Geometry& geometry = plan.geometry;
   if (geometry.segments == 1) return;
-  if (!gpu.hopper || geometry.segments > largest_cluster) return stream(plan);
+  if (geometry.segments > gpu.largest_cluster) return stream(plan);
   // With two blocks on an SM, one loads while the other waits for its cluster.
-  const int split = most_warps == warp_lanes && 2 * geometry.segments <= largest_cluster ? 2 : 1;
+  const int split =
+      most_warps == warp_lanes && 2 * geometry.segments <= gpu.largest_cluster ? 2 : 1;
   geometry.warps = most_warps / split;
   geometry.segments = power_of_two_at_least(geometry.segments) * split;
   geometry.clustered = true;
@@ -36,7 +37,7 @@ void join_segments(Plan& plan, const Gpu& gpu, int most_warps) {
 
 // The count with the fewest instructions. Empty places cost as much as full ones, and a thread's
 // fixed work about two vectors more.
-int vectors_for(int64_t width, DType dtype, Room room) {
+int vectors_for(int64_t width, DType dtype, Room room, bool other_format) {
   const auto cost = [&](int vectors) {
     const Geometry team = cover(width, vectors, warp_lanes, small_block);
     return int64_t{team.lanes} * team.warps * team.segments * (vectors + 2);
@@ -45,7 +46,7 @@ int vectors_for(int64_t width, DType dtype, Room room) {
   int best = general_vectors;
   for (int vectors = best + 1; vectors <= room.most_vectors; ++vectors) {
     // Team::reduce has 32 slots for a team of three; one of four fills whole warps.
-    const bool suits = vectors == 3 ? runs <= 30 : runs > 2;
+    const bool suits = vectors == 3 ? runs <= 30 && !other_format : runs > 2;
     if (suits && has_room_for(vectors, room.streams, size_of(dtype)) && cost(vectors) <= cost(best))
       best = vectors;
   }
@@ -82,16 +83,16 @@ Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& 
 
   if (sink.rounding != dtype) access = at_most_mixed(access);
   Plan plan{.choice = choose(access, dtype)};
-  const bool other_format = sink.fp8 && sink.scales.format != Format::fp8;
-  if (access == Access::uniform && !small && !other_format)
-    plan.choice.vectors = vectors_for(extent.width, dtype, room);
+  const bool other_format = has_other_format(sink);
+  if (access == Access::uniform && !small && (!other_format || room.for_other_formats))
+    plan.choice.vectors = vectors_for(extent.width, dtype, room, other_format);
   const int most_threads =
       std::min(room.most_threads, most_forward_threads(access == Access::ragged, false));
   const int most_warps = (reduces ? most_threads : 256) / warp_lanes;
   Geometry& geometry = plan.geometry;
   geometry = cover(extent.width, plan.choice.vectors, most_warps, small_block);
   if (reduces) join_segments(plan, gpu, most_warps);
-  plan.choice.other_format = other_format;
+  if (other_format) plan.choice.codes = Codes::other;
 
   // The teams past the last row write the scales' padding.
   const int64_t rows = scaled ? sink.scales.padded_rows : extent.rows;
@@ -99,6 +100,14 @@ Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& 
   geometry.first_wave = resident_threads / (int64_t{geometry.lanes} * geometry.warps *
                                             geometry.teams * geometry.segments);
   return plan;
+}
+
+// About half of the bytes in flight. Much further ahead, L2 drops rows before their turn.
+unsigned rows_ahead(const Extent& extent, int column_bytes, const Gpu& gpu) {
+  constexpr int64_t bytes_per_multiprocessor = 32768;
+  const int64_t rows =
+      gpu.multiprocessors * bytes_per_multiprocessor / (extent.width * column_bytes);
+  return rows < extent.rows ? static_cast<unsigned>(rows) : 0;
 }
 
 LaunchShape Plan::shape() const {
@@ -150,7 +159,7 @@ Plan plan_summing(const Extent& extent, Access access, DType dtype, const Gpu& g
   Geometry& geometry = plan.geometry;
   geometry.first_wave = geometry.row_blocks;
   if (geometry.segments == 1) return plan;
-  if (gpu.hopper && geometry.segments <= largest_cluster) {
+  if (geometry.segments <= gpu.largest_cluster) {
     geometry.clustered = true;
   } else if (int64_t{geometry.warps} * geometry.segments * warp_lanes <= backward_threads) {
     geometry.warps *= std::exchange(geometry.segments, 1);

@@ -12,7 +12,6 @@ inline constexpr int vector_width = 8;  // consecutive elements that one thread 
 inline constexpr int warp_lanes = 32;
 inline constexpr int forward_threads = 1024;  // the largest block, at 64 registers a thread
 inline constexpr int backward_threads = 512;  // at 128: the sums over rows live in registers
-inline constexpr int largest_cluster = 8;
 inline constexpr int small_block = 128;  // threads; narrow rows are packed into blocks of this size
 
 // Element-wise addresses and repeated passes do not fit in 64 registers.
@@ -58,11 +57,15 @@ struct Room {
   int streams = 0;  // see `has_room_for`
   int most_vectors = 4;
   int most_threads = forward_threads;
+  bool for_other_formats = false;  // else those have the general number of vectors
 };
 
 // A team for each row. Only one that `reduces` must be able to talk across its blocks.
 Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& sink, bool reduces,
                   Room room, const Gpu& gpu);
+
+// See `Geometry`.
+unsigned rows_ahead(const Extent& extent, int column_bytes, const Gpu& gpu);
 
 // The threads of a kernel that sums over rows. They set the order of that sum, so they depend on
 // the shape alone. With several `totals`, all the rows of a team add to the same one.

@@ -16,19 +16,50 @@ FUSENORM_DEVICE Values<kVectors> magnitudes(Values<kVectors> values) {
   return values;
 }
 
-template <class Variant>
-FUSENORM_DEVICE GroupScale choose_for(float largest, const Scales& scales) {
-  return Variant::other_format ? choose_other_scale(largest, scales)
-                               : choose_scale(largest, scales);
-}
+// Chooses and writes the scales of a kernel's codes.
+template <Codes kCodes>
+class Scaler {
+ public:
+  explicit FUSENORM_DEVICE Scaler(const Scales& given) : scales(known(given)), others_(scales) {}
 
-template <class Variant>
-FUSENORM_DEVICE void write_for(const Scales& scales, int64_t row, int64_t group, float scale) {
-  if constexpr (Variant::other_format)
-    return scales.write_any(row, group, scale);
-  else
+  [[nodiscard]] FUSENORM_DEVICE bool is_fp4() const {
+    return kCodes == Codes::mxfp4 || scales.is_fp4();
+  }
+
+  [[nodiscard]] FUSENORM_DEVICE GroupScale choose(float largest) const {
+    if (kCodes == Codes::fp8) return choose_scale(largest, scales);
+    if (kCodes == Codes::mxfp4 || scales.format > Format::nvfp4) return others_.mxfp4(largest);
+    if (scales.format == Format::int8) return OtherScales::int8(largest);
+    return others_.nvfp4(largest, [](float value) { return pack_pair(E4M3{}, value, 0); });
+  }
+
+  FUSENORM_DEVICE void write(int64_t row, int64_t group, float scale) const {
+    if (is_fp4()) return scales.write_fp4(row, group, scale);
     scales.write(row, group, scale);
-}
+  }
+
+  const Scales scales;
+
+ private:
+  // With constants for what the codes imply.
+  static FUSENORM_DEVICE Scales known(Scales scales) {
+    if (kCodes == Codes::fp8) scales.format = Format::fp8;
+    if (kCodes == Codes::int8_rows || kCodes == Codes::int8_groups) {
+      scales.per_row = kCodes == Codes::int8_rows;
+      scales.format = Format::int8;
+      scales.layout = ScaleLayout::row;
+    }
+    if (kCodes == Codes::nvfp4) scales.format = Format::nvfp4;
+    if (kCodes == Codes::mxfp4) scales.format = larger(scales.format, Format::mxfp4_ceil);
+    if (kCodes >= Codes::nvfp4) {
+      scales.per_row = false;
+      scales.group_shift = kCodes == Codes::nvfp4 ? 4 : 5;
+    }
+    return scales;
+  }
+
+  OtherScales others_;
+};
 
 // A vector is one word, and never straddles the row's end.
 template <class Variant>
@@ -38,9 +69,7 @@ FUSENORM_DEVICE void store_fp4(const Extent& extent, const Stream& stream, const
   char* first = row_start<Variant>(extent, stream, tile.row) + tile.column / 2 * stride;
   FUSENORM_UNROLL
   for (int j = 0; j < Variant::vectors; ++j) {
-    uint32_t word = 0;
-    FUSENORM_UNROLL
-    for (int i = 0; i < vector_width; ++i) word |= encode_e2m1<uint32_t>(values.at[j][i]) << 4 * i;
+    const uint32_t word = pack_e2m1(values.at[j]);
     char* target = first + j * tile.step / 2 * stride;
     if (!tile.holds(j)) continue;
     if constexpr (Variant::ragged) {
@@ -53,24 +82,25 @@ FUSENORM_DEVICE void store_fp4(const Extent& extent, const Stream& stream, const
 
 // Writes the scales of the tile's groups and applies them. Each lane does the divisions for one of
 // its vectors only, and gets the others' results from its neighbours.
-template <class Variant>
-FUSENORM_DEVICE void scale_groups(const Scales& scales, const Team<Variant>& team, const Tile& tile,
-                                  Values<Variant::vectors>& values) {
+template <class Variant, class Whole>
+FUSENORM_DEVICE void scale_groups(const Scaler<Whole::codes>& scaler, const Team<Whole>& team,
+                                  const Tile& tile, Values<Variant::vectors>& values) {
   using Index = typename Variant::Index;
+  const Scales& scales = scaler.scales;
   const int group_lanes = (1 << scales.group_shift) / vector_width;
-  const int lanes = Variant::vectors == 4 ? group_lanes : smaller(group_lanes, team.lanes());
+  const int lanes = Whole::vectors == 4 ? group_lanes : smaller(group_lanes, team.lanes());
   float largest =
       across_lanes<Largest>(within_vectors<Largest, Variant>(tile, magnitudes(values)), lanes);
   // In a narrow team, a group covers several of a thread's vectors.
-  if (Variant::vectors < 4 && lanes < group_lanes)
+  if (Whole::vectors < 4 && lanes < group_lanes)
     largest = butterfly<Largest>(largest, 2 * lanes < group_lanes ? Variant::leaves : 2);
-  const GroupScale mine = choose_for<Variant>(largest, scales);
+  const GroupScale mine = scaler.choose(largest);
   const unsigned place = thread_x() & (lanes - 1);
   const Index group = (static_cast<Index>(tile.column) + place * tile.step) >> scales.group_shift;
   if (place < Variant::vectors &&
       group << scales.group_shift < team.origin + static_cast<Index>(team.extent.width) &&
       static_cast<Index>(tile.row) < static_cast<Index>(scales.padded_rows)) {
-    write_for<Variant>(scales, tile.row, group, mine.scale);
+    scaler.write(tile.row, group, mine.scale);
   }
   FUSENORM_UNROLL
   for (int j = 0; j < Variant::vectors; ++j) {
@@ -80,24 +110,41 @@ FUSENORM_DEVICE void scale_groups(const Scales& scales, const Team<Variant>& tea
   }
 }
 
+// NVFP4's groups have two lanes, which can share the work of two vectors only.
+template <class Variant>
+FUSENORM_DEVICE void scale_groups_in_halves(const Scaler<Codes::nvfp4>& scaler,
+                                            const Team<Variant>& team, const Tile& tile,
+                                            Values<Variant::vectors>& values) {
+  using Half = cuda::Variant<typename Variant::Type, 2>;
+  FUSENORM_UNROLL
+  for (int first = 0; first < Variant::vectors; first += 2) {
+    Values<2> half;
+    half.fill([&](int j, int i) { return values.at[first + j][i]; });
+    scale_groups<Half>(scaler, team, tile.from(first), half);
+    values.fill(
+        [&](int j, int i) { return j / 2 == first / 2 ? half.at[j % 2][i] : values.at[j][i]; });
+  }
+}
+
 template <class Variant, class Row>
 FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const Row& row) {
   using Floats = Values<Variant::vectors>;
-  const Scales& scales = sink.scales;
+  constexpr bool fp8 = Variant::codes == Codes::fp8;
   const auto rounded =
       row.then([&](const Tile&, Floats& values) { round_to<Variant>(sink.rounding, values); });
 
+  const Scaler<Variant::codes> scaler(sink.scales);
+  const Scales& scales = scaler.scales;
   float row_multiplier = 0;
-  const bool fixed = !Variant::other_format && Variant::rarely(scales.fixed);
-  const bool per_row = Variant::rarely(scales.per_row);
+  const bool fixed = fp8 && Variant::rarely(scales.fixed);
+  const bool per_row = !(fp8 && Variant::usual) && scales.per_row;
   if (fixed) {
     row_multiplier = 1.0F / scales.fixed_scale();
   } else if (per_row) {
-    const GroupScale chosen = choose_for<Variant>(
-        rounded.template reduce<Largest>([](const Floats& values) { return magnitudes(values); }),
-        scales);
+    const GroupScale chosen = scaler.choose(
+        rounded.template reduce<Largest>([](const Floats& values) { return magnitudes(values); }));
     if (team.leads() && row.index() < scales.padded_rows) {
-      write_for<Variant>(scales, row.index(), 0, chosen.scale);
+      scaler.write(row.index(), 0, chosen.scale);
     }
     row_multiplier = chosen.multiplier;
   }
@@ -112,11 +159,13 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
       });
     } else if (per_row) {
       values.scale(row_multiplier);
+    } else if constexpr (Variant::codes == Codes::nvfp4) {
+      scale_groups_in_halves(scaler, team, tile, values);
     } else {
-      scale_groups(scales, team, tile, values);
+      scale_groups<Variant>(scaler, team, tile, values);
     }
-    if constexpr (Variant::other_format) {
-      if (scales.is_fp4()) return store_fp4<Variant>(team.extent, sink.fp8, tile, values);
+    if constexpr (!fp8) {
+      if (scaler.is_fp4()) return store_fp4<Variant>(team.extent, sink.fp8, tile, values);
       store_as<Variant, Int8>(team.extent, sink.fp8, tile, values);
     } else if (Variant::usual || sink.fp8.dtype == DType::float8_e4m3) {
       store_as<Variant, E4M3>(team.extent, sink.fp8, tile, values);

@@ -65,8 +65,23 @@ struct Values {
   FUSENORM_DEVICE void add(const Values& other) { update(Plus{}, other); }
 };
 
-FUSENORM_DEVICE uint32_t pack_pair(Int8, float low, float high) {
-  return encode_int8<uint32_t>(low) | encode_int8<uint32_t>(high) << 8;
+// A vector in E2M1, for which Hopper has no instruction. A code rises by 4 over the magnitudes from
+// 0 to 2, by 2 up to 4, and by 1 up to 6. Each share of that is exact, and its sum with the anchor
+// rounds it to nearest even. A NaN here is a product's, so it has no sign and becomes 0.
+FUSENORM_DEVICE uint32_t pack_e2m1(const float (&values)[vector_width]) {
+  uint32_t word = 0, anchors = 0;
+  FUSENORM_UNROLL
+  for (int i = vector_width - 1; i >= 0; --i) {
+    const auto share = [&](float start) {
+      return saturating_multiply_add(Math::absolute(values[i]), 0.5F, -start / 2);
+    };
+    const float low = Math::multiply_add(share(0), 4, integer_anchor);
+    const float code = Math::multiply_add(share(2), 2, low) + share(4);
+    word = funnel_shift(reinterpret_bits<uint32_t>(values[i]), word, 31) * 8 +
+           reinterpret_bits<uint32_t>(code);
+    anchors = anchors * 16 + reinterpret_bits<uint32_t>(integer_anchor);
+  }
+  return word - anchors;
 }
 
 // A tile as it lies in memory. Keeping this apart from Values lets a kernel issue the loads of
@@ -127,6 +142,8 @@ struct Packed {
       return reinterpret_bits<uint32_t>(values[0]);
     } else if constexpr (per_word == 2) {
       return pack_pair(Type{}, values[0], values[1]);
+    } else if constexpr (std::is_same_v<Type, Int8>) {
+      return pack_int8(values);
     } else {
       return pack_pair(Type{}, values[0], values[1]) | pack_pair(Type{}, values[2], values[3])
                                                            << 16;

@@ -14,7 +14,7 @@ namespace fusenorm::cuda {
 
 // `Known` is the type of every row stream, or void where dtypes are read at run time.
 template <class Known, int kVectors, Form kForm = Form::any, bool kRagged = false,
-          bool kStreamed = false, bool kOtherFormat = false>
+          bool kStreamed = false, Codes kCodes = Codes::fp8>
 struct Variant {
   static constexpr int vectors = kVectors;
   static constexpr int leaves = kVectors == 3 ? 4 : kVectors;  // of the tree that sums them
@@ -24,7 +24,7 @@ struct Variant {
   static constexpr bool ragged = kRagged;
   static constexpr bool streamed = kStreamed;
   static constexpr bool small_batch = false;
-  static constexpr bool other_format = kOtherFormat;
+  static constexpr Codes codes = kCodes;
   static constexpr int most_threads =
       most_forward_threads(kRagged && (!usual || std::is_same_v<Known, Float32>), kStreamed);
   static constexpr int element_size = std::is_same_v<Known, Float32> ? 4 : 2;  // if uniform
@@ -73,7 +73,7 @@ template <Choice kChoice>
 using VariantOf =
     Variant<std::tuple_element_t<static_cast<int>(kChoice.element),
                                  std::tuple<Float32, Float16, BFloat16, void>>,
-            kChoice.vectors, kChoice.form, kChoice.ragged, kChoice.streamed, kChoice.other_format>;
+            kChoice.vectors, kChoice.form, kChoice.ragged, kChoice.streamed, kChoice.codes>;
 
 // Every choice has a number, with these digits: element, vectors, form, ragged, streamed, options.
 inline constexpr unsigned choice_count = 4 * 4 * 3 * 2 * 2 << Choice::option_bits;
@@ -103,15 +103,17 @@ constexpr bool having(Choice choice) {
   return choice.has(kOption);
 }
 
-// The general choices that quantise are built once more, for the formats other than FP8.
 constexpr Built built_choices(Test is_built, Test quantizes) {
   Built built;
   for (unsigned number = 0; number < choice_count; ++number) {
     Choice choice = choice_number(number);
     if (!is_built(choice)) continue;
     built.choices.at(built.count++) = choice;
-    choice.other_format = quantizes(choice) && is_general(choice, choice.options);
-    if (choice.other_format) built.choices.at(built.count++) = choice;
+    for (const Codes codes :
+         {Codes::other, Codes::int8_rows, Codes::int8_groups, Codes::nvfp4, Codes::mxfp4}) {
+      choice.codes = codes;
+      if (quantizes(choice) && has_codes(choice)) built.choices.at(built.count++) = choice;
+    }
   }
   return built;
 }

@@ -5,7 +5,7 @@
 namespace fusenorm::cuda {
 namespace {
 
-constexpr Gpu h100{.multiprocessors = 132, .hopper = true};
+constexpr Gpu h100{.multiprocessors = 132, .hopper = true, .largest_cluster = 8};
 constexpr Gpu a100{.multiprocessors = 108, .hopper = false};
 
 // In place, on an address that is never read.
@@ -36,6 +36,20 @@ TEST(PlanTest, OtherRowsFallBack) {
   EXPECT_EQ(plan_rms_norm(int64_t{1} << 32, 8, h100).choice, Choice{});
   EXPECT_TRUE(plan_rms_norm(64, 1 << 20, h100).choice.streamed);
   EXPECT_TRUE(plan_rms_norm(64, 65536, a100).choice.streamed);
+}
+
+TEST(PlanTest, ASliceOfACardGetsNoClusterThatItCannotHold) {
+  constexpr Gpu slice{.multiprocessors = 16, .hopper = true, .largest_cluster = 4};
+  int most = 0;
+  for (int64_t width = 8192; width <= 262144; width += 4096) {
+    for (const Plan& plan :
+         {plan_rms_norm(1000, width, slice),
+          plan_summing({.rows = 1000, .width = width}, Access::uniform, DType::bfloat16, slice)}) {
+      ASSERT_TRUE(plan.geometry.clustered || plan.geometry.segments == 1) << width;
+      most = std::max(most, plan.geometry.segments);
+    }
+  }
+  EXPECT_EQ(most, 4);
 }
 
 TEST(PlanTest, AWidthJustPastAPowerOfTwoLeavesAtMostAThirdOfThePlacesEmpty) {

@@ -42,6 +42,7 @@ bool Target::activate() const {
   if (device == Device::cpu) return cpu::use_instruction_set(name);
 #ifdef FUSENORM_EMULATED
   emulator::gpu().hopper = name == "hopper";
+  emulator::gpu().largest_cluster = name == "hopper" ? 8 : 1;
 #endif
   return cuda_can_run(0);
 #endif

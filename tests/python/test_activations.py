@@ -129,6 +129,20 @@ def test_counts_leave_the_other_rows_alone(target, layout, group, width):
         assert_same_bits(fusenorm.dequantize(out)[2], fusenorm.dequantize(function(x[2])))
 
 
+@pytest.mark.parametrize("quant", [None, fusenorm.Fp8(), fusenorm.Fp8(None)])
+@pytest.mark.parametrize("width", [128, 1536, 70_016])
+def test_counts_of_very_uneven_experts(kernels, quant, width):
+    rows = 3 if width > 10_000 else 70
+    x = torch.randn(37, rows, 2 * width, device=kernels.device, dtype=torch.bfloat16)
+    counts = torch.zeros(37, device=kernels.device, dtype=torch.int32)
+    counts[[1, 2, 33, 36]] = counts.new_tensor([1, rows, 2, rows - 1])
+    got = pytree.tree_leaves(fusenorm.silu_and_mul(x, counts=counts, quant=quant))
+    for expert in counts.nonzero().flatten().tolist():
+        count = counts[expert].item()
+        expected = fusenorm.silu_and_mul(x[expert, :count], quant=quant)
+        assert_same_bits([tensor[expert, :count] for tensor in got], expected)
+
+
 def test_counts_compile(device):
     def function(x, counts):
         return fusenorm.silu_and_mul(x, counts=counts, quant=fusenorm.Fp8(32, layout="column"))

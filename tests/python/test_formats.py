@@ -82,6 +82,21 @@ def test_fusing_the_cast_changes_no_bit(target, name, kind):
     assert_by_the_contract(result, result.unquantized)
 
 
+@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_usual_norm_of_a_large_batch(kernels, name, dtype, kind):
+    """On a GPU, each format has a kernel of its own for this."""
+    rows = 1000 if kernels.device == "cuda" else 9
+    call = sample_call(name, kernels.device, dtype, (rows,), 3968)
+    call["x"][1], call["x"][2, 70] = 0, torch.inf
+    plain, got = (
+        getattr(fusenorm, name)(**call, quant=quant)
+        for quant in (None, spec_of(kind, kernels.device))
+    )
+    assert_by_the_contract(*((got, plain) if name == "rms_norm" else (got[0], plain[0])))
+
+
 @pytest.mark.parametrize("kind", ["nvfp4", *RULES])
 def test_ties_go_to_the_even_code(target, kind):
     x = torch.zeros(32, device=target.device)

@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import concurrent.futures
+import ctypes
 
 import pytest
 import torch
@@ -57,6 +58,7 @@ def test_a_captured_graph_replays_on_new_values(name):
             return outputs
         return outputs, torch.autograd.grad(outputs, trainable(call), outputs)
 
+    step(new)  # cuBLAS cannot start during a capture
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = step(call)
@@ -115,6 +117,22 @@ def test_a_gpu_that_is_not_the_current_one():
     x = torch.randn(4, 64)
     assert_same_bits(fusenorm.rms_norm(x.to("cuda:1")), fusenorm.rms_norm(x))
     assert torch.cuda.current_device() == 0
+
+
+def test_a_launch_leaves_a_new_thread_without_a_context():
+    """Selecting the thread's earlier device again would create one there."""
+    driver, x = ctypes.CDLL("libcuda.so.1"), torch.randn(4, 64, device="cuda")
+    y = fusenorm.rms_norm(x, out=torch.empty_like(x)).zero_()
+
+    def launch():
+        context = ctypes.c_void_p()
+        fusenorm.rms_norm(x, out=y)
+        assert driver.cuCtxGetCurrent(ctypes.byref(context)) == 0
+        return context.value
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(launch).result() is None
+    assert_same_bits(y, fusenorm.rms_norm(x.cpu()))
 
 
 def test_pinned_memory_is_the_cpu_s():

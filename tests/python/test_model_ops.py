@@ -142,6 +142,19 @@ def test_a_weight_for_each_head_must_have_that_side_s_heads(device):
         fusenorm.qk_norm_rope(**call)
 
 
+@pytest.mark.parametrize("name", ["qk_norm_rope", "rope"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_usual_heads(kernels, name, dtype, width, interleaved):
+    """On a GPU they have kernels of their own, which a misaligned q does not reach."""
+    call = sample_call(name, kernels.device, dtype, (3, 70), width, gradients=True)
+    call |= {"cos": call["cos"][:1], "sin": call["sin"][:1], "interleaved": interleaved}
+    got = outputs_and_gradients(getattr(fusenorm, name), call)
+    shifted = torch.cat([call["q"].new_zeros(1), call["q"].flatten()])[1:].view(call["q"].shape)
+    assert_same_bits(got, outputs_and_gradients(getattr(fusenorm, name), call | {"q": shifted}))
+
+
 @pytest.mark.parametrize("width", [64, 96, 100, 520])
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -91,6 +91,15 @@ def test_slices_of_one_tensor_need_no_copy_and_replay_a_plan(kernels, modulation
     assert_matches_float64("add_layer_norm", call | {"eps": 1e-5})
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [64, 1152, 3072])
+@pytest.mark.parametrize("absent", [(), ("gate",), ("shift",), ("gate", "residual")])
+def test_the_usual_blocks_gradients(kernels, dtype, width, absent):
+    call = {k: t for k, t in block(kernels.device, dtype, 21, width).items() if k not in absent}
+    name = "add_layer_norm" if "residual" in call else "layer_norm"
+    assert_matches_float64(name, call | {"eps": 0.1})
+
+
 def test_a_scale_for_each_sample_with_a_shift_for_each_token(target):
     call = block(target.device, torch.float32) | {"eps": 1e-5}
     call["shift"] = torch.randn_like(call["x"], requires_grad=True)

@@ -1,8 +1,8 @@
 // The gated activations with any of their rarer options, which the other kernels then need not test
 // for:  y = act(min(gate, limit)) * (clamp(up, limit) + up_offset).
 //
-// A thread has one tile of a row. With `counts`, a few blocks share each expert and walk its used
-// rows, so that the unused ones cost nothing.
+// A thread has one tile of a row. With `counts`, one wave of blocks shares the used rows equally,
+// so that neither the unused ones nor uneven experts cost anything.
 #include "core/activations.hpp"
 #include "cuda/sink.cuh"
 #include "ops/activation/plan.hpp"
@@ -51,6 +51,17 @@ FUSENORM_DEVICE Halves<Variant::vectors> load_halves(const ActivationProblem& pr
 }
 
 template <class Variant>
+FUSENORM_DEVICE void prefetch_halves(const ActivationProblem& problem, const Team<Variant>& team,
+                                     int64_t row) {
+  if constexpr (can_pair<Variant>) {
+    using Pairs = cuda::Variant<Float32, Variant::vectors>;
+    if (problem.interleaved)
+      return TileAccess<Pairs>{problem.extent, team.tile(row)}.prefetch(problem.gate);
+  }
+  team.prefetch(row, problem.gate, problem.up);
+}
+
+template <class Variant>
 FUSENORM_DEVICE void store_halves(const ActivationBackward& problem, const Tile& tile,
                                   Halves<Variant::vectors> halves) {
   if constexpr (can_pair<Variant>) {
@@ -79,20 +90,15 @@ FUSENORM_DEVICE Values<Variant::vectors> times_up(const ActivationProblem& probl
   return activated;
 }
 
+// So many rows from `first` on. A team without one takes the row `nowhere`.
 template <class Variant, bool kQuantized>
-FUSENORM_KERNEL(activation::options_threads)
-void forward_kernel(FUSENORM_PARAMETER ActivationForward whole,
-                    FUSENORM_PARAMETER Geometry geometry) {
-  const unsigned expert = block_yz() % geometry.slices;
-  const Team<Variant> start(geometry, whole.extent, Place{block_yz() / geometry.slices});
-  if (start.block >= geometry.row_blocks) return;
-  const ActivationForward problem = whole.of_expert(expert);
-  Team<Variant> team(start, problem.extent);
-  const int64_t nowhere = past_every_row(whole.extent, whole.sink);
-  const int64_t end = whole.counts == nullptr ? nowhere : problem.extent.rows;
-  for (int64_t row = team.first_row(); row - thread_y() < end;
-       row += geometry.row_blocks * geometry.teams) {
-    const auto result = load_row(team, row < end ? row : nowhere, [&](const Tile& tile) {
+FUSENORM_DEVICE void activate_rows(const ActivationForward& problem, Team<Variant>& team,
+                                   int64_t first, int count, int64_t nowhere) {
+  const int teams = team.geometry.teams;
+  for (int64_t row = first + thread_y(); count > 0; row += teams, count -= teams) {
+    const int own = static_cast<int>(thread_y());
+    const auto result = load_row(team, own < count ? row : nowhere, [&](const Tile& tile) {
+      if (!Variant::streamed && own + teams < count) prefetch_halves(problem, team, row + teams);
       Halves<Variant::vectors> halves = load_halves<Variant>(problem, tile);
       Functions::visit(problem.kind, problem.gating, [&](auto function) {
         halves.gate.update([&](float gate) { return function(gate).value; });
@@ -100,6 +106,47 @@ void forward_kernel(FUSENORM_PARAMETER ActivationForward whole,
       return times_up<Variant>(problem, halves.gate, halves.up);
     });
     write_row<kQuantized>(problem.sink, team, result);
+  }
+}
+
+FUSENORM_DEVICE uint32_t used_rows(const ActivationForward& problem, int team_threads) {
+  const unsigned lane = (thread_y() * team_threads + thread_x()) % warp_lanes;
+  uint32_t total = 0;
+  for (unsigned expert = lane; expert < problem.experts; expert += warp_lanes)
+    total += problem.rows_of(expert);
+  for (int stride = 1; stride < warp_lanes; stride *= 2)
+    total += reinterpret_bits<uint32_t>(shuffle_xor(reinterpret_bits<float>(total), stride));
+  return total;
+}
+
+template <class Variant, bool kQuantized>
+FUSENORM_KERNEL(Variant::streamed ? activation::streaming_threads : activation::options_threads)
+void forward_kernel(FUSENORM_PARAMETER ActivationForward whole,
+                    FUSENORM_PARAMETER Geometry geometry) {
+  Team<Variant> team(geometry, whole.extent, Place{});
+  const int64_t nowhere = past_every_row(whole.extent, whole.sink);
+  // This block has `left` rows, from the row `first` of the expert at hand.
+  int64_t first = int64_t{team.block} * geometry.teams;
+  int left = static_cast<int>(smaller<int64_t>(geometry.teams, nowhere - first));
+  if (whole.counts != nullptr) {
+    const uint32_t used = used_rows(whole, team.threads());
+    const int64_t share = divide_up(used, static_cast<uint32_t>(geometry.row_blocks));
+    first = team.block * share;
+    left = static_cast<int>(smaller<int64_t>(share, used - first));
+  }
+  for (int expert = 0; left > 0; ++expert) {
+    const int64_t rows = whole.counts == nullptr ? nowhere : whole.rows_of(expert);
+    if (first >= rows) {
+      first -= rows;
+      continue;
+    }
+    const auto taken = static_cast<int>(smaller<int64_t>(left, rows - first));
+    left -= taken;
+    const ActivationForward problem = whole.of_expert(expert);
+    Team<Variant> own(team, problem.extent);
+    activate_rows<Variant, kQuantized>(problem, own, first, taken, nowhere);
+    team.go_on_from(own);
+    first = 0;
   }
 }
 

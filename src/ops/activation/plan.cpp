@@ -21,14 +21,13 @@ Access access_of(const ActivationProblem& problem, Stream dgate, Stream dup, Str
   return problem.interleaved && !(paired && access == Access::uniform) ? Access::ragged : access;
 }
 
-// Enough blocks for one expert with all the tokens to fill the card, but few enough that those of
-// the idle experts end at once.
-void share_among_experts(Geometry& geometry, const ActivationForward& problem) {
-  const int64_t experts = problem.extent.rows / problem.rows_each;
-  if (experts >= short_limit) throw std::invalid_argument("counts: expected under 2^31 experts");
-  geometry.slices = static_cast<unsigned>(experts);
-  geometry.row_blocks = std::min(divide_up<int64_t>(problem.rows_each, geometry.teams),
-                                 std::max<int64_t>(8192 / experts, 128));
+int64_t one_wave(const Geometry& geometry, const ActivationForward& problem, const Gpu& gpu) {
+  if (problem.extent.rows >= short_limit)
+    throw std::invalid_argument("counts: expected under 2^31 rows in all");
+  const int each = (getenv("T_WAVE") ? atoi(getenv("T_WAVE")) : activation::options_threads) /
+                   (geometry.lanes * geometry.warps * geometry.teams);
+  return std::clamp<int64_t>(gpu.multiprocessors * each / geometry.segments, 1,
+                             divide_up<int64_t>(problem.extent.rows, geometry.teams));
 }
 
 }  // namespace
@@ -42,7 +41,9 @@ Plan plan_for(const ActivationForward& problem, const Gpu& gpu) {
                       problem.has_options ? activation::options_threads : forward_threads};
   Plan plan = plan_forward(problem.extent, access, dtype, problem.sink, false, room, gpu);
   plan.choice.ragged |= problem.interleaved && !plan.choice.is_typed();
-  if (problem.counts != nullptr) share_among_experts(plan.geometry, problem);
+  if (problem.has_options && plan.choice.streamed)
+    plan.geometry.warps = activation::streaming_threads / warp_lanes;
+  if (problem.counts != nullptr) plan.geometry.row_blocks = one_wave(plan.geometry, problem, gpu);
   plan.choice.set(activation::gated, static_cast<bool>(problem.up));
   plan.choice.set(activation::with_fp8, static_cast<bool>(problem.sink.fp8));
   return plan;

@@ -20,6 +20,7 @@ constexpr bool backward_is_built(Choice choice) {
 
 // With the rarer options, a block has room for 128 registers a thread.
 inline constexpr int options_threads = forward_threads / 2;
+inline constexpr int streaming_threads = options_threads / 2;
 
 constexpr bool options_forward_is_built(Choice choice) {
   return choice.has(gated) && forward_is_built(choice);

@@ -67,6 +67,7 @@ int64_t add_counts(const ActivationInputs& in, const Output& y, Operands& operan
   const ConstView like{.dtype = DType::int32, .rank = 1, .shape = {in.x.shape[0]}};
   problem.counts = reinterpret_cast<std::int32_t*>(
       operands.dense_tensor("counts", in.counts, Use::read, like, 4));
+  problem.experts = in.x.shape[0];
   problem.rows_each = in.x.shape[1];
   return larger<int64_t>(in.x.shape[0], 1);
 }

@@ -20,13 +20,17 @@ struct ActivationProblem {
 struct ActivationForward : ActivationProblem {
   Sink sink;
   const std::int32_t* counts = nullptr;
-  int64_t rows_each = 0;
+  int64_t rows_each = 0, experts = 0;
+
+  [[nodiscard]] FUSENORM_INLINE int64_t rows_of(int64_t expert) const {
+    return larger<int64_t>(smaller<int64_t>(counts[expert], rows_each), 0);
+  }
 
   // The call on the rows that this expert uses; without `counts`, the whole call.
   [[nodiscard]] FUSENORM_INLINE ActivationForward of_expert(int64_t expert) const {
     ActivationForward part = *this;
     if (counts == nullptr) return part;
-    part.extent.rows = larger<int64_t>(smaller<int64_t>(counts[expert], rows_each), 0);
+    part.extent.rows = rows_of(expert);
     part.extent.nested = false;
     part.gate = from_row(gate, expert * rows_each);
     part.up = from_row(up, expert * rows_each);

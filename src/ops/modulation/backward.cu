@@ -98,8 +98,10 @@ class Pass {
     const Access access{problem_.extent, tile};
     const auto prefetch = [&] {
       access.prefetch(problem_.dnew_residual);  // these two are needed only after the reduction
-      prefetch_x(tile.row);
-      if (!Variant::streamed) team_.prefetch(next_row, problem_.normalised, problem_.dy);
+      if (Variant::uniform) prefetch_x(tile.row);
+      if (Variant::streamed || !team_.has(next_row)) return;
+      team_.prefetch(next_row, problem_.normalised, problem_.dy);
+      if (Variant::uniform) prefetch_to_l2(problem_.saved(next_row));
     };
     if constexpr (Variant::ragged) {
       if (!problem_.normalised) {
@@ -170,10 +172,24 @@ class Pass {
   Accumulator<Variant> products_, plain_, gates_;
 };
 
-template <class Variant, unsigned kOption>
+// Tells the compiler what the plan found in a usual call.
+FUSENORM_DEVICE void make_usual(ModulatedBackward& problem, bool gated) {
+  problem.centred = true;
+  problem.sums_affine = false;
+  problem.out_scale = problem.dx_scale = 1;
+  problem.weight = problem.dscale = problem.dshift = problem.dgate = {};
+  if (!gated) problem.gate = problem.dresidual = problem.gate_sum.total = {};
+  assume(problem.scale.data != nullptr);
+  assume(problem.dx.data != nullptr);
+}
+
+template <class Variant, unsigned kOptions>
 FUSENORM_KERNEL(backward_threads)
-void modulated_backward_kernel(FUSENORM_PARAMETER ModulatedBackward problem,
+void modulated_backward_kernel(FUSENORM_PARAMETER ModulatedBackward given,
                                FUSENORM_PARAMETER Geometry geometry) {
+  constexpr unsigned kOption = kOptions & ~unsigned{modulation::gated};
+  std::conditional_t<Variant::usual, ModulatedBackward, const ModulatedBackward&> problem = given;
+  if constexpr (Variant::usual) make_usual(problem, kOption != kOptions);
   Team<Variant> team(geometry, problem.extent, Place{});
   Pass<Variant> pass(problem, team);
   pass.for_each_row([&](int64_t row, int64_t next_row) {

@@ -3,6 +3,17 @@
 #include "cuda/classify.hpp"
 
 namespace fusenorm::cuda {
+namespace {
+
+// A LayerNorm in 16 bits with a scale and nothing else, whose modulation's gradients are sums.
+bool is_usual(const ModulatedBackward& p, const Choice& choice, Streams rows) {
+  const auto is_flat = [](const Stream* stream) { return stream->middle_carry == 0; };
+  return choice.is_typed() && choice.element_size() == 2 && choice.has(modulation::with_norm) &&
+         p.centred && p.scale && p.dx && !p.sums_affine && p.out_scale == 1 && p.dx_scale == 1 &&
+         !(p.weight || p.dscale || p.dshift || p.dgate) && std::ranges::all_of(rows, is_flat);
+}
+
+}  // namespace
 
 int64_t modulation::parts(int64_t samples, int64_t rows_each, int64_t width) {
   const Geometry all = summing_geometry(samples * rows_each, width);
@@ -26,16 +37,22 @@ Plan plan_for(const ModulatedForward& problem, const Gpu& gpu) {
 
 Plan plan_for(const ModulatedBackward& problem, const Gpu& gpu) {
   const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
-  const Access access = access_for(
-      problem.extent, x.dtype,
-      {&x, &x2, &residual, &problem.normalised, &problem.dy, &problem.dnew_residual, &problem.dx,
-       &problem.dresidual, &problem.dscale, &problem.dshift, &problem.dgate},
-      {&problem.weight, &problem.bias, &problem.scale, &problem.gate});
+  const Streams rows({&x, &x2, &residual, &problem.normalised, &problem.dy, &problem.dnew_residual,
+                      &problem.dx, &problem.dresidual, &problem.dscale, &problem.dshift,
+                      &problem.dgate});
+  const Access access = access_for(problem.extent, x.dtype, rows,
+                                   {&problem.weight, &problem.bias, &problem.scale, &problem.gate});
   // Only the ragged kernels have the code to combine the terms again.
   const bool combines = x2 || x_scale != 1 || (problem.dy && !problem.normalised);
   Plan plan = plan_summing(problem.extent, combines ? Access::ragged : access, x.dtype, gpu);
+  plan.choice.ragged |= plan.choice.streamed;
   plan.choice.set(problem.modulation_alone ? modulation::alone : modulation::with_norm,
                   static_cast<bool>(problem.dy));
+  const auto is_narrow = [&](const Stream& stream) { return !stream || stream.dtype == x.dtype; };
+  if (is_usual(problem, plan.choice, rows) && is_narrow(problem.scale) && is_narrow(problem.gate)) {
+    plan.choice.form = Form::layer;
+    plan.choice.set(modulation::gated, problem.gate || problem.dresidual || problem.gate_sum.total);
+  }
   plan.geometry.row_blocks = problem.samples * problem.parts;
   return plan;
 }

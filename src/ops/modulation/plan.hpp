@@ -16,10 +16,18 @@ constexpr bool forward_is_built(Choice choice) {
          choice.vectors <= most_vectors && (choice.options & ~options) == 0;
 }
 
-enum Option : uint8_t { with_norm = 1, alone = 2 };
+enum Option : uint8_t {
+  with_norm = 1,
+  alone = 2,
+  gated = 4,  // of a usual call; the others look for themselves
+};
 
 constexpr bool backward_is_built(Choice choice) {
-  return is_general(choice, with_norm) || is_general(choice, alone);
+  if (choice.streamed && !choice.ragged) return false;  // it would spill
+  if (choice.form != Form::layer) return is_general(choice, with_norm) || is_general(choice, alone);
+  choice.form = Form::any;
+  return is_general(choice, with_norm | gated) && choice.has(with_norm) && choice.is_typed() &&
+         choice.element_size() == 2;
 }
 
 // The blocks that share a sample. They set the order of its sums, so they depend on the shape

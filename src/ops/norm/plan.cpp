@@ -17,16 +17,19 @@ Form form_of(const NormProblem& problem, bool biased, Streams rows, Streams othe
 }
 
 bool is_usual(const Sink& sink) {
-  return !sink.fp8 ||
+  return !sink.fp8 || has_other_format(sink) ||
          (sink.fp8.dtype == DType::float8_e4m3 && !sink.scales.fixed && !sink.scales.per_row);
 }
 
 bool is_wider(const Stream& weight, DType dtype) { return weight && weight.dtype != dtype; }
 
 // The kernels for usual calls know the dtype even if the rows are ragged.
-void specialise(Choice& choice, Form form, DType dtype) {
-  choice.form = form;
-  if (form != Form::any) choice.element = element_of(dtype);
+void specialise(Choice& choice, Form form, DType dtype, Codes codes = Codes::fp8) {
+  Choice usual = choice;
+  usual.form = form;
+  usual.element = element_of(dtype);
+  usual.codes = codes;
+  if (form != Form::any && has_codes(usual)) choice = usual;
 }
 
 // A block of several warps for each row, and few enough that they all start at once.
@@ -51,15 +54,11 @@ Plan plan_small_batch(const NormForward& problem) {
 
 }  // namespace
 
-// About half of the bytes in flight. Much further ahead, L2 drops rows before their turn.
 unsigned norm::rows_ahead(const NormForward& problem, const Gpu& gpu) {
-  constexpr int64_t bytes_per_multiprocessor = 32768;
   const Terms& terms = problem.terms;
   const int column_bytes =
       size_of(terms.x.dtype) + (terms.residual ? size_of(terms.residual.dtype) : 0);
-  const int64_t rows =
-      gpu.multiprocessors * bytes_per_multiprocessor / (problem.extent.width * column_bytes);
-  return rows < problem.extent.rows ? static_cast<unsigned>(rows) : 0;
+  return cuda::rows_ahead(problem.extent, column_bytes, gpu);
 }
 
 Plan plan_for(const NormForward& problem, const Gpu& gpu) {
@@ -77,18 +76,23 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const bool wide_weight = is_wider(problem.weight, x.dtype) || is_wider(problem.bias, x.dtype);
 
   const bool lean = form == Form::rms && access == Access::uniform && size_of(x.dtype) == 2 &&
-                    !wide_weight && problem.statistics == nullptr &&
+                    !wide_weight && problem.statistics == nullptr && !has_other_format(sink) &&
                     (!residual || problem.new_residual);
   if (lean && is_small_batch(problem.extent, gpu)) return plan_small_batch(problem);
 
   const bool crowded =
       (wide_weight && !takes_wide_weight(form, 4)) ||
       (sink.fp8 && (problem.centred || !norm::quantizes_four(form, size_of(x.dtype))));
+  const Choice widest{
+      .element = element_of(x.dtype), .vectors = 4, .form = form, .codes = codes_of(sink.scales)};
+  const Room room{.streams = residual ? 2 : 1,
+                  .most_vectors = crowded ? 3 : 4,
+                  .for_other_formats = has_codes(widest)};
   Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
-                           normalises, {residual ? 2 : 1, crowded ? 3 : 4}, gpu);
+                           normalises, room, gpu);
   Choice& choice = plan.choice;
   if (!choice.streamed && (!wide_weight || takes_wide_weight(form, choice.vectors)))
-    specialise(choice, form, x.dtype);
+    specialise(choice, form, x.dtype, widest.codes);
   choice.set(norm::with_residual, residual && choice.is_typed());
   choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
   plan.geometry.rows_ahead = norm::rows_ahead(problem, gpu);

@@ -11,7 +11,9 @@ FUSENORM_DEVICE void weigh_by_row(const TileAccess<Variant>& access,
                                   Values<Variant::vectors>& values, const Stream& stream,
                                   Function function) {
   if (!stream) return;
-  const char* row = row_start<Variant>(access.extent, stream, access.tile.row);
+  // Even in a usual call, its rows may be a sample's.
+  using Nested = cuda::Variant<typename Variant::Type, Variant::vectors>;
+  const char* row = row_start<Nested>(access.extent, stream, access.tile.row);
   access.weigh(values, row, stream, function);
 }
 

@@ -46,12 +46,69 @@ struct PartnerAccess {
   }
 };
 
-template <class Access, int kVectors>
+// Of a table or a weight, which may have any strides.
+template <class Variant>
+FUSENORM_DEVICE const char* shared_row(const Extent& extent, const Stream& stream, int64_t row) {
+  if constexpr (Variant::uniform && Variant::element_size == 2) {
+    const auto index = static_cast<uint32_t>(row);
+    const uint32_t middle_steps = extent.inner.divide_short(index);
+    return stream.data + index * stream.row_stride + middle_steps * stream.middle_carry +
+           extent.middle.divide_short(middle_steps) * stream.outer_carry;
+  } else {
+    return extent.row_start(stream, row);
+  }
+}
+
+// A kernel's parameters, with constants for what a known width promises. That saves a third of a
+// thread's instructions.
+template <int kWidth, class Problem>
+struct Known {
+  Problem problem;
+  Geometry geometry;
+
+  FUSENORM_DEVICE Known(const Problem& given, const Geometry& planned)
+      : problem(given), geometry(planned) {
+    geometry.lanes = kWidth / (general_vectors * vector_width);
+    geometry.warps = geometry.segments = 1;
+    geometry.clustered = false;
+    assume(block_x() == 0);
+    assume(thread_x() < static_cast<unsigned>(geometry.lanes));
+    problem.rotary_width = kWidth;
+    FUSENORM_UNROLL
+    for (RopeSide& side : problem.sides) {
+      side.extent.width = kWidth;
+      side.divisor = kWidth;
+      side.weight_per_head = false;
+    }
+  }
+};
+
+template <class Problem>
+struct Known<0, Problem> {
+  const Problem& problem;
+  const Geometry& geometry;
+};
+
+// A block takes a few heads of q, or of k. With code for each side, its fields can be constants.
+template <int kWidth, class Function>
+FUSENORM_DEVICE void with_side(const RopeProblem& problem, unsigned q_blocks, Function function) {
+  const bool keys = block_yz() >= q_blocks;
+  const Place place{block_yz() - (keys ? q_blocks : 0)};
+  if constexpr (kWidth == 0) {
+    function(problem.sides[keys ? 1 : 0], place);
+  } else if (keys) {
+    function(problem.sides[1], place);
+  } else {
+    function(problem.sides[0], place);
+  }
+}
+
+template <class Variant, class Access>
 FUSENORM_DEVICE void weigh_head(const RopeSide& side, const Access& access, int64_t row,
-                                Values<kVectors>& values) {
+                                Values<Variant::vectors>& values) {
   if (!side.weight) return;
   const char* weights =
-      side.weight_per_head ? side.extent.row_start(side.weight, row) : side.weight.data;
+      side.weight_per_head ? shared_row<Variant>(side.extent, side.weight, row) : side.weight.data;
   access.weigh(values, weights, side.weight, TimesWeight{side.weight_offset});
 }
 
@@ -67,7 +124,7 @@ class Rotation {
   }
 
   [[nodiscard]] FUSENORM_DEVICE Floats times(Floats values, const Stream& table) const {
-    const char* row = side_.extent.row_start(table, rotated_.row);
+    const char* row = shared_row<Variant>(side_.extent, table, rotated_.row);
     TileAccess<Variant>{side_.extent, rotated_}.weigh(values, row, table, Times{});
     return values;
   }
@@ -127,18 +184,17 @@ class Rotation {
 };
 
 template <class Variant>
-FUSENORM_KERNEL(rope::most_threads(Variant::uniform))
-void rope_forward_kernel(FUSENORM_PARAMETER RopeForward problem,
-                         FUSENORM_PARAMETER Geometry geometry,
-                         FUSENORM_PARAMETER unsigned q_blocks) {
+FUSENORM_DEVICE void side_forward(const RopeForward& problem, const RopeSide& side,
+                                  const Geometry& geometry, Place place) {
   using Floats = Values<Variant::vectors>;
-  const bool keys = block_yz() >= q_blocks;
-  const RopeSide& side = problem.sides[keys ? 1 : 0];
-  Team<Variant> team(geometry, side.extent, Place{block_yz() - (keys ? q_blocks : 0)},
-                     side.terms.x);
+  Team<Variant> team(geometry, side.extent, place, side.terms.x);
   const int64_t row = team.first_row();
   const auto x = load_row(team, row, [&](const Tile& tile) {
-    return TileAccess<Variant>{side.extent, tile}.load(side.terms.x);
+    const auto pending = TileAccess<Variant>{side.extent, tile}.start_load(side.terms.x);
+    // Memory would idle while this block waits for the tables.
+    if (Variant::uniform && Variant::element_size == 2 && geometry.rows_ahead != 0)
+      team.prefetch(row + geometry.rows_ahead, side.terms.x);
+    return pending.unpack();
   });
 
   float r = 1;
@@ -148,7 +204,7 @@ void rope_forward_kernel(FUSENORM_PARAMETER RopeForward problem,
     if (!problem.normalised) return values;
     values.scale(r);
     if (problem.round_before_weight) round_to<Variant>(side.terms.x.dtype, values);
-    weigh_head(side, access, row, values);
+    weigh_head<Variant>(side, access, row, values);
     round_to<Variant>(side.terms.x.dtype, values);
     return values;
   };
@@ -161,6 +217,16 @@ void rope_forward_kernel(FUSENORM_PARAMETER RopeForward problem,
         n, [&](const auto& partners) { return normalise(partners, partners.load(side.terms.x)); });
     rotation.mix(n, 1, rotation.times(turned, side.sin));
     access.store(side.out, n);
+  });
+}
+
+template <class Variant, int kWidth>
+FUSENORM_KERNEL(rope::most_threads(Variant::uniform))
+void rope_forward_kernel(FUSENORM_PARAMETER RopeForward given, FUSENORM_PARAMETER Geometry planned,
+                         FUSENORM_PARAMETER unsigned q_blocks) {
+  const Known<kWidth, RopeForward> known{given, planned};
+  with_side<kWidth>(known.problem, q_blocks, [&](const RopeSide& side, Place place) {
+    side_forward<Variant>(known.problem, side, known.geometry, place);
   });
 }
 
@@ -200,7 +266,7 @@ FUSENORM_DEVICE void side_backward(const RopeBackward& problem, const RopeSide& 
       state.n = x.unpack();
       state.n.scale(r);
       dweight.add(tile, state.g, state.n);
-      weigh_head(side, access, row, state.g);
+      weigh_head<Variant>(side, access, row, state.g);
       return state;
     });
     through_norm(factors, side, false, r).finish([&](const Tile& tile, const State& state) {
@@ -211,10 +277,11 @@ FUSENORM_DEVICE void side_backward(const RopeBackward& problem, const RopeSide& 
   dweight.flush_each_team();
 }
 
-template <class Variant>
+template <class Variant, int kWidth>
 FUSENORM_KERNEL(backward_threads)
-void rope_backward_kernel(FUSENORM_PARAMETER RopeBackward problem,
-                          FUSENORM_PARAMETER Geometry geometry) {
+void rope_backward_kernel(FUSENORM_PARAMETER RopeBackward given,
+                          FUSENORM_PARAMETER Geometry planned) {
+  const auto [problem, geometry] = Known<kWidth, RopeBackward>{given, planned};
   const auto& [q, k] = problem.sides;
   Team<Variant> q_team(geometry, q.extent, Walk{}, q.terms.x, q.dy);
   side_backward(problem, q, q_team);
@@ -223,18 +290,19 @@ void rope_backward_kernel(FUSENORM_PARAMETER RopeBackward problem,
 }
 
 // Without the norm nothing is summed, and backward has forward's geometry.
-template <class Variant>
+template <class Variant, int kWidth>
 FUSENORM_KERNEL(rope::most_threads(Variant::uniform))
-void rotation_backward_kernel(FUSENORM_PARAMETER RopeBackward problem,
-                              FUSENORM_PARAMETER Geometry geometry,
+void rotation_backward_kernel(FUSENORM_PARAMETER RopeBackward given,
+                              FUSENORM_PARAMETER Geometry planned,
                               FUSENORM_PARAMETER unsigned q_blocks) {
-  const bool keys = block_yz() >= q_blocks;
-  const RopeSide& side = problem.sides[keys ? 1 : 0];
-  const Team<Variant> team(geometry, side.extent, Place{block_yz() - (keys ? q_blocks : 0)},
-                           side.dy);
-  const Tile tile = team.tile(team.first_row());
-  const TileAccess<Variant> access{side.extent, tile};
-  access.store(side.out, before_rotation<Variant>(problem, side, tile, access.start_load(side.dy)));
+  const Known<kWidth, RopeBackward> known{given, planned};
+  with_side<kWidth>(known.problem, q_blocks, [&](const RopeSide& side, Place place) {
+    const Team<Variant> team(known.geometry, side.extent, place, side.dy);
+    const Tile tile = team.tile(team.first_row());
+    const TileAccess<Variant> access{side.extent, tile};
+    access.store(side.out,
+                 before_rotation<Variant>(known.problem, side, tile, access.start_load(side.dy)));
+  });
 }
 
 unsigned blocks_of_q(const RopeProblem& problem, const Plan& plan) {
@@ -246,18 +314,19 @@ unsigned blocks_of_q(const RopeProblem& problem, const Plan& plan) {
 void launch_planned(const RopeForward& problem, const Plan& plan, const DeviceScope& device) {
   with_choice<rope::forward_is_built>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
-    launch(rope_forward_kernel<Variant>, plan.shape(), device, problem, plan.geometry,
-           blocks_of_q(problem, plan));
+    launch(rope_forward_kernel<Variant, rope::known_width(Chosen::options)>, plan.shape(), device,
+           problem, plan.geometry, blocks_of_q(problem, plan));
   });
 }
 
 void launch_planned(const RopeBackward& problem, const Plan& plan, const DeviceScope& device) {
   with_choice<rope::backward_is_built>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
+    constexpr int width = rope::known_width(Chosen::options);
     if constexpr (Chosen::has(rope::with_norm)) {
-      launch(rope_backward_kernel<Variant>, plan.shape(), device, problem, plan.geometry);
+      launch(rope_backward_kernel<Variant, width>, plan.shape(), device, problem, plan.geometry);
     } else {
-      launch(rotation_backward_kernel<Variant>, plan.shape(), device, problem, plan.geometry,
+      launch(rotation_backward_kernel<Variant, width>, plan.shape(), device, problem, plan.geometry,
              blocks_of_q(problem, plan));
     }
   });

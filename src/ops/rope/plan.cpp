@@ -29,6 +29,16 @@ Access access_of(const RopeProblem& problem) {
   return access;
 }
 
+void specialise(Choice& choice, const RopeProblem& problem) {
+  const auto& [q, k] = problem.sides;
+  const int64_t width = problem.extent.width;
+  if (!choice.is_typed() || choice.element_size() != 2 || q.weight_per_head || k.weight_per_head ||
+      problem.rotary_width != width || q.extent.width != k.extent.width)
+    return;
+  choice.set(rope::heads_of_64, width == 64);
+  choice.set(rope::heads_of_128, width == 128);
+}
+
 // A block for each few heads of q, and then of k.
 Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
   const DType dtype = problem.sides[0].terms.x.dtype;
@@ -37,6 +47,7 @@ Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
   Plan plan = plan_forward(problem.extent, access == Access::uniform ? access : Access::ragged,
                            dtype, {.rounding = dtype}, reduces, {}, gpu);
   plan.choice.ragged = access == Access::ragged;
+  specialise(plan.choice, problem);
   plan.geometry.row_blocks = 0;
   for (const RopeSide& side : problem.sides) {
     plan.geometry.row_blocks += divide_up<int64_t>(side.extent.rows, plan.geometry.teams);
@@ -48,7 +59,11 @@ Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
 }  // namespace
 
 Plan plan_for(const RopeForward& problem, const Gpu& gpu) {
-  return plan_heads(problem, problem.normalised, gpu);
+  Plan plan = plan_heads(problem, problem.normalised, gpu);
+  if (!getenv("T_NOAHEAD"))
+    plan.geometry.rows_ahead =
+        rows_ahead(problem.extent, size_of(problem.sides[0].terms.x.dtype), gpu);
+  return plan;
 }
 
 Plan plan_for(const RopeBackward& problem, const Gpu& gpu) {
@@ -56,6 +71,7 @@ Plan plan_for(const RopeBackward& problem, const Gpu& gpu) {
   Plan plan = plan_summing(problem.extent, access_of(problem), problem.sides[0].terms.x.dtype, gpu,
                            problem.sums.totals);
   plan.choice.options = rope::with_norm;
+  specialise(plan.choice, problem);
   return plan;
 }
 

@@ -6,16 +6,12 @@ namespace fusenorm {
 
 cuda::Gpu& emulator::gpu() {
   // Few multiprocessors, so that small tests reach the plans for large batches.
-  static cuda::Gpu gpu{.multiprocessors = 1, .hopper = true};
+  static cuda::Gpu gpu{.multiprocessors = 1, .hopper = true, .largest_cluster = 8};
   return gpu;
 }
 
 cuda::DeviceScope::DeviceScope(const Context& context)
     : gpu_(emulator::gpu()), stream_(context.stream) {}
-
-cuda::DeviceScope::~DeviceScope() { restore(); }
-
-void cuda::DeviceScope::restore() const { static_cast<void>(previous_device_); }
 
 std::string_view cuda_architectures() { return "emulated"; }
 

@@ -197,7 +197,7 @@ void run_grid(const cuda::LaunchShape& shape, const std::function<void()>& kerne
   const unsigned threads = shape.block_x * shape.block_y;
   if (threads == 0 || threads > 1024 || threads % warp_lanes != 0) fail("bad block size");
   if (shape.grid_y > 65535 || shape.grid_z > 65535) fail("bad grid size");
-  if (shape.clustered && (!gpu().hopper || shape.grid_x > 8)) fail("bad cluster size");
+  if (shape.clustered && shape.grid_x > gpu().largest_cluster) fail("bad cluster size");
   const std::lock_guard lock(machine.one_launch);
   machine.kernel = &kernel;
   machine.shared_offsets.clear();

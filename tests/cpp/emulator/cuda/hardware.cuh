@@ -10,6 +10,7 @@
 #include "core/formats.hpp"
 
 #define FUSENORM_DEVICE inline
+#define FUSENORM_CALLED inline
 #define FUSENORM_KERNEL(most_threads)
 #define FUSENORM_PARAMETER const
 #define FUSENORM_UNROLL
@@ -116,6 +117,15 @@ template <class Format>
 uint32_t pack_pair(Format, float low, float high) {
   constexpr int bits = 8 * sizeof(typename Format::Storage);
   return encode<Format, uint32_t>(low) | encode<Format, uint32_t>(high) << bits;
+}
+inline uint32_t pack_int8(const float* values) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= encode_int8<uint32_t>(values[i]) << 8 * i;
+  return word;
+}
+inline float saturating_multiply_add(float a, float b, float c) {
+  const float sum = std::fma(a, b, c);
+  return sum > 0 ? std::fmin(sum, 1.0F) : 0.0F;
 }
 inline float widen_float16(uint16_t code) { return decode<Float16, float>(uint32_t{code}); }
 
