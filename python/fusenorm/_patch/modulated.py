@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._ops.modulation import gated_add
-from fusenorm._patch import forward
+from fusenorm._patch import forward, wrappers
 from fusenorm._patch.pending import Pending, settle
 from fusenorm._patch.rules.norm import Affine
 from fusenorm._patch.rules.norm_calls import Site
@@ -199,7 +199,7 @@ class Helper:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if function is self._original:
             return self._rewritten(*args, **kwargs)
-        if forward.function_of(function) is self._original:
+        if wrappers.function_of(function) is self._original:
             return self._rewritten(function.__self__, *args, **kwargs)
         forward.warn_of_fallback(self._owner, forward.CHANGED)
         return function(*[settle(argument) for argument in args], **kwargs)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.nn import Module, ModuleList
 
 from fusenorm._base import internals
-from fusenorm._patch import forward, probe, rehearsal, source
+from fusenorm._patch import forward, probe, rehearsal, source, wrappers
 from fusenorm._patch.draft import Draft, settings
 from fusenorm._patch.report import Finding, Mismatch
 from fusenorm._patch.rules import (
@@ -64,7 +64,7 @@ class Rewritten(forward.Patch):
         return type(module).forward is self.original or _is_only_decorated(self, type(module))
 
     def instead_of(self, method: Any) -> Any:
-        if forward.function_of(method) is not self.original:
+        if wrappers.function_of(method) is not self.original:
             return method
         return MethodType(self.function, method.__self__)
 

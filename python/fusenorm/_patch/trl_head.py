@@ -18,7 +18,7 @@ from torch.nn import Module
 
 from fusenorm._dispatch.op import OPS
 from fusenorm._ops.loss_formulas import SUMMARY
-from fusenorm._patch import forward, probe, source
+from fusenorm._patch import forward, probe, source, wrappers
 from fusenorm._patch.logits import is_ordinary
 from fusenorm._patch.products import ORDINARY
 from fusenorm._patch.report import Finding, Mismatch
@@ -84,14 +84,14 @@ def _lacking(outputs: Any, weight: Any, hidden: Any = None, **given: Any) -> str
 def settled(module: Any, finding: Finding) -> Finding:
     """Give a model that has TRL's head our own, and say so."""
     remove(module)
-    function = next(forward.wrappers_by_trl(module), None)
+    function = next(wrappers.by_trl(module), None)
     if function is None:
         return finding
     try:
         if not (_SEAM in function.__code__.co_names and "outputs" in function.__code__.co_freevars):
             raise Mismatch(_UNKNOWN)
         stand_in = _probed(function.__globals__.get(_SEAM))
-        outputs = forward.cell_of(function, "outputs").cell_contents
+        outputs = wrappers.cell_of(function, "outputs").cell_contents
         if cause := _lacking(outputs, getattr(module.get_output_embeddings(), "weight", None)):
             raise Mismatch(cause)
         function.__code__ = _asking(function)

@@ -21,7 +21,7 @@ from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._dispatch.routes import ByOperator
 from fusenorm._ops import activation as kernels
 from fusenorm._ops.moe import Experts, moe_experts
-from fusenorm._patch import forward, probe
+from fusenorm._patch import forward, probe, wrappers
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.products import ORDINARY
 from fusenorm._patch.report import Finding, Mismatch
@@ -93,7 +93,7 @@ def _block(module: Any, gate: Any, x: Any, ids: Any, weights: Any) -> Any:
 def examine(module: Any) -> Finding:
     kind = type(module)
     interface = getattr(sys.modules.get(_HOME), "ALL_EXPERTS_FUNCTIONS", object())
-    if forward.cell_of(kind.forward, "experts_interface").cell_contents is not interface:
+    if wrappers.cell_of(kind.forward, "experts_interface").cell_contents is not interface:
         raise Mismatch("only experts behind transformers' own ExpertsInterface are fused")
     if (chosen := module.config._experts_implementation) not in _PLAIN:
         raise Mismatch(f"its experts_implementation is {chosen!r}, which it keeps")

@@ -9,7 +9,7 @@ from torch.nn import Dropout, Identity, Linear, ModuleDict
 
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
-from fusenorm._patch import forward, probe, products
+from fusenorm._patch import forward, probe, products, wrappers
 from fusenorm._patch.calling import has_hooks, parameter
 from fusenorm._patch.products import Adapter, Product
 from fusenorm._patch.report import Finding, Mismatch
@@ -51,7 +51,7 @@ def product_of(layer: Any, skipped: list[Any]) -> Product | None:
     method = layer.__dict__.get("forward")
     if (
         method is not None
-        and forward.function_of(method) is not _patches[type(layer).forward].forward
+        and wrappers.function_of(method) is not _patches[type(layer).forward].forward
     ):
         return None
     return _product(layer, skipped)
