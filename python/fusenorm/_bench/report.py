@@ -22,8 +22,8 @@ def _time(value: float | None) -> str:
     return "" if value is None else f"{value:.{2 if value < 10 else 1 if value < 1000 else 0}f}"
 
 
-def _cell(column: str, value: float | None) -> str:
-    return f"{value:.3f}" if value and "GiB" in column and value < 1 else _time(value)
+def _cell(value: float | None) -> str:
+    return f"{value:.3f}" if value and value < 1 else _time(value)
 
 
 def _ratio(ours: float, other: float | None) -> str:
@@ -67,7 +67,7 @@ def start_up(times: dict[str, float]) -> str:
 
 def step_table(results: dict[str, dict[str, float | None]]) -> str:
     columns = list(next(iter(results.values())))
-    rows = [[name, *map(_cell, columns, row.values())] for name, row in results.items()]
+    rows = [[name, *map(_cell, row.values())] for name, row in results.items()]
     return _markdown([["", *columns], *rows])
 
 

@@ -32,6 +32,7 @@ from fusenorm._dispatch.routes import ByOperator
 from fusenorm._ops import loss_ranks
 from fusenorm._ops.loss_formulas import MEAN, NONE, OUTPUTS, LossCall
 from fusenorm._ops.loss_kernels import Loss, LossGradients, incoming_of, upstream
+from fusenorm._ops.moe_kernels import combine_into
 
 _INPUTS = ("x", "weight", "bias")
 # The most tokens in a chunk: this many, or as many as have this many logits. Each chunk reads and
@@ -217,7 +218,12 @@ def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
         return (gradient * factor).to(dtype)
     reused = gradient.dtype == dtype and not internals.keeps_graph()
     target = gradient if reused else torch.empty_like(gradient, dtype=dtype)
-    return torch.mul(gradient, factor, out=target)
+    if reused or gradient.dim() != 2 or gradient.numel() == 0:
+        return torch.mul(gradient, factor, out=target)
+    # PyTorch's product with a broadcast is not vectorised. A weighted gather of each row is.
+    own = torch.arange(len(gradient) + 1, dtype=torch.int32, device=gradient.device)
+    combine_into(gradient, own[:-1, None], own[-1:], factor.repeat(len(gradient), 1), target)
+    return target
 
 
 @kernel

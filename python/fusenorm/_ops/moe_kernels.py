@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from fusenorm._base import checks, internals
 from fusenorm._dispatch.gradients import Gradients, by_formula, dtype_if, of_fields
-from fusenorm._dispatch.operators import kernel
+from fusenorm._dispatch.operators import fields, kernel, runner
 from fusenorm._dispatch.record import Call, Named, Result, Role, Route, Rows, Wanted
 from fusenorm._ops.sink import Sink
 
@@ -181,6 +181,16 @@ class MoeCombine(Call):
         wants = {f"want_d{name}": True for name in wanted}
         call = MoeCombineGradients.like(self, dout=incoming["out"], **wants)
         return of_fields(route.launch(call, {}))
+
+
+@fields
+class _CombineInto(MoeCombine):
+    """Into a tensor of any dtype."""
+
+    writable = ("out",)
+
+
+combine_into = runner(_CombineInto)
 
 
 @kernel
