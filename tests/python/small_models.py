@@ -123,7 +123,8 @@ def counts(function, *args, **kwargs):
 
 
 def tokens(device, length=9):
-    return torch.randint(3, 97, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(3, 97, (2, length), generator=generator, device="cpu").to(device)
 
 
 class Casts(TorchDispatchMode):

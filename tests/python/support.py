@@ -248,7 +248,7 @@ def seeds_for(outputs):
     """Multiples of 1/16, which every dtype holds exactly."""
     generator = torch.Generator().manual_seed(1)
     return [
-        (torch.randint(-32, 33, output.shape, generator=generator) / 16).to(output)
+        (torch.randint(-32, 33, output.shape, generator=generator, device="cpu") / 16).to(output)
         for output in outputs
     ]
 

@@ -1,4 +1,4 @@
-"""Two real processes, over gloo on loopback."""
+"""Real processes on loopback: two over gloo, and over NCCL one for each of up to two GPUs."""
 
 import os
 import re
@@ -7,17 +7,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+
 HERE = Path(__file__).parent
 
 
-def torchrun(script):
+def torchrun(script, gpus=0):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    options = [f"--nproc-per-node={gpus or 2}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    hidden = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *options, script],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **hidden},
         capture_output=True,
         text=True,
         timeout=400,
@@ -26,16 +30,16 @@ def torchrun(script):
     return result.stdout
 
 
-def test_sharded_results_match_one_process():
-    assert torchrun(HERE / "two_processes.py").count("passed: ") == 9
-
-
-def test_losses_over_two_ranks_match_one_process():
-    assert torchrun(HERE / "two_process_losses.py").count("passed: ") == 6
-
-
-def test_experts_over_two_ranks_match_one_process():
-    assert torchrun(HERE / "two_process_experts.py").count("passed: ") == 3
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize(
+    ("script", "checks"),
+    [("two_processes", 9), ("two_process_losses", 6), ("two_process_experts", 3)],
+)
+def test_sharded_results_match_one_process(script, checks, backend):
+    gpus = min(torch.cuda.device_count(), 2) if backend == "nccl" else 0
+    if backend == "nccl" and not gpus:
+        pytest.skip("there is no GPU")
+    assert torchrun(HERE / f"{script}.py", gpus).count(f"passed over {backend}: ") == checks
 
 
 def test_the_example_trains():

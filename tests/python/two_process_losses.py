@@ -7,7 +7,6 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -15,9 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import exact
 import fusenorm
+import ranks
 import small_models
+from ranks import DEVICE, whole
 from support import LOSSES, floats_of, outputs_and_gradients, sample_call, seeds_for, trainable
-from two_processes import whole
 
 CUT = 13  # of 40 classes
 SHARED = {"logit_scale": 1.5, "softcap": 4.0, "temperature": 0.7, "ignore_index": 3}
@@ -27,7 +27,7 @@ def calls():
     for name in LOSSES:
         own = [{"reduction": r, "label_smoothing": 0.1, "z_loss": 0.01} for r in ("none", "sum")]
         for options in [{}, SHARED, *(own if "cross" in name else [])]:
-            call = sample_call(name, "cpu", rows=(3, 5), width=40, gradients=True)
+            call = sample_call(name, DEVICE, rows=(3, 5), width=40, gradients=True)
             call["labels"][0, :4] = torch.tensor(
                 [options.get("ignore_index", -100), 0, CUT, CUT - 1]
             )
@@ -35,7 +35,8 @@ def calls():
 
 
 def own_part(key, tensor):
-    classes = slice(CUT) if dist.get_rank() == 0 else slice(CUT, None)
+    slices = [slice(CUT), slice(CUT, None)] if dist.get_world_size() == 2 else [slice(None)]
+    classes = slices[dist.get_rank()]
     return (
         tensor[..., classes]
         if key == "logits"
@@ -53,10 +54,13 @@ def assert_split_matches(function, name, call, options):
     got = outputs_and_gradients(
         function, split(call) | options | {"process_group": dist.group.WORLD}
     )
-    expected = outputs_and_gradients(getattr(exact, name), exact.widened(call) | options)
+    with torch.device("cpu"):
+        expected = outputs_and_gradients(getattr(exact, name), exact.widened(call) | options)
     keys = [key for key in call if key != "labels"]
     expected[-len(keys) :] = map(own_part, keys, expected[-len(keys) :])
-    torch.testing.assert_close(got, expected, check_dtype=False, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(
+        got, expected, check_dtype=False, check_device=False, rtol=1e-5, atol=1e-5
+    )
     return got
 
 
@@ -70,7 +74,7 @@ class Traffic(TorchDispatchMode):
 
 
 def unequal_slices(mesh):
-    for (name, call, options), backend in itertools.product(calls(), ("cpu", "native")):
+    for (name, call, options), backend in itertools.product(calls(), (DEVICE, "native")):
         with Traffic() as traffic, fusenorm.trace() as traced:
             function = getattr(fusenorm.ops, name).backends[backend].run
             assert_split_matches(function, name, call, options)
@@ -80,7 +84,7 @@ def unequal_slices(mesh):
 
 def hard_rows(mesh):
     group = dist.group.WORLD
-    call = sample_call("log_probs", "cpu", rows=(5,), width=40, gradients=True)
+    call = sample_call("log_probs", DEVICE, rows=(5,), width=40, gradients=True)
     logits, labels = call["logits"].data, call["labels"]
     labels[:] = torch.tensor([20, 2, 5, 30, 30])
     logits[0, :CUT] = logits[1, CUT:] = -torch.inf
@@ -152,7 +156,7 @@ def train_both(single, parallel, operation):
     for _ in range(3):
         ids = torch.randint(97, (4, 5))
         single(ids, labels=ids).loss.backward()
-        half = ids.chunk(2)[dist.get_rank()]
+        half = ranks.own(ids)
         with fusenorm.trace() as traced:
             parallel(half, labels=half).loss.backward()
         assert [call.op for call in traced if call.op in LOSSES] == [operation]
@@ -165,7 +169,7 @@ def train_both(single, parallel, operation):
 
 def patched_under_ddp(mesh):
     for keeps, tied in itertools.product((True, False), repeat=2):
-        single = small_models.build("qwen3", "cpu", tie_word_embeddings=tied)
+        single = small_models.build("qwen3", DEVICE, tie_word_embeddings=tied)
         parallel = DistributedDataParallel(copy.deepcopy(single))
         assert not fusenorm.patch(parallel, keep_logits=keeps).skipped
         train_both(single, parallel, "cross_entropy" if keeps else "linear_cross_entropy")
@@ -173,7 +177,7 @@ def patched_under_ddp(mesh):
 
 def patched_under_fsdp2(mesh):
     for keeps, first, alone in itertools.product((True, False), repeat=3):
-        single = small_models.build("qwen3", "cpu", tie_word_embeddings=not alone)
+        single = small_models.build("qwen3", DEVICE, tie_word_embeddings=not alone)
         parallel = copy.deepcopy(single)
         if first:
             fusenorm.patch(parallel, keep_logits=keeps)
@@ -192,19 +196,11 @@ def patched_under_fsdp2(mesh):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (2,))
-    for check in (
+    ranks.run(
         unequal_slices,
         hard_rows,
         compiled_and_twice_differentiated,
         dtensors,
         patched_under_ddp,
         patched_under_fsdp2,
-    ):
-        torch.manual_seed(0)
-        check(mesh)
-        dist.barrier()
-        if dist.get_rank() == 0:
-            print(f"passed: {check.__name__}", flush=True)
-    dist.destroy_process_group()
+    )

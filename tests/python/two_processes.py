@@ -3,8 +3,6 @@
 import copy
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -12,7 +10,9 @@ from torch.distributed.tensor.parallel import SequenceParallel, parallelize_modu
 from torch.utils import _pytree as pytree
 
 import fusenorm
+import ranks
 import small_models
+from ranks import DEVICE, whole
 from support import (
     LOSSES,
     MOE,
@@ -25,10 +25,6 @@ from support import (
     seeds_for,
     trainable,
 )
-
-
-def whole(tree):
-    return pytree.tree_map_only(DTensor, DTensor.full_tensor, tree)
 
 
 def sharded_results(mesh, function, call, dim):
@@ -60,7 +56,7 @@ def gathered(tensor):
 def rows_stay_local_and_columns_are_gathered(mesh):
     for name in [name for name in OPS if name not in LOSSES + MOE]:
         function = getattr(fusenorm, name)
-        call = sample_call(name, "cpu", rows=(4, 5), gradients=True)
+        call = sample_call(name, DEVICE, rows=(4, 5), gradients=True)
         expected = [tensor.float() for tensor in outputs_and_gradients(function, call)]
         for dim in (0, 1, 2) if name != "dequantize" else (0, 1):
             outputs, gradients, collectives = sharded_results(mesh, function, call, dim)
@@ -71,7 +67,7 @@ def rows_stay_local_and_columns_are_gathered(mesh):
                         (Shard(dim),) if tensor.dim() > 1 else (Partial(),)
                     )
             else:
-                assert collectives > 0, name
+                assert collectives > 0 or mesh.size() == 1, name
                 assert all(y.placements != (Shard(y.dim() - 1),) for y in outputs)
             assert len(gradients) == (len(trainable(call)) if is_differentiable(name) else 0)
             for got, wanted in zip(map(gathered, (*outputs, *gradients)), expected, strict=True):
@@ -79,7 +75,7 @@ def rows_stay_local_and_columns_are_gathered(mesh):
 
 
 def heads_stay_local(mesh):
-    call = sample_call("qk_norm_rope", "cpu", gradients=True)
+    call = sample_call("qk_norm_rope", DEVICE, gradients=True)
     placed = {
         key: distribute_tensor(t, mesh, [Shard(1) if key in "qk" else Replicate()])
         for key, t in call.items()
@@ -91,7 +87,7 @@ def heads_stay_local(mesh):
 
 
 def weights_for_each_head_and_broadcast_tables(mesh):
-    call = sample_call("qk_norm_rope", "cpu", rows=(4, 6), gradients=True)
+    call = sample_call("qk_norm_rope", DEVICE, rows=(4, 6), gradients=True)
     call |= {
         "q_weight": torch.randn(4, 64, requires_grad=True),
         "cos": call["cos"][:1],
@@ -114,7 +110,7 @@ def weights_for_each_head_and_broadcast_tables(mesh):
 
 
 def modulation_stays_local(mesh):
-    call = sample_call("add_layer_norm", "cpu", rows=(2, 6), gradients=True)
+    call = sample_call("add_layer_norm", DEVICE, rows=(2, 6), gradients=True)
     shapes = {"scale": (2, 1, 64), "shift": (1, 6, 64), "gate": (1, 1, 64)}
     call |= {key: torch.randn(shape, requires_grad=True) for key, shape in shapes.items()}
     expected = outputs_and_gradients(fusenorm.add_layer_norm, call)
@@ -145,14 +141,14 @@ def options_on_dtensors(mesh):
     # The same tensors with other options must not find each other's cached shapes.
     assert fusenorm.rms_norm(placed, out_dtype=torch.float16).dtype == torch.float16
     assert fusenorm.rms_norm(placed).dtype == torch.float32
-    halves = DTensor.from_local(x / 2, mesh, [Partial()])
-    assert_same_bits(whole(fusenorm.rms_norm(halves)), fusenorm.rms_norm(x))
+    shares = DTensor.from_local(x / mesh.size(), mesh, [Partial()])
+    assert_same_bits(whole(fusenorm.rms_norm(shares)), fusenorm.rms_norm(x))
     assert fusenorm.rms_norm(placed, out=placed) is placed
     assert_same_bits(whole(placed), fusenorm.rms_norm(x))
 
 
 def compiled_on_dtensors(mesh):
-    call = sample_call("add_rms_norm", "cpu", rows=(4, 5), gradients=True)
+    call = sample_call("add_rms_norm", DEVICE, rows=(4, 5), gradients=True)
     compiled = torch.compile(fusenorm.add_rms_norm, fullgraph=True, backend="aot_eager")
     placed = {
         key: distribute_tensor(t, mesh, [Shard(1) if t.dim() > 1 else Replicate()])
@@ -171,13 +167,13 @@ def sequence_parallel(mesh):
         single = randomised(kind(32))
         parallel = parallelize_module(copy.deepcopy(single), mesh, SequenceParallel())
         x = torch.randn(2, 6, 32, requires_grad=True)
-        mine = x.detach().chunk(2, 1)[dist.get_rank()].requires_grad_()
+        mine = ranks.own(x.detach(), 1).requires_grad_()
         with CommDebugMode() as traffic:
             y = parallel(mine)
             y.to_local().sin().sum().backward()
         assert traffic.get_total_counts() == 0
         single(x).sin().sum().backward()
-        assert_same_bits((whole(y), mine.grad), (single(x), x.grad.chunk(2, 1)[dist.get_rank()]))
+        assert_same_bits((whole(y), mine.grad), (single(x), ranks.own(x.grad, 1)))
         for got, expected in zip(parallel.parameters(), single.parameters(), strict=True):
             torch.testing.assert_close(whole(got.grad), expected.grad)
 
@@ -191,8 +187,8 @@ def train_both(mesh, single, sharded, parts, make_batch, run):
         batch = make_batch()
         run(single, batch).sin().mean().backward()
         with fusenorm.trace() as calls:
-            run(sharded, batch.chunk(2)[dist.get_rank()]).sin().mean().backward()
-        assert {call.backend for call in calls} == {"cpu"}
+            run(sharded, ranks.own(batch)).sin().mean().backward()
+        assert {call.backend for call in calls} == {DEVICE}
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -220,7 +216,7 @@ def fsdp2(mesh):
 
 def patched_under_fsdp2(mesh):
     for patched_first in (True, False):
-        single = small_models.build("qwen3", "cpu")
+        single = small_models.build("qwen3", DEVICE)
         sharded = copy.deepcopy(single)
 
         def run(model, ids, sharded=sharded, patched_first=patched_first):
@@ -237,10 +233,8 @@ def patched_under_fsdp2(mesh):
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (2,))
     # The compiler goes first, to show that it too finds the sharding rules.
-    for check in (
+    ranks.run(
         compiled_on_dtensors,
         rows_stay_local_and_columns_are_gathered,
         options_on_dtensors,
@@ -250,10 +244,4 @@ if __name__ == "__main__":
         heads_stay_local,
         weights_for_each_head_and_broadcast_tables,
         patched_under_fsdp2,
-    ):
-        torch.manual_seed(0)
-        check(mesh)
-        dist.barrier()
-        if dist.get_rank() == 0:
-            print(f"passed: {check.__name__}", flush=True)
-    dist.destroy_process_group()
+    )
