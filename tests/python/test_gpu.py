@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 import fusenorm
 from fusenorm import Fp8
-from support import OPS, assert_same_bits, outputs_and_gradients, sample_call, trainable
+from support import OPS, assert_same_bits, floats_of, outputs_and_gradients, sample_call, trainable
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -56,7 +56,8 @@ def test_a_captured_graph_replays_on_new_values(name):
         outputs = pytree.tree_leaves(function(**call))
         if not outputs[0].requires_grad:
             return outputs
-        return outputs, torch.autograd.grad(outputs, trainable(call), outputs)
+        live = floats_of(outputs)
+        return outputs, torch.autograd.grad(live, trainable(call), live)
 
     step(new)  # cuBLAS cannot start during a capture
     graph = torch.cuda.CUDAGraph()

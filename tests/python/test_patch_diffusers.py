@@ -128,16 +128,18 @@ def test_a_processor_that_is_set_afterwards(flux):
 
 
 def test_a_rope_that_its_processor_imports_may_change(device, monkeypatch):
+    from diffusers.models import attention_processor, embeddings
+
     sizes = {"heads": 2, "dim_head": 16, "qk_norm": "rms_norm"}
-    processor = diffusers.models.attention_processor.CogVideoXAttnProcessor2_0()
-    attention = diffusers.models.attention_processor.Attention(32, **sizes, processor=processor)
+    processor = attention_processor.CogVideoXAttnProcessor2_0()
+    attention = attention_processor.Attention(32, **sizes, processor=processor)
     stock, patched = pair_of(randomised(attention).to(device))
     x, text = torch.randn(2, 2, 5, 32, device=device)
     arguments = {"image_rotary_emb": tuple(torch.randn(2, 5, 16, device=device))}
     with torch.no_grad():
         assert counts(patched, x, text, **arguments)["rope"] == 2
         torch.testing.assert_close(patched(x, text, **arguments), stock(x, text, **arguments))
-        monkeypatch.setattr(diffusers.models.embeddings, "apply_rotary_emb", lambda x, _: -x.sin())
+        monkeypatch.setattr(embeddings, "apply_rotary_emb", lambda x, _: -x.sin())
         with pytest.warns(RuntimeWarning, match="Attention runs unfused"):
             torch.testing.assert_close(patched(x, text, **arguments), stock(x, text, **arguments))
 

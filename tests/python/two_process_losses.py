@@ -105,6 +105,9 @@ def hard_rows(mesh):
     assert loss.isnan()
     assert not torch.autograd.grad(loss, own["logits"])[0].any()
     labels[1] = 40
+    if DEVICE == "cuda":  # nothing waits for the GPU, so nothing can raise
+        assert fusenorm.cross_entropy(**own, process_group=group, reduction="none")[1].isnan()
+        return
     with pytest.raises(ValueError, match="labels: expected 0 to 39 or -100, got 40"):
         fusenorm.cross_entropy(**own, process_group=group)
 

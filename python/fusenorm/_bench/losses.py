@@ -57,10 +57,7 @@ def _trl() -> _Functions:
         options = 1.0, 32768, None, 1.0, ("log_probs", "entropy")
         return kernels.ChunkedLogProbFunction.apply(x, weight, None, labels, *options, None, None)
 
-    functions: _Functions = {"linear_log_probs": linear}
-    if torch.cuda.is_available():
-        functions["log_probs"] = kernels.selective_log_softmax_and_entropy
-    return functions
+    return {"linear_log_probs": linear, "log_probs": kernels.selective_log_softmax_and_entropy}
 
 
 def _liger() -> _Functions:
@@ -124,6 +121,8 @@ def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str
     weight = (torch.randn(classes, width, device=device) / width**0.5).to(dtype).requires_grad_()
     labels = torch.randint(classes, (tokens,), device=device)
     functions = {name: make() for name, make in _PEERS.items() if name in peers}
+    if device.type != "cuda":
+        functions.get("trl", {}).pop("log_probs", None)  # a Triton kernel
     results: Results = {}
     for name in _NAMES:
         inputs = [x, weight] if "linear" in name else [(x @ weight.t()).detach().requires_grad_()]

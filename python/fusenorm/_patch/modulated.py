@@ -197,9 +197,10 @@ class Helper:
         self._original, self._rewritten, self._owner = original, rewritten, owner
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if function is self._original:
-            return self._rewritten(*args, **kwargs)
+        # First, since traced by PyTorch 2.11 a method `is` its function.
         if wrappers.function_of(function) is self._original:
             return self._rewritten(function.__self__, *args, **kwargs)
+        if function is self._original:
+            return self._rewritten(*args, **kwargs)
         forward.warn_of_fallback(self._owner, forward.CHANGED)
         return function(*[settle(argument) for argument in args], **kwargs)

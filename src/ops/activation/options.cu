@@ -98,7 +98,8 @@ FUSENORM_DEVICE void activate_rows(const ActivationForward& problem, Team<Varian
   for (int64_t row = first + thread_y(); count > 0; row += teams, count -= teams) {
     const int own = static_cast<int>(thread_y());
     const auto result = load_row(team, own < count ? row : nowhere, [&](const Tile& tile) {
-      if (!Variant::streamed && own + teams < count) prefetch_halves(problem, team, row + teams);
+      const unsigned ahead = team.geometry.rows_ahead;
+      if (!Variant::streamed && ahead != 0) prefetch_halves(problem, team, row + ahead);
       Halves<Variant::vectors> halves = load_halves<Variant>(problem, tile);
       Functions::visit(problem.kind, problem.gating, [&](auto function) {
         halves.gate.update([&](float gate) { return function(gate).value; });

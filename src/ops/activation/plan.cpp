@@ -24,8 +24,7 @@ Access access_of(const ActivationProblem& problem, Stream dgate, Stream dup, Str
 int64_t one_wave(const Geometry& geometry, const ActivationForward& problem, const Gpu& gpu) {
   if (problem.extent.rows >= short_limit)
     throw std::invalid_argument("counts: expected under 2^31 rows in all");
-  const int each = (getenv("T_WAVE") ? atoi(getenv("T_WAVE")) : activation::options_threads) /
-                   (geometry.lanes * geometry.warps * geometry.teams);
+  const int each = activation::options_threads / (geometry.lanes * geometry.warps * geometry.teams);
   return std::clamp<int64_t>(gpu.multiprocessors * each / geometry.segments, 1,
                              divide_up<int64_t>(problem.extent.rows, geometry.teams));
 }
@@ -43,7 +42,12 @@ Plan plan_for(const ActivationForward& problem, const Gpu& gpu) {
   plan.choice.ragged |= problem.interleaved && !plan.choice.is_typed();
   if (problem.has_options && plan.choice.streamed)
     plan.geometry.warps = activation::streaming_threads / warp_lanes;
-  if (problem.counts != nullptr) plan.geometry.row_blocks = one_wave(plan.geometry, problem, gpu);
+  if (problem.counts != nullptr) {
+    plan.geometry.row_blocks = one_wave(plan.geometry, problem, gpu);
+    plan.geometry.rows_ahead = plan.geometry.teams;
+  } else if (problem.has_options) {
+    plan.geometry.rows_ahead = rows_ahead(problem.extent, 2 * size_of(dtype), gpu);
+  }
   plan.choice.set(activation::gated, static_cast<bool>(problem.up));
   plan.choice.set(activation::with_fp8, static_cast<bool>(problem.sink.fp8));
   return plan;

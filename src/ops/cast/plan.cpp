@@ -7,7 +7,10 @@ namespace fusenorm::cuda {
 Plan plan_for(const Quantize& problem, const Gpu& gpu) {
   const DType dtype = problem.x.dtype;
   const Access access = access_for(problem.extent, dtype, {&problem.x}, {&problem.sink.fp8});
-  return plan_forward(problem.extent, access, dtype, problem.sink, false, {.streams = 1}, gpu);
+  Plan plan = plan_forward(problem.extent, access, dtype, problem.sink, false, {.streams = 1}, gpu);
+  if (problem.sink.scales.per_row)
+    plan.geometry.rows_ahead = rows_ahead(problem.extent, size_of(dtype), gpu);
+  return plan;
 }
 
 Plan plan_for(const Dequantize& problem, const Gpu& gpu) {

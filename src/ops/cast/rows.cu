@@ -14,7 +14,10 @@ FUSENORM_KERNEL(Variant::most_threads)
 void quantize_kernel(FUSENORM_PARAMETER Quantize problem, FUSENORM_PARAMETER Geometry geometry) {
   Team<Variant> team(geometry, problem.extent, Place{}, problem.x);
   const auto x = load_row(team, team.first_row(), [&](const Tile& tile) {
-    return TileAccess<Variant>{problem.extent, tile}.load(problem.x);
+    const auto pending = TileAccess<Variant>{problem.extent, tile}.start_load(problem.x);
+    if (Variant::uniform && Variant::codes != Codes::fp8 && geometry.rows_ahead != 0)
+      team.prefetch(tile.row + geometry.rows_ahead, problem.x);
+    return pending.unpack();
   });
   quantize_row(problem.sink, team, x);
 }

@@ -60,9 +60,8 @@ Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
 
 Plan plan_for(const RopeForward& problem, const Gpu& gpu) {
   Plan plan = plan_heads(problem, problem.normalised, gpu);
-  if (!getenv("T_NOAHEAD"))
-    plan.geometry.rows_ahead =
-        rows_ahead(problem.extent, size_of(problem.sides[0].terms.x.dtype), gpu);
+  plan.geometry.rows_ahead =
+      rows_ahead(problem.extent, size_of(problem.sides[0].terms.x.dtype), gpu);
   return plan;
 }
 
