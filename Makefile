@@ -10,6 +10,7 @@ INSTALL = $(BIN)/pip install $(IN_BUILD) --editable .
 PYTEST = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(1)/pytest -q -n $(JOBS)
 ACCEPTANCE ?= ../shared/acceptance/run.py
 SECONDS ?= 60
+ARCHITECTURES ?= 80-real;89-real;90-real;100;120-real
 SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(BIN):$(PATH)
 
@@ -81,10 +82,21 @@ fuzz: .venv/ready
 	build/fuzz/tests/cpp/fusenorm_fuzz -max_total_time=$(SECONDS) -max_len=256 -len_control=0 \
 	  -artifact_prefix=build/fuzz/ build/fuzz/corpus
 
-# Code for four generations of GPU, and PTX for later ones.
-wheel: .venv/ready
-	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir dist . -Cbuild-dir=build/release \
-	  -Ccmake.define.FUSENORM_CUDA=ON '-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=80-real;90-real;100;120-real'
+# The OpenMP runtime stays out of the wheel, so that we share PyTorch's and its threads.
+wheel: .venv/ready build/toolchain/ready
+	rm -rf build/unrepaired
+	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir build/unrepaired . \
+	  -Cbuild-dir=build/release -Ccmake.args=--toolchain=$(CURDIR)/cmake/manylinux.cmake \
+	  -Ccmake.define.FUSENORM_CUDA=ON '-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=$(ARCHITECTURES)'
+	$(BIN)/auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --exclude libgomp.so.1 \
+	  --wheel-dir dist build/unrepaired/*.whl
+
+build/toolchain/ready:
+	@command -v micromamba >/dev/null || { echo "The wheel's compilers come from conda-forge:" \
+	  "install micromamba, and put it on PATH." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/toolchain --override-channels \
+	  --channel conda-forge gxx_linux-64=13 sysroot_linux-64=2.28 cuda-version=12.9 cuda-nvcc
+	touch $@
 
 # Installs the libraries, then builds and runs the examples against them.
 test-package: build
