@@ -91,11 +91,13 @@ wheel: .venv/ready build/toolchain/ready
 	$(BIN)/auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --exclude libgomp.so.1 \
 	  --wheel-dir dist build/unrepaired/*.whl
 
+# The compiler's `specs` would write its own folder into the wheel's library path.
 build/toolchain/ready:
 	@command -v micromamba >/dev/null || { echo "The wheel's compilers come from conda-forge:" \
 	  "install micromamba, and put it on PATH." >&2; exit 1; }
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/toolchain --override-channels \
 	  --channel conda-forge gxx_linux-64=13 sysroot_linux-64=2.28 cuda-version=12.9 cuda-nvcc
+	rm build/toolchain/lib/gcc/*/*/specs
 	touch $@
 
 # Installs the libraries, then builds and runs the examples against them.

@@ -7,4 +7,4 @@ set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
 set(CMAKE_CUDA_FLAGS_INIT --compress-mode=size)
 # The C++ library of a system with that glibc is too old for this compiler.
 set(CMAKE_MODULE_LINKER_FLAGS_INIT "-static-libstdc++ -static-libgcc")
-set(CMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH ON)
+set(CMAKE_INSTALL_RPATH $ORIGIN/../torch/lib)  # for OpenMP

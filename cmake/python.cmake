@@ -20,6 +20,7 @@ function(add_binding name library)
   target_compile_definitions(${name} PRIVATE Py_LIMITED_API=0x030A0000)
   target_include_directories(${name} SYSTEM PRIVATE ${dlpack_include})
   target_link_libraries(${name} PRIVATE ${library} Python::Module)
-  # Our static CUDA runtime must not stand in for PyTorch's, nor the other way round.
-  target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
+  # Our static runtimes must not stand in for PyTorch's, nor the other way round.
+  target_link_options(${name} PRIVATE
+                      LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/python/exports.map)
 endfunction()
