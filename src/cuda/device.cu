@@ -71,6 +71,16 @@ Function* from_driver(const char* name) {
   return reinterpret_cast<Function*>(found);
 }
 
+// Whether this thread has a context, and on that GPU.
+bool is_current(CUdevice wanted) {
+  static auto* const get_context = from_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  static auto* const get_device = from_driver<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
+  CUcontext context = nullptr;
+  CUdevice device = 0;
+  return get_context(&context) == CUDA_SUCCESS && context != nullptr &&
+         get_device(&device) == CUDA_SUCCESS && device == wanted;
+}
+
 // Borrows a GPU's primary context. Going back with cudaSetDevice would create one on the GPU that
 // was current, which for a new thread is the first, whoever uses that.
 class Visit {
@@ -139,9 +149,7 @@ DeviceScope::DeviceScope(const Context& context) : stream_(context.stream) {
   int wanted = 0;
   check(cudaGetDevice(&wanted), "find a GPU");
   if (context.device_index >= 0) wanted = context.device_index;
-  static auto* const device_of_context = from_driver<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
-  if (CUdevice current = 0; device_of_context(&current) != CUDA_SUCCESS || current != wanted)
-    visit_ = std::make_shared<Visit>(wanted);
+  if (!is_current(wanted)) visit_ = std::make_shared<Visit>(wanted);
   gpu_ = describe_current(wanted);
 }
 

@@ -39,7 +39,7 @@ endif()
 
 if(FUSENORM_FUZZ)
   add_c_interface(fusenorm_emulated_c fusenorm_emulated)
-  add_executable(fusenorm_fuzz fuzz.cpp through_c.cpp)
+  add_executable(fusenorm_fuzz fuzz/check.cpp fuzz/operations.cpp through_c.cpp)
   target_link_libraries(fusenorm_fuzz PRIVATE fusenorm_emulated_c)
   target_link_options(fusenorm_fuzz PRIVATE -fsanitize=fuzzer)
 endif()

@@ -37,9 +37,17 @@ Plan plan_for(const ModulatedForward& problem, const Gpu& gpu) {
 
 Plan plan_for(const ModulatedBackward& problem, const Gpu& gpu) {
   const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
-  const Streams rows({&x, &x2, &residual, &problem.normalised, &problem.dy, &problem.dnew_residual,
-                      &problem.dx, &problem.dresidual, &problem.dscale, &problem.dshift,
-                      &problem.dgate});
+  const Streams rows = {&x,
+                        &x2,
+                        &residual,
+                        &problem.normalised,
+                        &problem.dy,
+                        &problem.dnew_residual,
+                        &problem.dx,
+                        &problem.dresidual,
+                        &problem.dscale,
+                        &problem.dshift,
+                        &problem.dgate};
   const Access access = access_for(problem.extent, x.dtype, rows,
                                    {&problem.weight, &problem.bias, &problem.scale, &problem.gate});
   // Only the ragged kernels have the code to combine the terms again.
