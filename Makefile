@@ -26,6 +26,7 @@ test: build
 	$(call PYTEST,$(BIN))
 
 # The Python tests again: the same binding, as a wheel, with today's releases of everything else.
+# Those cannot tell our instruction sets apart, so one of them will do.
 test-newest: build
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --upgrade 'pip>=25.1'
@@ -33,7 +34,7 @@ test-newest: build
 	rm -rf build/wheel
 	$(BIN)/pip wheel $(IN_BUILD) --wheel-dir build/wheel .
 	.venv-newest/bin/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
-	PATH=$(CURDIR)/.venv-newest/bin:$$PATH $(call PYTEST,.venv-newest/bin)
+	PATH=$(CURDIR)/.venv-newest/bin:$$PATH $(call PYTEST,.venv-newest/bin) -k 'not baseline and not avx512'
 
 # With the tests and the emulator. Warnings and register spills are errors.
 build: .venv/ready

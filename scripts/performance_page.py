@@ -1,55 +1,132 @@
-"""Write the tables and the plot of docs/performance.md from the benchmark's files in docs/results.
+"""Write the manual's figures from the benchmark's files in docs/results.
 
-Each `<!-- NAME.json -->` marks where a table goes. With --check, fail if the page is out of date.
+Each `<!-- NAME -->` in the README and in docs/performance.md marks where a table goes. With
+--check, fail if a page is out of date. With the name of a result file, print all of it.
 """
 
 import json
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import matplotlib
+from matplotlib.figure import Figure
+
 from fusenorm._bench import report
 
-DOCS = Path(__file__).parents[1] / "docs"
-PLACE = re.compile(r"(<!-- (\S+\.json) -->\n).*?(<!-- end -->)", re.DOTALL)
+ROOT = Path(__file__).parents[1]
+RESULTS, IMAGES = ROOT / "docs/results", ROOT / "docs/images"
+PLACE = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+WORKS = {
+    "": "Qwen3-1.7B, bfloat16",
+    "autocast": "the same, autocast",
+    "LoRA": "the same, LoRA",
+    "experts": "Qwen3-30B-A3B, 4 layers",
+    "FLUX inference": "FLUX.1, 12 blocks",
+}
+WAYS = {
+    "stock": "stock",
+    "liger": "Liger",
+    "compile": "torch.compile",
+    "fusenorm.patch": "patch",
+    "fusenorm.patch, keep_logits=False": "patch, no logits",
+}
 
 
 def load(name: str) -> Any:
-    return json.loads((DOCS / "results" / name).read_text())
+    return json.loads((RESULTS / name).read_text())
 
 
-def section(name: str) -> str:
+def grouped(name: str) -> dict[str, dict[str, Any]]:
+    """A file of steps, by case and then by contender."""
+    cases: dict[str, dict[str, Any]] = {}
+    for label, row in load(name)["steps"].items():
+        case, _, way = label.rpartition(": ")
+        cases.setdefault(case, {})[way] = row
+    return cases
+
+
+def steps() -> str:
+    works, lines = grouped("model.json"), [["ms / peak GiB", *WAYS.values()]]
+    for work, title in WORKS.items():
+        rows = [works[work].get(way) for way in WAYS]
+        cells = [f"{r['step, ms']:.1f} / {r['peak, GiB']:.1f}" if r else "" for r in rows]
+        lines.append([title, *cells])
+    return report.markdown(lines)
+
+
+def timed_cases() -> Iterator[tuple[str, float, float | None, dict[str, float]]]:
+    """A name, and in microseconds our time, the floor and the peers'."""
+    rows = [report.Row(**row) for row in load("h100.json")["rows"]]
+    for case in dict.fromkeys(row.case for row in rows):
+        row = max((row for row in rows if row.case == case), key=lambda row: row.rows * row.width)
+        yield f"{case} {row.rows}x{row.width}", row.ours, row.copy, row.peers
+    for name in ("losses", "experts", "modulation", "formats"):
+        for case, ways in grouped(f"{name}.json").items():
+            times = {way: 1e3 * row["ms"] for way, row in ways.items() if "fusenorm," not in way}
+            yield case, times.pop("fusenorm"), times.pop("floor", None), times
+
+
+def kernels() -> str:
+    lines = [["microseconds", "fusenorm", "floor", "best peer", "which"]]
+    for case, ours, floor, peers in timed_cases():
+        best = min(peers, key=peers.__getitem__, default="")
+        lines.append([case, *map(report.duration, (ours, floor, peers.get(best))), best])
+    return report.markdown(lines)
+
+
+def files() -> str:
+    lines = ["| File | Command | On |", "|---|---|---|"]
+    for path in sorted(RESULTS.glob("*.json")):
+        record = load(path.name)
+        command = record["command"].partition(" --json")[0]
+        lines.append(f"| [{path.name}](results/{path.name}) | `{command}` | {record['title']} |")
+    return "\n".join(lines)
+
+
+def whole(name: str) -> str:
     record = load(name)
-    machine = record["machine"]
-    others = {
-        peer: version for peer, version in record["peers"].items() if version != machine["PyTorch"]
-    }
-    versions = {name: machine[name] for name in ("fusenorm", "PyTorch")} | others
-    source = f"`{record['command']}` on {record['title']}, with " + ", ".join(
-        f"{name} {version}" for name, version in versions.items()
-    )
     if "steps" in record:
-        return f"{source}. {record['subject']}.\n\n{report.step_table(record['steps'])}\n\n"
+        return f"{record['title']}. {record['subject']}.\n\n{report.step_table(record['steps'])}"
     rows = [report.Row(**row) for row in record["rows"]]
-    parts = [f"{source}. Microseconds a call.", report.table(rows), report.tally(rows)]
-    if "start-up" in record:
-        parts.append(report.start_up(record["start-up"]))
-    return "\n\n".join(filter(None, parts)) + "\n\n"
+    return f"{record['title']}, microseconds.\n\n{report.table(rows)}\n\n{report.tally(rows)}"
 
 
-def main() -> int:
-    page = DOCS / "performance.md"
-    old = page.read_text()
-    new = PLACE.sub(lambda found: found[1] + section(found[2]) + found[3], old)
-    if sys.argv[1:] == ["--check"]:
-        return int(new != old)
-    page.write_text(new)
-    record = load("widths.json")
-    rows = [report.Row(**row) for row in record["rows"]]
-    report.plot(rows, record["title"], DOCS / "images" / "widths.svg", sweep=True)
+def plot_steps(path: Path) -> None:
+    works, figure = grouped("model.json"), Figure(figsize=(13, 3.2), layout="constrained")
+    panels = figure.subplots(1, len(WORKS))
+    for axes, (work, title) in zip(panels, WORKS.items(), strict=True):
+        for index, (way, label) in enumerate(WAYS.items()):
+            if row := works[work].get(way):
+                style = {"marker": "os^D*"[index], "color": f"C{index}", "label": label, "s": 60}
+                axes.scatter(row["peak, GiB"], row["step, ms"], **style)
+        axes.set(title=title, xlabel="peak GiB")
+        axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylim=(0, 1.1 * axes.get_ylim()[1]))
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("ms a step")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    with matplotlib.rc_context({"svg.hashsalt": "fusenorm"}):  # the same file each time
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main(arguments: list[str]) -> int:
+    if arguments and arguments != ["--check"]:
+        print("\n\n".join(map(whole, arguments)))
+        return 0
+    tables = {table.__name__: table() for table in (steps, kernels, files)}
+    for page in (ROOT / "README.md", ROOT / "docs/performance.md"):
+        old = page.read_text()
+        new = PLACE.sub(lambda found: f"{found[1]}{tables[found[2]]}\n{found[3]}", old)
+        if not arguments:
+            page.write_text(new)
+        elif new != old:
+            return 1
+    if not arguments:
+        plot_steps(IMAGES / "steps.svg")
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

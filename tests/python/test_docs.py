@@ -21,6 +21,8 @@ BLOCKS = [
 
 @pytest.mark.parametrize("code", BLOCKS)
 def test_example_runs(code, monkeypatch):
+    if "diffusers" in code:
+        pytest.importorskip("diffusers", reason="only the newest releases include it")
     op = fusenorm.ops.rms_norm
     monkeypatch.setattr(op, "backends", dict(op.backends))
     exec(code, {"__name__": "example"})
@@ -28,8 +30,12 @@ def test_example_runs(code, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
 def test_the_cpp_code_is_the_example_s():

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusenorm
 from small_models import counts, pair_of, tokens
@@ -45,6 +46,13 @@ MODELS = {
         {"layer_norm": 3, "add_layer_norm": 4, "gated_add": 2, "rope": 4, "rms_norm": 8},
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def _without_cudnn_s_attention():
+    """See "A fault of PyTorch's" in docs/diffusers.md."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
 
 
 def build(name, device, dtype=torch.float32):

@@ -18,12 +18,12 @@ class Row:
     failures: dict[str, str] = field(default_factory=dict)
 
 
-def _time(value: float | None) -> str:
+def duration(value: float | None) -> str:
     return "" if value is None else f"{value:.{2 if value < 10 else 1 if value < 1000 else 0}f}"
 
 
 def _cell(value: float | None) -> str:
-    return f"{value:.3f}" if value and value < 1 else _time(value)
+    return f"{value:.3f}" if value and value < 1 else duration(value)
 
 
 def _ratio(ours: float, other: float | None) -> str:
@@ -35,11 +35,13 @@ def table(rows: list[Row]) -> str:
     peers = list(dict.fromkeys(name for row in rows for name in (*row.peers, *row.failures)))
     lines = [["case", "shape", "fusenorm", "copy", *peers, "/ copy", "/ best peer"]]
     for row in rows:
-        times = ["failed" if name in row.failures else _time(row.peers.get(name)) for name in peers]
+        times = [
+            "failed" if name in row.failures else duration(row.peers.get(name)) for name in peers
+        ]
         ratios = _ratio(row.ours, row.copy), _ratio(row.ours, min(row.peers.values(), default=None))
         shape = f"{row.rows}x{row.width}"
-        lines.append([row.case, shape, _time(row.ours), _time(row.copy), *times, *ratios])
-    return _markdown(lines)
+        lines.append([row.case, shape, duration(row.ours), duration(row.copy), *times, *ratios])
+    return markdown(lines)
 
 
 def tally(rows: list[Row]) -> str:
@@ -68,10 +70,10 @@ def start_up(times: dict[str, float]) -> str:
 def step_table(results: dict[str, dict[str, float | None]]) -> str:
     columns = list(next(iter(results.values())))
     rows = [[name, *map(_cell, row.values())] for name, row in results.items()]
-    return _markdown([["", *columns], *rows])
+    return markdown([["", *columns], *rows])
 
 
-def _markdown(lines: list[list[str]]) -> str:
+def markdown(lines: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
     return "\n".join(
