@@ -12,8 +12,11 @@ from support import assert_near
 
 @pytest.fixture
 def accelerator(device):
+    """Its state is the process's, and any trainer leaves some."""
+    reset = accelerate.state.AcceleratorState._reset_state
+    reset(reset_partial_state=True)
     yield accelerate.Accelerator(mixed_precision="bf16", cpu=device == "cpu")
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    reset(reset_partial_state=True)
 
 
 def test_accelerate_prepares_and_unwraps_a_patched_root(device, accelerator):
