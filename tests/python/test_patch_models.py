@@ -13,6 +13,7 @@ import accelerate.hooks
 import pytest
 import torch
 import transformers
+from torch.nn import functional
 
 import fusenorm
 from small_models import (
@@ -276,16 +277,18 @@ def test_a_pretrained_model_keeps_its_perplexity_and_its_greedy_output(device):
 
     @torch.no_grad()
     def behaviour():
-        return model(ids, labels=ids).loss.exp().item(), model.generate(
+        return model(ids, labels=ids), model.generate(
             ids[:, :16], max_new_tokens=24, do_sample=False
         )
 
-    perplexity, continuation = behaviour()
+    stock, continuation = behaviour()
+    # In float64, since with AVX2 PyTorch's float32 loss puts the perplexity off by 1.5e-5.
+    perplexity = functional.cross_entropy(stock.logits[0, :-1].double(), ids[0, 1:]).exp().item()
     assert len(fusenorm.patch(model).patched) == 5 * 30 + 3
     assert perplexity < 100
-    got = behaviour()
-    assert got[0] == pytest.approx(perplexity, rel=1e-5)
-    assert torch.equal(got[1], continuation)
+    patched, text = behaviour()
+    assert patched.loss.exp().item() == pytest.approx(perplexity, rel=1e-5)
+    assert torch.equal(text, continuation)
 
 
 @pytest.mark.parametrize("subject", ["norms", "models"])
