@@ -9,7 +9,17 @@ import pytest
 import torch
 
 import fusenorm
-from fusenorm._bench import cases, contenders, diffusion, experts, formats, losses, steps, timing
+from fusenorm._bench import (
+    cases,
+    contenders,
+    diffusion,
+    experts,
+    formats,
+    losses,
+    model,
+    steps,
+    timing,
+)
 from fusenorm._cli import main
 from support import LOSSES, ONE_KERNEL, takes
 
@@ -70,25 +80,12 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
         ("--model=layers", "fusenorm.patch"),
     ],
 )
-def test_bench_of_whole_steps(option, line, tmp_path, capsys):
+def test_bench_of_whole_steps(option, line, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(model._SIZES, "cpu", (2, 256, 500, 1, 8))
+    monkeypatch.setattr(steps, "balanced_orders", lambda names: [names])
     file = tmp_path / "r.json"
-    assert (
-        main(
-            [
-                "bench",
-                option,
-                "--device",
-                "cpu",
-                "--dtype",
-                "float32",
-                "--peers",
-                "aten",
-                "--json",
-                str(file),
-            ]
-        )
-        == 0
-    )
+    command = ["bench", option, "--device", "cpu", "--dtype", "float32", "--peers", "aten"]
+    assert main([*command, "--json", str(file)]) == 0
     assert json.loads(file.read_text())["steps"][line]["step, ms"] > 0
     assert f"| {line} " in capsys.readouterr().out
 
