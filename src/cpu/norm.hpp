@@ -25,14 +25,13 @@ float inverse_root(const AnyRow& row, Source v, float divisor, float eps, Buffer
 }
 
 // dv = (g - n * mean(g * n) - mean(g)) * r, where mean(g) is for LayerNorm only. dv may be g.
-inline void through_norm(const NormProblem& problem, int64_t width, Buffer n, Buffer g, float r,
-                         Buffer dv, Buffer scratch) {
+template <class AnyRow>
+void through_norm(const NormProblem& problem, const AnyRow& row, Buffer n, Buffer g, float r,
+                  Buffer dv, Buffer scratch) {
   const auto product = [=](int64_t column) { return g(column) * n(column); };
-  const float along_n = pairwise_sum(width, product, scratch) / problem.divisor;
-  const float along_ones = problem.centred ? pairwise_sum(width, g, scratch) / problem.divisor : 0;
-  for (int64_t column = 0; column < width; column += lanes) {
-    dv.put(column, (g(column) - (n(column) * along_n + along_ones)) * r);
-  }
+  const float along_n = row.sum(product, scratch) / problem.divisor;
+  const float along_ones = problem.centred ? row.sum(g, scratch) / problem.divisor : 0;
+  row.each([=](int64_t at) { dv.put(at, (g(at) - (n(at) * along_n + along_ones)) * r); });
 }
 
 }  // namespace fusenorm::cpu::FUSENORM_ISA

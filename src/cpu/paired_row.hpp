@@ -10,6 +10,8 @@ namespace fusenorm::cpu::FUSENORM_ISA {
 
 struct PairedRow {
   static constexpr int64_t step = int64_t{2} * lanes;
+  // Columns for one prefetch: a cache line, or two steps if that is less.
+  static constexpr int64_t line = smaller<int64_t>(32, 2 * step);
 
   Row plain;
 
@@ -19,17 +21,29 @@ struct PairedRow {
            ((!streams || (streams.dtype == DType::bfloat16 && streams.column_stride == 2)) && ...);
   }
 
-  // Reorders a buffer that a plain row has filled. A NaN loses its low bits, so that every NaN that
-  // reaches `write` has none, and cannot round up into a number.
+  // A NaN loses its low bits. None that reaches `write` may have any, or it could round up into a
+  // number, so every float32 operand passes through here.
+  template <class Values>
+  static FUSENORM_INLINE Values cleaned(Values values) {
+    // NOLINTNEXTLINE(misc-redundant-expression): true for a NaN.
+    return values != values ? __builtin_nanf("") : values;
+  }
+
+  // Reorders a buffer that a plain row has filled.
   static void arrange(const Extent& extent, Buffer buffer) {
-    const auto cleaned = [](Floats values) {
-      // NOLINTNEXTLINE(misc-redundant-expression): true for a NaN.
-      return values != values ? splat(reinterpret_bits<float>(0x7FC00000U)) : values;
-    };
     for (int64_t column = 0; column < extent.width; column += step) {
       const Floats first = cleaned(buffer(column)), second = cleaned(buffer(column + lanes));
       buffer.put(column, every_other<0>(first, second));
       buffer.put(column + lanes, every_other<1>(first, second));
+    }
+  }
+
+  // Back to the order of the columns.
+  static void restore(const Extent& extent, Buffer buffer) {
+    for (int64_t column = 0; buffer.data != nullptr && column < extent.width; column += step) {
+      const Floats even = buffer(column), odd = buffer(column + lanes);
+      buffer.put(column, alternating<0>(even, odd));
+      buffer.put(column + lanes, alternating<1>(even, odd));
     }
   }
 
@@ -38,8 +52,8 @@ struct PairedRow {
     const char* source = plain.extent.row_start(stream, plain.row);
     return [source, ahead = plain.to_next_row(stream)](int64_t column) {
       const bool even = (column & lanes) == 0;
-      const char* address = source + 2 * (column & -step);
-      if (even) __builtin_prefetch(address + ahead, 0, 2);
+      const char* address = source + 2 * (even ? column : column - lanes);
+      if (column % line == 0) __builtin_prefetch(address + ahead, 0, 2);
       const auto pairs = load<Words>(address);
       return reinterpret_bits<Floats>(even ? pairs << 16 : pairs & 0xFFFF0000U);
     };
@@ -50,23 +64,25 @@ struct PairedRow {
     each([=, values = view(stream)](int64_t column) { use(column, values(column)); });
   }
 
+  void read_into(const Stream& stream, Buffer buffer) const {
+    read(stream, [=](int64_t column, Floats values) { buffer.put(column, values); });
+  }
+
   template <class Source>
   FUSENORM_INLINE void write(const Stream& stream, Source source) const {
     char* target = plain.extent.row_start(stream, plain.row);
-    const int64_t width = plain.extent.width, ahead = plain.to_next_row(stream);
-    for (int64_t column = 0; column < width; column += step) {
-      __builtin_prefetch(target + ahead + 2 * column, 0, 2);
+    each_step([&, ahead = plain.to_next_row(stream)](int64_t column) {
+      if (column % line == 0) __builtin_prefetch(target + ahead + 2 * column, 0, 2);
       store(target + 2 * column, round_pairs(source(column), source(column + lanes)));
-    }
+    });
   }
 
   template <class Step>
   FUSENORM_INLINE void each(Step visit) const {
-    const int64_t width = plain.extent.width;
-    for (int64_t column = 0; column < width; column += step) {
+    each_step([&](int64_t column) {
       visit(column);
       visit(column + lanes);
-    }
+    });
   }
 
   template <class Terms>
@@ -77,6 +93,18 @@ struct PairedRow {
 
  private:
   using Halves = uint16_t __attribute__((vector_size(4 * lanes)));
+
+  // A line at a time, so that the compiler knows which steps prefetch.
+  template <class Step>
+  FUSENORM_INLINE void each_step(Step visit) const {
+    const int64_t width = plain.extent.width;
+    int64_t column = 0;
+    for (; column + line <= width; column += line) {
+      visit(column);
+      if constexpr (step < line) visit(column + step);
+    }
+    if (step < line && column < width) visit(column);
+  }
 
   // The lower halves of a's lanes under the upper halves of b's.
   static FUSENORM_INLINE Halves blend(Words a, Words b) {
@@ -89,7 +117,14 @@ struct PairedRow {
   static FUSENORM_INLINE Halves round_pairs(Floats even, Floats odd) {
     const auto a = reinterpret_bits<Words>(even), b = reinterpret_bits<Words>(odd);
     const Halves kept = blend(a >> 16, b), dropped = blend(a, b << 16);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // AVX2 cannot compare unsigned numbers. The top bit of this saturated difference rounds up.
+    const __m256i lowered =
+        _mm256_subs_epu16(reinterpret_bits<__m256i>(dropped), reinterpret_bits<__m256i>(~kept & 1));
+    return kept + (reinterpret_bits<Halves>(lowered) >> 15);
+#else
     return kept - reinterpret_bits<Halves>((dropped | (kept & 1)) > 0x8000);  // true is -1
+#endif
   }
 };
 

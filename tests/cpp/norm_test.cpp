@@ -125,7 +125,7 @@ TEST_P(NormTest, FusedFp8IsTheSameEverywhere) {
   });
 }
 
-TEST_P(NormTest, ANanOfAnyPayloadInTheWeightStaysOne) {
+TEST_P(NormTest, ANanOfAnyPayloadInAFloatOperandStaysOne) {
   for (const uint32_t nan : {0x7FFFFFFFU, 0xFFFFFFFFU, 0x7F800001U}) {
     Arena arena(GetParam(), 0);
     const auto uploaded = [&](auto value) {
@@ -133,12 +133,27 @@ TEST_P(NormTest, ANanOfAnyPayloadInTheWeightStaysOne) {
       const auto* bytes = reinterpret_cast<const char*>(elements.data());
       return GetParam().upload({bytes, bytes + sizeof value * elements.size()});
     };
-    const auto weight = uploaded(nan), x = uploaded(uint16_t{0x3F80});
-    const View y = dense(arena.allocate("y", DType::bfloat16, 64), DType::bfloat16, {64});
-    norm_forward({.x = dense(x.get(), DType::bfloat16, {64}),
-                  .weight = dense(weight.get(), DType::float32, {64})},
-                 {.y = {y}}, arena.context());
-    for (const float value : arena.values(y)) ASSERT_TRUE(std::isnan(value)) << std::hex << nan;
+    const auto nans = uploaded(nan), ones = uploaded(1.0F), halves = uploaded(uint16_t{0x3F00});
+    const View x = dense(halves.get(), DType::bfloat16, {1, 64});
+    const View bad = dense(nans.get(), DType::float32, {64});
+    const View y = dense(arena.allocate("y", DType::bfloat16, 64), DType::bfloat16, {1, 64});
+    const auto expect_nans = [&] {
+      for (const float value : arena.values(y)) ASSERT_TRUE(std::isnan(value)) << std::hex << nan;
+    };
+    const auto backward = [&](const NormInputs& in, const auto& statistics) {
+      norm_backward(
+          in, {.dy = x, .statistics = dense(statistics.get(), DType::float32, {1, 1}), .dx = y},
+          arena.context());
+      expect_nans();
+    };
+    for (const NormInputs& in :
+         {NormInputs{.x = x, .weight = bad}, NormInputs{.x = x, .scale = bad}}) {
+      norm_forward(in, {.y = {y}}, arena.context());
+      expect_nans();
+      backward(in, ones);
+    }
+    backward({.x = x}, nans);
+    backward({.x = x, .scale = x}, nans);
   }
 }
 

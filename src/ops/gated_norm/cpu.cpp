@@ -73,7 +73,8 @@ void kernel(const GatedNormBackward& problem, const Task& task) {
     for (int64_t slice = 0; slice < problem.slices; ++slice) {
       const int64_t start = slice * width;
       const float r = *problem.saved_slice(index, slice);
-      through_norm(problem, width, n.from(start), g.from(start), r, dv.from(start), scratch);
+      through_norm(problem, Row{problem.slice, index}, n.from(start), g.from(start), r,
+                   dv.from(start), scratch);
     }
     if (problem.dgate) {
       row.write(problem.dgate,

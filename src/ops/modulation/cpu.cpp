@@ -24,10 +24,15 @@ class Held {
     const char* start = stream_ ? extent_.row_start(stream_, row) : nullptr;
     if (start == start_) return buffer_;
     start_ = start;
-    Row{extent_, row}.read(stream_, [buffer = buffer_, offset = offset_](int64_t at, Floats value) {
+    const auto put = [buffer = buffer_, offset = offset_](int64_t at, Floats value) {
       buffer.put(at, value + offset);
-    });
-    if (paired_) PairedRow::arrange(extent_, buffer_);
+    };
+    if (paired_ && PairedRow::takes(extent_, stream_)) {
+      PairedRow{extent_, row}.read(stream_, put);
+    } else {
+      Row{extent_, row}.read(stream_, put);
+      if (paired_) PairedRow::arrange(extent_, buffer_);
+    }
     return buffer_;
   }
 
@@ -93,13 +98,91 @@ struct Collector {
   Buffer partial;
   const Stream& rows;
 
-  template <class Source>
-  void add(const Row& row, Source terms) const {
+  template <class AnyRow, class Source>
+  void add(const AnyRow& row, Source terms) const {
     if (rows) row.write(rows, terms);
     if (partial.data != nullptr)
       row.each([=, sum = partial](int64_t column) { sum.add(column, terms(column)); });
   }
 };
+
+template <class AnyRow>
+void differentiate(const ModulatedBackward& problem, const Task& task) {
+  const Buffer n{task.buffer(0)}, g{task.buffer(1)}, scratch{task.buffer(6)};
+  const ColumnSums layout{.pitch = problem.pitch};
+  const Buffer products = start_partial(problem.product_sum, layout, task);
+  const Buffer plain = start_partial(problem.plain_sum, layout, task), none{nullptr};
+  const Stream absent;
+  const bool affine = problem.sums_affine;
+  const Collector dscale{affine ? none : products, problem.dscale};
+  const Collector dshift{affine ? none : plain, problem.dshift};
+  const Collector dweight{affine ? products : none, absent}, dbias{affine ? plain : none, absent};
+  const Collector dgate{start_partial(problem.gate_sum, layout, task), problem.dgate};
+  const bool wants_dgate = problem.dgate || problem.gate_sum.total;
+  const bool sums_alone = !problem.dx && !problem.dresidual && !wants_dgate;
+  // Sums for the scale and the shift, and no weight or bias: one pass serves.
+  const bool usual = dscale.partial.data != nullptr && dshift.partial.data != nullptr &&
+                     !problem.weight && !problem.bias;
+  constexpr bool paired = std::is_same_v<AnyRow, PairedRow>;
+  Factors factors(problem, task, paired);
+
+  const int64_t first = task.index % problem.samples * problem.rows_each;
+  const int64_t part = task.index / problem.samples;
+  const int64_t each = divide_up(problem.rows_each, problem.parts);
+  const int64_t end = first + smaller((part + 1) * each, problem.rows_each);
+  for (int64_t index = first + part * each; index < end; ++index) {
+    const AnyRow row{problem.extent, index};
+    const Buffer gate = factors.gate.at(index);
+    if (problem.dy) {
+      const Buffer weight = factors.weight.at(index), bias = factors.bias.at(index);
+      const Buffer scale = factors.scale.at(index);
+      const float r = PairedRow::cleaned(problem.saved(index)[0]);
+      const float mean = problem.centred ? PairedRow::cleaned(problem.saved(index)[1]) : 0;
+      if (problem.normalised) {
+        row.read_into(problem.normalised, n);
+      } else {
+        combine_gated(problem.terms, row, gate, n);
+      }
+      const float out_scale = problem.out_scale;
+      if (usual) {
+        row.read(problem.dy, [=](int64_t at, Floats dy) {
+          const Floats normalised = (n(at) - mean) * r, d = dy * out_scale;
+          n.put(at, normalised);
+          g.put(at, d * scale(at));
+          plain.add(at, d);
+          products.add(at, d * normalised);
+        });
+      } else {
+        row.read(problem.dy, [=](int64_t column, Floats dy) {
+          n.put(column, (n(column) - mean) * r);
+          g.put(column, dy * out_scale);
+        });
+        dshift.add(row, g);
+        dscale.add(row, [=](int64_t at) { return g(at) * (n(at) * weight(at) + bias(at)); });
+        dbias.add(row, [=](int64_t at) { return g(at) * scale(at); });
+        dweight.add(row, [=](int64_t at) { return g(at) * scale(at) * n(at); });
+        if (!sums_alone) row.each([=](int64_t at) { g.put(at, g(at) * scale(at) * weight(at)); });
+      }
+      if (sums_alone) continue;
+      through_norm(problem, row, n, g, r, g, scratch);
+      if (problem.dnew_residual)
+        row.read(problem.dnew_residual, [=](int64_t column, Floats d) { g.add(column, d); });
+    } else {
+      row.read_into(problem.dnew_residual, g);
+    }
+    if (wants_dgate) {
+      combine(without_residual(problem.terms), row, n);
+      dgate.add(row, [=](int64_t column) { return g(column) * n(column); });
+    }
+    if (problem.dresidual) row.write(problem.dresidual, g);
+    if (problem.dx) {
+      row.write(problem.dx,
+                [=, factor = problem.dx_scale](int64_t at) { return g(at) * gate(at) * factor; });
+    }
+  }
+  if (!paired) return;
+  for (const Buffer sum : {products, plain, dgate.partial}) PairedRow::restore(problem.extent, sum);
+}
 
 }  // namespace
 
@@ -128,6 +211,13 @@ void kernel(const ModulatedForward& problem, const Task& task) {
       if (add(row)) normalise<Row>(problem, task, factors, shift, index, values, write);
     } else if (!terms.residual && terms.x_scale == 1) {
       normalise<PairedRow>(problem, task, factors, shift, index, pairs.view(terms.x), write_pairs);
+    } else if (adds_in_one_pass(problem)) {
+      const auto x = pairs.view(terms.x), residual = pairs.view(terms.residual);
+      const Buffer gate = factors.gate.at(index);
+      pairs.write(problem.new_residual,
+                  [=](int64_t at) { return x(at) * gate(at) + residual(at); });
+      const auto sum = pairs.view(problem.new_residual);
+      if (sink.plain) normalise<PairedRow>(problem, task, factors, shift, index, sum, write_pairs);
     } else if (add(pairs)) {
       normalise<PairedRow>(problem, task, factors, shift, index, values, write_pairs);
     }
@@ -136,61 +226,13 @@ void kernel(const ModulatedForward& problem, const Task& task) {
 
 template <>
 void kernel(const ModulatedBackward& problem, const Task& task) {
-  const Buffer n{task.buffer(0)}, g{task.buffer(1)}, scratch{task.buffer(6)};
-  const ColumnSums layout{.pitch = problem.pitch};
-  const Buffer products = start_partial(problem.product_sum, layout, task);
-  const Buffer plain = start_partial(problem.plain_sum, layout, task), none{nullptr};
-  const Stream absent;
-  const bool affine = problem.sums_affine;
-  const Collector dscale{affine ? none : products, problem.dscale};
-  const Collector dshift{affine ? none : plain, problem.dshift};
-  const Collector dweight{affine ? products : none, absent}, dbias{affine ? plain : none, absent};
-  const Collector dgate{start_partial(problem.gate_sum, layout, task), problem.dgate};
-  const bool wants_dgate = problem.dgate || problem.gate_sum.total;
-  Factors factors(problem, task, false);
-
-  const int64_t first = task.index % problem.samples * problem.rows_each;
-  const int64_t part = task.index / problem.samples;
-  const int64_t each = divide_up(problem.rows_each, problem.parts);
-  const int64_t end = first + smaller((part + 1) * each, problem.rows_each);
-  for (int64_t index = first + part * each; index < end; ++index) {
-    const Row row{problem.extent, index};
-    const Buffer gate = factors.gate.at(index);
-    if (problem.dy) {
-      const Buffer weight = factors.weight.at(index), bias = factors.bias.at(index);
-      const Buffer scale = factors.scale.at(index);
-      const float r = problem.saved(index)[0], mean = problem.centred ? problem.saved(index)[1] : 0;
-      if (problem.normalised) {
-        row.read_into(problem.normalised, n);
-      } else {
-        combine_gated(problem.terms, row, gate, n);
-      }
-      row.read(problem.dy, [=, out_scale = problem.out_scale](int64_t column, Floats dy) {
-        n.put(column, (n(column) - mean) * r);
-        g.put(column, dy * out_scale);
-      });
-      dshift.add(row, g);
-      dscale.add(row, [=](int64_t at) { return g(at) * (n(at) * weight(at) + bias(at)); });
-      dbias.add(row, [=](int64_t at) { return g(at) * scale(at); });
-      dweight.add(row, [=](int64_t at) { return g(at) * scale(at) * n(at); });
-      if (!problem.dx && !problem.dresidual && !wants_dgate) continue;
-      row.each([=](int64_t at) { g.put(at, g(at) * scale(at) * weight(at)); });
-      through_norm(problem, problem.extent.width, n, g, r, g, scratch);
-      if (problem.dnew_residual)
-        row.read(problem.dnew_residual, [=](int64_t column, Floats d) { g.add(column, d); });
-    } else {
-      row.read_into(problem.dnew_residual, g);
-    }
-    if (wants_dgate) {
-      combine(without_residual(problem.terms), row, n);
-      dgate.add(row, [=](int64_t column) { return g(column) * n(column); });
-    }
-    if (problem.dresidual) row.write(problem.dresidual, g);
-    if (problem.dx) {
-      row.write(problem.dx,
-                [=, factor = problem.dx_scale](int64_t at) { return g(at) * gate(at) * factor; });
-    }
-  }
+  const Terms& terms = problem.terms;
+  const bool paired =
+      PairedRow::takes(problem.extent, terms.x, terms.x2, terms.residual, problem.normalised,
+                       problem.dy, problem.dnew_residual, problem.dx, problem.dresidual,
+                       problem.dscale, problem.dshift, problem.dgate);
+  if (paired) return differentiate<PairedRow>(problem, task);
+  differentiate<Row>(problem, task);
 }
 
 }  // namespace fusenorm::cpu::FUSENORM_ISA

@@ -43,6 +43,36 @@ void normalise(const NormForward& problem, const Task& task, int64_t index, Sour
   write([=](int64_t column) { return shifted(column) * out_scale; });
 }
 
+template <class AnyRow>
+void differentiate(const NormBackward& problem, const Task& task, Buffer weight, Buffer dweight,
+                   Buffer dbias) {
+  const Buffer n{task.buffer(0)}, g{task.buffer(1)}, scratch{task.buffer(3)};
+  const float out_scale = problem.out_scale;
+  const float dx_scale = problem.dx_scale;
+  for (int64_t index = task.first_row; index < task.end_row; ++index) {
+    const AnyRow row{problem.extent, index};
+    const float r = PairedRow::cleaned(problem.saved(index)[0]);
+    const float mean = problem.centred ? PairedRow::cleaned(problem.saved(index)[1]) : 0;
+    combine(problem.terms, row, n);
+    row.read(problem.dy, [=](int64_t column, Floats dy) {
+      const Floats d = dy * out_scale;
+      const Floats normalised = (n(column) - mean) * r;
+      n.put(column, normalised);
+      g.put(column, d * weight(column));
+      if (dweight.data != nullptr) dweight.add(column, d * normalised);
+      if (dbias.data != nullptr) dbias.add(column, d);
+    });
+    if (!problem.dx && !problem.dresidual) continue;
+
+    through_norm(problem, row, n, g, r, g, scratch);
+    if (problem.dnew_residual) {
+      row.read(problem.dnew_residual, [=](int64_t column, Floats d) { g.add(column, d); });
+    }
+    if (problem.dresidual) row.write(problem.dresidual, g);
+    if (problem.dx) row.write(problem.dx, [=](int64_t column) { return g(column) * dx_scale; });
+  }
+}
+
 }  // namespace
 
 template <>
@@ -71,6 +101,10 @@ void kernel(const NormForward& problem, const Task& task) {
     if (!paired) {
       combine_terms(row);
       if (sink.plain || sink.fp8) normalise<Row>(problem, task, index, values, write);
+    } else if (adds_in_one_pass(problem)) {
+      const auto x = pairs.view(terms.x), residual = pairs.view(terms.residual);
+      pairs.write(problem.new_residual, [=](int64_t at) { return x(at) + residual(at); });
+      normalise<PairedRow>(problem, task, index, pairs.view(problem.new_residual), write_pairs);
     } else if (terms.residual || terms.x_scale != 1) {
       combine_terms(pairs);
       normalise<PairedRow>(problem, task, index, values, write_pairs);
@@ -82,37 +116,17 @@ void kernel(const NormForward& problem, const Task& task) {
 
 template <>
 void kernel(const NormBackward& problem, const Task& task) {
-  const int64_t width = problem.extent.width;
-  const Buffer n{task.buffer(0)}, g{task.buffer(1)};
-  const Buffer weight{task.buffer(2)}, scratch{task.buffer(3)};
+  const Terms& terms = problem.terms;
+  const Buffer weight{task.buffer(2)};
   const Buffer dweight = start_partial(problem.sums.weight, problem.sums, task);
   const Buffer dbias = start_partial(problem.sums.bias, problem.sums, task);
-  const float out_scale = problem.out_scale;
-  const float dx_scale = problem.dx_scale;
   load_weight(problem, weight);
-
-  for (int64_t index = task.first_row; index < task.end_row; ++index) {
-    const Row row{problem.extent, index};
-    const float r = problem.saved(index)[0];
-    const float mean = problem.centred ? problem.saved(index)[1] : 0;
-    combine(problem.terms, row, n);
-    row.read(problem.dy, [=](int64_t column, Floats dy) {
-      const Floats d = dy * out_scale;
-      const Floats normalised = (n(column) - mean) * r;
-      n.put(column, normalised);
-      g.put(column, d * weight(column));
-      if (dweight.data != nullptr) dweight.add(column, d * normalised);
-      if (dbias.data != nullptr) dbias.add(column, d);
-    });
-    if (!problem.dx && !problem.dresidual) continue;
-
-    through_norm(problem, width, n, g, r, g, scratch);
-    if (problem.dnew_residual) {
-      row.read(problem.dnew_residual, [=](int64_t column, Floats d) { g.add(column, d); });
-    }
-    if (problem.dresidual) row.write(problem.dresidual, g);
-    if (problem.dx) row.write(problem.dx, [=](int64_t column) { return g(column) * dx_scale; });
-  }
+  if (!PairedRow::takes(problem.extent, terms.x, terms.x2, terms.residual, problem.dy,
+                        problem.dnew_residual, problem.dx, problem.dresidual))
+    return differentiate<Row>(problem, task, weight, dweight, dbias);
+  PairedRow::arrange(problem.extent, weight);
+  differentiate<PairedRow>(problem, task, weight, dweight, dbias);
+  for (const Buffer sum : {dweight, dbias}) PairedRow::restore(problem.extent, sum);
 }
 
 }  // namespace fusenorm::cpu::FUSENORM_ISA

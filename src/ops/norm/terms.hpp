@@ -2,8 +2,16 @@
 #pragma once
 
 #include "cpu/row.hpp"
+#include "ops/norm/problem.hpp"
 
 namespace fusenorm::cpu::FUSENORM_ISA {
+
+// Whether new_residual takes the sum of two terms, which the norm can then read back from there.
+inline bool adds_in_one_pass(const NormForward& problem) {
+  const Terms& terms = problem.terms;
+  return problem.new_residual && terms.residual && terms.round_sum && !terms.x2 &&
+         terms.x_scale == 1;
+}
 
 template <class AnyRow>
 void combine(const Terms& terms, const AnyRow& row, Buffer sum) {

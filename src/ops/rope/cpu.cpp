@@ -91,7 +91,7 @@ void kernel(const RopeBackward& problem, const Task& task) {
           if (partials.data != nullptr) partials.add(total + column, g(column) * n(column));
           g.put(column, g(column) * weight(column));
         });
-        through_norm(side, side.extent.width, n, g, r, g, scratch);
+        through_norm(side, row, n, g, r, g, scratch);
       }
       if (side.out) row.write(side.out, g);
     });
