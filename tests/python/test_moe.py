@@ -304,3 +304,11 @@ def test_bad_calls_are_named(device, backend, name, key, change, error, message)
     function(**call)  # so that a plan exists
     with pytest.raises(error, match=message):
         function(**call | {key: change(call.get(key))}, backend=backend)
+
+
+@pytest.mark.parametrize("payload", [0x7FFFFFFF, -1, 0x7F800001])
+def test_a_weight_that_is_a_nan_of_any_payload_gives_nans(kernels, payload):
+    routing = fusenorm.moe_route(torch.zeros(1, 1, dtype=torch.int64, device=kernels.device), 1)
+    weights = torch.tensor([[payload]], dtype=torch.int32, device=kernels.device)
+    y = torch.ones(1, 64, dtype=torch.bfloat16, device=kernels.device)
+    assert fusenorm.moe_combine(y, routing, weights.view(torch.float32)).isnan().all()

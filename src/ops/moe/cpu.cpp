@@ -1,4 +1,5 @@
 // The kernels of a mixture of experts. The CUDA files have the formulas.
+#include "cpu/paired_row.hpp"
 #include "cpu/sink.hpp"
 #include "ops/moe/problem.hpp"
 
@@ -11,6 +12,34 @@ bool is_a_copy(const MoeScatter& problem) {
   const Stream &x = problem.x, &y = problem.sink.plain;
   return !problem.weights && !problem.dweights && !problem.sink.fp8 && y && x.dtype == y.dtype &&
          x.column_stride == size_of(x.dtype) && y.column_stride == x.column_stride;
+}
+
+// Scattered rows defeat the processor's prefetcher, and memcpy would wait for each line.
+void copy(char* target, const char* source, int64_t bytes, const char* next_target) {
+  constexpr int64_t line = 64, size = sizeof(Words);
+  int64_t at = 0;
+  for (; at + line <= bytes; at += line) {
+    __builtin_prefetch(next_target + at, 0, 2);
+    for (int64_t part = 0; part < line; part += size)
+      store(target + at + part, load<Words>(source + at + part));
+  }
+  __builtin_memcpy(target + at, source + at, bytes - at);
+}
+
+template <class AnyRow>
+void combine(const MoeCombine& problem, const Task& task) {
+  const Buffer sum{task.buffer(0)};
+  for (int64_t token = task.first_row; token < task.end_row; ++token) {
+    const AnyRow result{problem.extent, token};
+    result.each([=](int64_t column) { sum.put(column, Floats{}); });
+    for (int64_t slot = token * problem.choices; slot < (token + 1) * problem.choices; ++slot) {
+      if (problem.row_of(slot) < 0) continue;
+      const AnyRow row{problem.permuted, problem.row_of(slot)};
+      const float weight = problem.weights ? PairedRow::cleaned(problem.weights.read(slot)) : 1.0F;
+      row.read(problem.y, [=](int64_t column, Floats y) { sum.add(column, weight * y); });
+    }
+    result.write(problem.out, sum);
+  }
 }
 
 }  // namespace
@@ -47,9 +76,11 @@ void kernel(const MoeScatter& problem, const Task& task) {
       continue;
     }
     if (copies) {
-      __builtin_memcpy(problem.extent.row_start(sink.plain, row.row),
-                       problem.tokens.row_start(problem.x, token),
-                       problem.extent.width * problem.x.column_stride);
+      const int64_t next = slot + 1 < task.end_row ? problem.row_of(slot + 1) : row.row;
+      copy(problem.extent.row_start(sink.plain, row.row),
+           problem.tokens.row_start(problem.x, token),
+           problem.extent.width * problem.x.column_stride,
+           problem.extent.row_start(sink.plain, larger<int64_t>(next, 0)));
       continue;
     }
     if (held != token) Row{problem.tokens, held = token}.read_into(problem.x, x);
@@ -64,18 +95,9 @@ void kernel(const MoeScatter& problem, const Task& task) {
 
 template <>
 void kernel(const MoeCombine& problem, const Task& task) {
-  const Buffer sum{task.buffer(0)};
-  for (int64_t token = task.first_row; token < task.end_row; ++token) {
-    const Row result{problem.extent, token};
-    result.each([=](int64_t column) { sum.put(column, Floats{}); });
-    for (int64_t slot = token * problem.choices; slot < (token + 1) * problem.choices; ++slot) {
-      const Row row{problem.permuted, problem.row_of(slot)};
-      if (row.row < 0) continue;
-      const float weight = problem.weights ? problem.weights.read(slot) : 1.0F;
-      row.read(problem.y, [=](int64_t column, Floats y) { sum.add(column, weight * y); });
-    }
-    result.write(problem.out, sum);
-  }
+  if (PairedRow::takes(problem.extent, problem.y, problem.out))
+    return combine<PairedRow>(problem, task);
+  combine<Row>(problem, task);
 }
 
 template <>
