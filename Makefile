@@ -7,14 +7,14 @@ JOBS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) : 8 )))
 CXX_FILES = $(shell find include src tests examples -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 IN_BUILD = --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD)
 INSTALL = $(BIN)/pip install $(IN_BUILD) --editable .
-PYTEST = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(1)/pytest -q -n $(JOBS)
+PYTEST = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(1)/pytest -q -n $(JOBS) --dist worksteal
 ACCEPTANCE ?= ../shared/acceptance/run.py
 SECONDS ?= 60
 ARCHITECTURES ?= 80-real;89-real;90-real;100;120-real
 SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-newest lint format test-acceptance test-gpu test-sanitized test-package test-arm test-vllm test-sglang fuzz wheel build clean
+.PHONY: demo test test-newest .venv-newest lint format test-acceptance test-gpu test-sanitized test-package test-arm test-vllm test-sglang fuzz wheel build clean
 
 demo: .venv/ready
 	@echo "Building fusenorm. The first time takes a few minutes."
@@ -27,10 +27,7 @@ test: build
 
 # The Python tests again: the same binding, as a wheel, with today's releases of everything else.
 # Those cannot tell our instruction sets apart, so one of them will do.
-test-newest: build
-	$(PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install --quiet --upgrade 'pip>=25.1'
-	.venv-newest/bin/pip install --quiet --upgrade --group newest
+test-newest: .venv-newest build
 	rm -rf build/wheel
 	$(BIN)/pip wheel $(IN_BUILD) --wheel-dir build/wheel .
 	.venv-newest/bin/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
@@ -137,6 +134,11 @@ test-vllm test-sglang: test-%: .venv-%/ready build
 	@echo "Installing PyTorch and the tools into .venv: several GB."
 	$(BIN)/pip install --quiet --group dev
 	touch $@
+
+.venv-newest:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --upgrade 'pip>=25.1'
+	$@/bin/pip install --quiet --upgrade --group newest
 
 .venv-vllm/ready .venv-sglang/ready: .venv-%/ready:
 	$(PYTHON) -m venv .venv-$*

@@ -23,6 +23,7 @@ def fine_tune(patches: bool, folder: str) -> dict[str, float]:
         max_length=512 if GPU else 128,
         per_device_train_batch_size=16 if GPU else 2,
         use_cpu=not GPU,
+        bf16=GPU,
         logging_steps=1,
         save_strategy="no",
     )
