@@ -24,6 +24,19 @@ float inverse_root(const AnyRow& row, Source v, float divisor, float eps, Buffer
   return 1.0F / __builtin_sqrtf(row.sum(square, scratch) / divisor + eps);
 }
 
+// What the forward pass saved of a row.
+struct Statistics {
+  float r, mean;
+
+  Statistics(const NormProblem& problem, int64_t row)
+      : r(cleaned(problem.saved(row)[0])),
+        mean(problem.centred ? cleaned(problem.saved(row)[1]) : 0) {}
+
+  [[nodiscard]] FUSENORM_INLINE Floats normalise(Floats values) const {
+    return (values - mean) * r;
+  }
+};
+
 // dv = (g - n * mean(g * n) - mean(g)) * r, where mean(g) is for LayerNorm only. dv may be g.
 template <class AnyRow>
 void through_norm(const NormProblem& problem, const AnyRow& row, Buffer n, Buffer g, float r,

@@ -2,6 +2,7 @@
 //
 // Its buffers hold a vector of even columns, then one of the odd columns between them. That order
 // needs no shuffles to load, to store, or to add neighbours, and element-wise steps do not mind it.
+// Its rounding could turn a NaN with low bits into a number, so float32 operands are `cleaned`.
 #pragma once
 
 #include "cpu/row.hpp"
@@ -19,14 +20,6 @@ struct PairedRow {
   static bool takes(const Extent& extent, const Streams&... streams) {
     return extent.width % step == 0 &&
            ((!streams || (streams.dtype == DType::bfloat16 && streams.column_stride == 2)) && ...);
-  }
-
-  // A NaN loses its low bits. None that reaches `write` may have any, or it could round up into a
-  // number, so every float32 operand passes through here.
-  template <class Values>
-  static FUSENORM_INLINE Values cleaned(Values values) {
-    // NOLINTNEXTLINE(misc-redundant-expression): true for a NaN.
-    return values != values ? __builtin_nanf("") : values;
   }
 
   // Reorders a buffer that a plain row has filled.

@@ -58,6 +58,13 @@ FUSENORM_INLINE Floats alternating(Floats a, Floats b) {
   }(std::make_integer_sequence<int, lanes>{});
 }
 
+// A float or Floats, in which a NaN has lost its low bits.
+template <class Values>
+FUSENORM_INLINE Values cleaned(Values values) {
+  // NOLINTNEXTLINE(misc-redundant-expression): true for a NaN.
+  return values != values ? __builtin_nanf("") : values;
+}
+
 // `vector` with lanes from `count` on replaced by `filler`.
 FUSENORM_INLINE Floats keep_first(int count, Floats vector, float filler) {
   const auto index = []<int... kLane>(std::integer_sequence<int, kLane...>) {

@@ -136,8 +136,7 @@ void differentiate(const ModulatedBackward& problem, const Task& task) {
     if (problem.dy) {
       const Buffer weight = factors.weight.at(index), bias = factors.bias.at(index);
       const Buffer scale = factors.scale.at(index);
-      const float r = PairedRow::cleaned(problem.saved(index)[0]);
-      const float mean = problem.centred ? PairedRow::cleaned(problem.saved(index)[1]) : 0;
+      const Statistics saved(problem, index);
       if (problem.normalised) {
         row.read_into(problem.normalised, n);
       } else {
@@ -146,7 +145,7 @@ void differentiate(const ModulatedBackward& problem, const Task& task) {
       const float out_scale = problem.out_scale;
       if (usual) {
         row.read(problem.dy, [=](int64_t at, Floats dy) {
-          const Floats normalised = (n(at) - mean) * r, d = dy * out_scale;
+          const Floats normalised = saved.normalise(n(at)), d = dy * out_scale;
           n.put(at, normalised);
           g.put(at, d * scale(at));
           plain.add(at, d);
@@ -154,7 +153,7 @@ void differentiate(const ModulatedBackward& problem, const Task& task) {
         });
       } else {
         row.read(problem.dy, [=](int64_t column, Floats dy) {
-          n.put(column, (n(column) - mean) * r);
+          n.put(column, saved.normalise(n(column)));
           g.put(column, dy * out_scale);
         });
         dshift.add(row, g);
@@ -164,7 +163,7 @@ void differentiate(const ModulatedBackward& problem, const Task& task) {
         if (!sums_alone) row.each([=](int64_t at) { g.put(at, g(at) * scale(at) * weight(at)); });
       }
       if (sums_alone) continue;
-      through_norm(problem, row, n, g, r, g, scratch);
+      through_norm(problem, row, n, g, saved.r, g, scratch);
       if (problem.dnew_residual)
         row.read(problem.dnew_residual, [=](int64_t column, Floats d) { g.add(column, d); });
     } else {

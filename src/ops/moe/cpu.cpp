@@ -33,9 +33,10 @@ void combine(const MoeCombine& problem, const Task& task) {
     const AnyRow result{problem.extent, token};
     result.each([=](int64_t column) { sum.put(column, Floats{}); });
     for (int64_t slot = token * problem.choices; slot < (token + 1) * problem.choices; ++slot) {
-      if (problem.row_of(slot) < 0) continue;
-      const AnyRow row{problem.permuted, problem.row_of(slot)};
-      const float weight = problem.weights ? PairedRow::cleaned(problem.weights.read(slot)) : 1.0F;
+      const int64_t index = problem.row_of(slot);
+      if (index < 0) continue;
+      const AnyRow row{problem.permuted, index};
+      const float weight = problem.weights ? cleaned(problem.weights.read(slot)) : 1.0F;
       row.read(problem.y, [=](int64_t column, Floats y) { sum.add(column, weight * y); });
     }
     result.write(problem.out, sum);

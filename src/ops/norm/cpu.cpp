@@ -51,12 +51,11 @@ void differentiate(const NormBackward& problem, const Task& task, Buffer weight,
   const float dx_scale = problem.dx_scale;
   for (int64_t index = task.first_row; index < task.end_row; ++index) {
     const AnyRow row{problem.extent, index};
-    const float r = PairedRow::cleaned(problem.saved(index)[0]);
-    const float mean = problem.centred ? PairedRow::cleaned(problem.saved(index)[1]) : 0;
+    const Statistics saved(problem, index);
     combine(problem.terms, row, n);
     row.read(problem.dy, [=](int64_t column, Floats dy) {
       const Floats d = dy * out_scale;
-      const Floats normalised = (n(column) - mean) * r;
+      const Floats normalised = saved.normalise(n(column));
       n.put(column, normalised);
       g.put(column, d * weight(column));
       if (dweight.data != nullptr) dweight.add(column, d * normalised);
@@ -64,7 +63,7 @@ void differentiate(const NormBackward& problem, const Task& task, Buffer weight,
     });
     if (!problem.dx && !problem.dresidual) continue;
 
-    through_norm(problem, row, n, g, r, g, scratch);
+    through_norm(problem, row, n, g, saved.r, g, scratch);
     if (problem.dnew_residual) {
       row.read(problem.dnew_residual, [=](int64_t column, Floats d) { g.add(column, d); });
     }
