@@ -1,6 +1,5 @@
 """`fusenorm bench --model`: training steps of Qwen3 models with random weights."""
 
-import copy
 import functools
 import importlib.util
 import time
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm._bench import diffusion, model_ways, steps
+from fusenorm._bench import diffusion_models, model_ways, steps
 from fusenorm._bench.steps import Results, Training
 
 _SIZES = {"cuda": (28, 2048, 151936, 4, 2048), "cpu": (2, 256, 4000, 1, 128)}
@@ -43,14 +42,10 @@ def _with_lora(model: Any) -> Any:
     return peft.get_peft_model(model, config).get_base_model()
 
 
-def _sharing_weights(model: Any) -> Any:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
 def _time_work(stock: Any, peers: list[str], x: Tensor, autocast: torch.dtype | None) -> Results:
     context: Any = torch.autocast(x.device.type, autocast) if autocast else lambda forward: forward
     ways = model_ways.ways(peers, model_ways.has_head(stock))
-    models = {name: _sharing_weights(stock) for name in ways}
+    models = {name: steps.sharing_weights(stock) for name in ways}
     dy = torch.randn_like(x) if x.requires_grad else x.new_ones((), dtype=torch.float32)
     training = {
         name: Training(model, context(ways[name](model)), x, dy) for name, model in models.items()
@@ -107,7 +102,8 @@ def run(
         timed = _time_work(_with_lora(stock) if work == "LoRA" else stock, peers, x, autocast)
         results |= {f"{work}: {name}" if work else name: row for name, row in timed.items()}
     if with_head and importlib.util.find_spec("diffusers"):
-        results |= diffusion.flux(device, dtype, peers)
+        results |= diffusion_models.flux(device, dtype, peers)
+        results |= diffusion_models.wan(device, dtype, peers)
     head = f", with a loss over {vocabulary} classes" if with_head else ""
     return (
         f"{layers} Qwen3 layers {width} wide{head}, on {batch} x {tokens} tokens. "

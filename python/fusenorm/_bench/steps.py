@@ -1,5 +1,6 @@
 """What the benchmarks of whole layers and models share: training steps, timed in turns."""
 
+import copy
 import statistics
 import sys
 from collections.abc import Callable, Mapping
@@ -44,6 +45,10 @@ class Training:
             return None
         weights = sum(parameter.nbytes for parameter in self.module.parameters())
         return (peak_bytes(self, self.x.device) + weights) / GIB
+
+
+def sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def check(steps: Mapping[str, Training], allowed: float) -> None:
