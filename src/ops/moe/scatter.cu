@@ -9,9 +9,10 @@ namespace fusenorm::cuda {
 namespace {
 
 template <class Variant, bool kQuantized>
-FUSENORM_DEVICE void clear_unused_row(const MoeScatter& problem, Team<Variant>& team) {
+FUSENORM_DEVICE void clear_unused_row(const MoeScatter& problem, Team<Variant>& team,
+                                      int64_t total) {
   const Sink& sink = problem.sink;
-  const int64_t own = team.first_row(), total = problem.offsets.total();
+  const int64_t own = team.first_row();
   if (own - thread_y() + team.geometry.teams <= total) return;  // the whole block returns
   const int64_t row = own < total ? past_every_row(problem.extent, sink) : own;
   if (!kQuantized && !sink.plain) return;
@@ -24,11 +25,12 @@ FUSENORM_KERNEL(Variant::most_threads)
 void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Geometry geometry) {
   using Floats = Values<Variant::vectors>;
   Team<Variant> team(geometry, problem.extent, Place{});
-  const int64_t slot = team.first_row();
+  const int64_t slot = team.first_row(), total = problem.offsets.total();
   const int64_t target = team.has(slot) ? problem.row_of(slot) : -1;
   const int64_t row = target < 0 ? past_every_row(problem.extent, problem.sink) : target;
   const float weight = problem.weights && target >= 0 ? problem.weights.read(slot) : 1.0F;
   const auto start_x = [&](Tile tile) {
+    if (!Variant::streamed) tile = team.tile(slot);  // so that the load need not wait for `target`
     tile.row = problem.per_token.divide_short(static_cast<uint32_t>(slot));
     return TileAccess<Variant>{problem.tokens, tile}.start_load(problem.x);
   };
@@ -58,7 +60,7 @@ void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Ge
                             return x;
                           }));
   }
-  clear_unused_row<Variant, kQuantized>(problem, team);
+  clear_unused_row<Variant, kQuantized>(problem, team, total);
 }
 
 }  // namespace
