@@ -32,7 +32,7 @@ FUSENORM_DEVICE Packed<Type, kVectors> gather(const Tile& tile, Address address)
       uint32_t code = 0;
       const char* source = address(j, i);
       if (tile.holds(j, i)) code = *reinterpret_cast<const typename Result::Code*>(source);
-      packed.words[j][i / Result::per_word] |= code << (i % Result::per_word * Result::size * 8);
+      packed.words[j][i / Result::per_word] += code << (i % Result::per_word * Result::size * 8);
     }
   }
   return packed;
@@ -121,29 +121,32 @@ FUSENORM_DEVICE void run_on(const uint32_t (&own)[kWords], int head, uint32_t (&
 // Every store crosses to L2 by itself, so eight narrow ones cost eight wide ones. In a dense row, a
 // lane therefore writes the aligned words that start in its vector, and only the ends of a run of
 // lanes go an element at a time. Where a team has several lanes, its whole warp must call this.
-template <class Source>
+template <bool kDense, class Source>
 FUSENORM_DEVICE void store_ragged(char* vector, int64_t stride, const Tile& tile,
                                   const Source& packed, int j) {
-  constexpr int bytes = vector_width * Source::size;
-  const int lanes = tile.step / vector_width;
-  int head = 0;  // the elements before the first aligned address
-  bool head_is_written = false, rest_is_written = false;
+  constexpr unsigned bytes = vector_width * Source::size;
+  const int lanes = tile.step / vector_width, left = tile.remaining - j * tile.step;
+  int first = 0, end = smaller(larger(left, 0), vector_width);  // of the single elements
   if (stride == Source::size && lanes > 1) {
     const int lane = thread_x() & (lanes - 1);
-    head = -reinterpret_cast<std::uintptr_t>(vector) % smaller(bytes, 16) / Source::size;
-    head_is_written = lane > 0 && tile.holds(j, head - 1);
-    rest_is_written = (head == 0 || lane + 1 < lanes) && tile.holds(j, head + vector_width - 1);
+    const auto address = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(vector));
+    const unsigned head_bytes = -address % smaller(bytes, 16U);
+    const int head = head_bytes / Source::size;  // the elements before the first aligned address
     uint32_t joined[Source::words_per_vector];
-    run_on(packed.words[j], head * Source::size, joined);
-    if (rest_is_written) store_words<bytes>(vector + head * Source::size, joined);
+    run_on(packed.words[j], head_bytes, joined);
+    if (lane > 0 && head <= left) first = head;
+    if ((head == 0 || lane + 1 < lanes) && head + vector_width <= left) {
+      store_words<bytes>(vector + head_bytes, joined);
+      end = head;
+    }
   }
+  const unsigned singles = (1U << end) - (1U << first);
   FUSENORM_UNROLL
   for (int i = 0; i < vector_width; ++i) {
-    if (tile.holds(j, i) && !(i < head ? head_is_written : rest_is_written)) {
-      using Code = typename Source::Code;
+    using Code = typename Source::Code;
+    if ((singles >> i & 1) != 0)
       *reinterpret_cast<Code*>(vector) = static_cast<Code>(packed.code(j, i));
-    }
-    vector = opaque(vector + stride);
+    vector = kDense ? vector + stride : opaque(vector + stride);
   }
 }
 
@@ -177,7 +180,7 @@ FUSENORM_DEVICE void store_as(const Extent& extent, const Stream& stream, const 
                               const Values<Variant::vectors>& values) {
   using Source = Packed<Type, Variant::vectors>;
   [[maybe_unused]] const Source packed = Source::from(values);
-  const int64_t stride = Variant::ragged ? stream.column_stride : Source::size;
+  const int64_t stride = Variant::ragged && !Variant::usual ? stream.column_stride : Source::size;
   char* first = row_start<Variant>(extent, stream, tile.row) + tile.column * stride;
   if constexpr (Variant::usual && !Variant::ragged && Source::size == 4) {
     store_in_pairs(first, tile, values);
@@ -186,7 +189,7 @@ FUSENORM_DEVICE void store_as(const Extent& extent, const Stream& stream, const 
     for (int j = 0; j < Variant::vectors; ++j) {
       char* vector = first + j * tile.step * stride;
       if constexpr (Variant::ragged) {
-        store_ragged(vector, stride, tile, packed, j);
+        store_ragged<Variant::usual>(vector, stride, tile, packed, j);
       } else if (tile.holds(j)) {
         store_words<vector_width * Source::size>(vector, packed.words[j]);
       }
@@ -274,17 +277,16 @@ struct TileAccess {
           function, load_by_call<Variant::ragged>(row, stream.dtype, stream.column_stride, tile));
     }
     Variant::with_weight_type(stream.dtype, [&]<class Type>(Type) {
-      constexpr int count = smaller(Variant::vectors, std::is_same_v<Type, Float32> ? 2 : 4);
-      FUSENORM_UNROLL
-      for (int first = 0; first < Variant::vectors; first += count) {
-        using Part = cuda::Variant<void, count, Form::any, Variant::ragged>;
-        const auto weights = fetch_weights<Part, Type>(row, stream, tile.from(first)).unpack();
+      constexpr int most = std::is_same_v<Type, Float32> ? 2 : 5;
+      for_each_part<Variant::vectors, most>([&]<int kFirst, int kCount>() {
+        using Part = cuda::Variant<void, kCount, Form::any, Variant::ragged>;
+        const auto weights = fetch_weights<Part, Type>(row, stream, tile.from(kFirst)).unpack();
         values.fill([&](int j, int i) {
-          if (j < first || j >= first + count) return values.at[j][i];
-          const float result = function(values.at[j][i], weights.at[j % count][i]);
-          return count < Variant::vectors ? pinned(result) : result;
+          if (j < kFirst || j >= kFirst + kCount) return values.at[j][i];
+          const float result = function(values.at[j][i], weights.at[j % kCount][i]);
+          return kCount < Variant::vectors ? pinned(result) : result;
         });
-      }
+      });
     });
   }
 

@@ -30,7 +30,7 @@ inline Codes codes_of(const Scales& scales) {
 }
 
 struct Choice {
-  static constexpr unsigned option_bits = 4;
+  static constexpr unsigned option_bits = 6;
 
   Element element = Element::any;
   int vectors = general_vectors;

@@ -30,6 +30,12 @@ bool are_alike(const Extent& extent, DType dtype, Streams rows, Streams others) 
          std::ranges::all_of(rows, matches) && std::ranges::all_of(others, is_taken);
 }
 
+bool have_dense_rows(Streams streams) {
+  return std::ranges::all_of(streams, [](const Stream* stream) {
+    return !*stream || stream->column_stride == size_of(stream->dtype);
+  });
+}
+
 Access access_for(const Extent& extent, DType dtype, Streams rows, Streams others) {
   if (extent.width % vector_width != 0 || !std::ranges::all_of(rows, is_vectorisable) ||
       !std::ranges::all_of(others, is_vectorisable)) {

@@ -82,11 +82,11 @@ FUSENORM_DEVICE Storage& shared() {
   return storage;
 }
 
-// How the blocks of a cluster hand each other one value a round. A cluster barrier would do, but
-// it waits for all of a block's stores to reach L2 and then empties L1.
+// How the blocks of a cluster hand each other a value or two a round. A cluster barrier would do,
+// but it waits for all of a block's stores to reach L2 and then empties L1.
 struct Mailbox {
   uint64_t barriers[2];
-  float values[2][8];
+  float values[2][16];
 };
 
 FUSENORM_DEVICE uint32_t shared_address(const void* pointer) {
@@ -107,9 +107,11 @@ FUSENORM_DEVICE void open_mailbox(Mailbox& box) {
 #endif
 }
 
-// Gives this block's value to all, and returns every block's. Rounds count from 0, and the block
-// must pass a barrier between two of them.
-FUSENORM_DEVICE const float* swap_totals(Mailbox& box, unsigned round, unsigned blocks,
+// Gives this block's `kEach` values to all, and returns the cluster's `count`, block by block.
+// Thread t brings value t % kEach. Rounds count from 0, and the block must pass a barrier between
+// two of them.
+template <unsigned kEach>
+FUSENORM_DEVICE const float* swap_totals(Mailbox& box, unsigned round, unsigned count,
                                          float value) {
   float* values = box.values[round & 1];
 #if __CUDA_ARCH__ >= 900
@@ -117,16 +119,16 @@ FUSENORM_DEVICE const float* swap_totals(Mailbox& box, unsigned round, unsigned 
   if (round == 0) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
   if (thread_x() == 0) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
-                 "r"(4 * blocks)
+                 "r"(4 * count)
                  : "memory");
   }
-  if (thread_x() < blocks) {
+  if (thread_x() < count) {
     asm volatile(
         "{ .reg .b32 slot, barrier;"
         "  mapa.shared::cluster.u32 slot, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
         "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [slot], %3, [barrier]; "
-        "}" ::"r"(shared_address(values + block_x())),
-        "r"(barrier), "r"(thread_x()), "f"(value)
+        "}" ::"r"(shared_address(values + block_x() * kEach + thread_x() % kEach)),
+        "r"(barrier), "r"(thread_x() / kEach), "f"(value)
         : "memory");
   }
   uint32_t arrived = 0;

@@ -52,14 +52,13 @@ template <class Row>
 FUSENORM_DEVICE auto through_norm(const Row& row, const NormProblem& problem, bool centred,
                                   float r) {
   const float share = -r * Math::reciprocal(problem.divisor);
-  const float along_n = share * row.template reduce<Sum>([](const auto& f) {
+  const auto with_n = [](const auto& f) {
     return dot(f.g, [&](int j, int i) { return f.n.at[j][i]; });
-  });
-  float along_ones = 0;
-  if (centred) {
-    along_ones = share * row.template reduce<Sum>(
-                             [](const auto& f) { return dot(f.g, [](int, int) { return 1.0F; }); });
-  }
+  };
+  const auto with_ones = [](const auto& f) { return dot(f.g, [](int, int) { return 1.0F; }); };
+  const TwoSums sums =
+      centred ? row.sum_both(with_n, with_ones) : TwoSums{row.template reduce<Sum>(with_n)};
+  const float along_n = share * sums.first, along_ones = centred ? share * sums.second : 0;
   return row.then([=](const Tile&, auto& factors) {
     factors.g.update(
         [&](float g, float n) {

@@ -45,8 +45,11 @@ int vectors_for(int64_t width, DType dtype, Room room, bool other_format) {
   const int64_t runs = divide_up<int64_t>(width, int64_t{warp_lanes} * vector_width);
   int best = general_vectors;
   for (int vectors = best + 1; vectors <= room.most_vectors; ++vectors) {
-    // Team::reduce has 32 slots for a team of three; one of four fills whole warps.
-    const bool suits = vectors == 3 ? runs <= 30 && !other_format : runs > 2;
+    // Team::reduce has 32 slots for a team of three. One of four fills whole warps, and one of
+    // five a warp or half of one.
+    const bool suits = vectors == 3   ? runs <= 30 && !other_format
+                       : vectors == 4 ? runs > 2
+                                      : runs <= 5 && width > 5 * (warp_lanes / 4) * vector_width;
     if (suits && has_room_for(vectors, room.streams, size_of(dtype)) && cost(vectors) <= cost(best))
       best = vectors;
   }

@@ -54,20 +54,23 @@ FUSENORM_DEVICE Partials<Variant::vectors> within_vectors(const Tile& tile,
     for (int i = 0; i < vector_width; ++i) {
       held[i] = !Variant::ragged || tile.holds(j, i) ? values.at[j][i] : Operation::identity;
     }
-    partials.at[j] =
-        select(tile.holds(j), pairwise<Operation, vector_width>(held), Operation::identity);
+    const float total = pairwise<Operation, vector_width>(held);
+    partials.at[j] = Variant::ragged ? total : select(tile.holds(j), total, Operation::identity);
   }
   return partials;
 }
 
-// Reduces each vector over runs of `lanes` lanes. Lane l gets the result for vector l % vectors:
+// Reduces each vector over runs of `lanes` lanes. Lane l gets the result for vector l % leaves:
 // neighbours trade halves of their work, which takes 6 shuffles where a butterfly for each of 4
 // vectors takes 20.
 template <class Operation, int kVectors>
-FUSENORM_DEVICE float across_lanes(Partials<kVectors> partials, int lanes) {
-  float* partial = partials.at;
+FUSENORM_DEVICE float across_lanes(const Partials<kVectors>& partials, int lanes) {
+  constexpr int leaves = leaves_for<kVectors>;
+  float partial[leaves];
   FUSENORM_UNROLL
-  for (int stride = 1; stride < kVectors; stride *= 2) {
+  for (int j = 0; j < leaves; ++j) partial[j] = j < kVectors ? partials.at[j] : Operation::identity;
+  FUSENORM_UNROLL
+  for (int stride = 1; stride < leaves; stride *= 2) {
     const bool odd = (thread_x() & stride) != 0;
     FUSENORM_UNROLL
     for (int j = 0; j < kVectors; j += 2 * stride) {
@@ -76,13 +79,7 @@ FUSENORM_DEVICE float across_lanes(Partials<kVectors> partials, int lanes) {
       partial[j] = Operation::of(kept, shuffle_xor(given, stride));
     }
   }
-  return butterfly<Operation, kVectors>(partial[0], lanes);
-}
-
-template <class Operation>
-FUSENORM_DEVICE float across_lanes(Partials<3> three, int lanes) {
-  const auto& [a, b, c] = three.at;
-  return across_lanes<Operation>(Partials<4>{{a, b, c, Operation::identity}}, lanes);
+  return butterfly<Operation, leaves>(partial[0], lanes);
 }
 
 }  // namespace fusenorm::cuda

@@ -2,6 +2,7 @@
 //
 //   then(step)         the row after step(tile, state) has changed each tile's state
 //   reduce<Op>(terms)  the pairwise reduction over the row of the Values that terms(state) gives
+//   sum_both(a, b)     two such sums, of Partials
 //   finish(step)       the last pass: step(tile, state) for each tile
 //
 // A held row is loaded once and stays in registers. A streamed row, too wide for that, runs its
@@ -30,6 +31,11 @@ struct HeldRow {
   template <class Operation, class Terms>
   FUSENORM_DEVICE float reduce(Terms terms) const {
     return team.template reduce<Operation>(tile, terms(state));
+  }
+
+  template <class First, class Second>
+  FUSENORM_DEVICE TwoSums sum_both(First first, Second second) const {
+    return team.sum_both(first(state), second(state));
   }
 
   template <class Step>
@@ -73,6 +79,11 @@ struct StreamedRow {
     float total = Operation::identity;
     while (depth > 0) total = Operation::of(pending[--depth], total);
     return total;
+  }
+
+  template <class First, class Second>
+  FUSENORM_DEVICE TwoSums sum_both(First first, Second second) const {
+    return {reduce<Sum>(first), reduce<Sum>(second)};
   }
 
   template <class Step>

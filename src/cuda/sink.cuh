@@ -88,7 +88,7 @@ FUSENORM_DEVICE void scale_groups(const Scaler<Whole::codes>& scaler, const Team
   using Index = typename Variant::Index;
   const Scales& scales = scaler.scales;
   const int group_lanes = (1 << scales.group_shift) / vector_width;
-  const int lanes = Whole::vectors == 4 ? group_lanes : smaller(group_lanes, team.lanes());
+  const int lanes = Whole::vectors >= 4 ? group_lanes : smaller(group_lanes, team.lanes());
   float largest =
       across_lanes<Largest>(within_vectors<Largest, Variant>(tile, magnitudes(values)), lanes);
   // In a narrow team, a group covers several of a thread's vectors.
@@ -110,20 +110,20 @@ FUSENORM_DEVICE void scale_groups(const Scaler<Whole::codes>& scaler, const Team
   }
 }
 
-// NVFP4's groups have two lanes, which can share the work of two vectors only.
+// A group's lanes can share the work of as many vectors: two with NVFP4, and else at least four.
 template <class Variant>
-FUSENORM_DEVICE void scale_groups_in_halves(const Scaler<Codes::nvfp4>& scaler,
-                                            const Team<Variant>& team, const Tile& tile,
-                                            Values<Variant::vectors>& values) {
-  using Half = cuda::Variant<typename Variant::Type, 2>;
-  FUSENORM_UNROLL
-  for (int first = 0; first < Variant::vectors; first += 2) {
-    Values<2> half;
-    half.fill([&](int j, int i) { return values.at[first + j][i]; });
-    scale_groups<Half>(scaler, team, tile.from(first), half);
-    values.fill(
-        [&](int j, int i) { return j / 2 == first / 2 ? half.at[j % 2][i] : values.at[j][i]; });
-  }
+FUSENORM_DEVICE void scale_tile(const Scaler<Variant::codes>& scaler, const Team<Variant>& team,
+                                const Tile& tile, Values<Variant::vectors>& values) {
+  constexpr int most = Variant::codes == Codes::nvfp4 ? 2 : 4;
+  for_each_part<Variant::vectors, most>([&]<int kFirst, int kCount>() {
+    using Part = cuda::Variant<typename Variant::Type, kCount, Form::any, Variant::ragged>;
+    Values<kCount> part;
+    part.fill([&](int j, int i) { return values.at[kFirst + j][i]; });
+    scale_groups<Part>(scaler, team, tile.from(kFirst), part);
+    values.fill([&](int j, int i) {
+      return j < kFirst || j >= kFirst + kCount ? values.at[j][i] : part.at[j % kCount][i];
+    });
+  });
 }
 
 template <class Variant, class Row>
@@ -137,7 +137,8 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
   const Scales& scales = scaler.scales;
   float row_multiplier = 0;
   const bool fixed = fp8 && Variant::rarely(scales.fixed);
-  const bool per_row = !(fp8 && Variant::usual) && scales.per_row;
+  // A ragged row has no whole groups.
+  const bool per_row = fp8 && Variant::usual ? Variant::ragged : scales.per_row;
   if (fixed) {
     row_multiplier = 1.0F / scales.fixed_scale();
   } else if (per_row) {
@@ -159,10 +160,8 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
       });
     } else if (per_row) {
       values.scale(row_multiplier);
-    } else if constexpr (Variant::codes == Codes::nvfp4) {
-      scale_groups_in_halves(scaler, team, tile, values);
     } else {
-      scale_groups<Variant>(scaler, team, tile, values);
+      scale_tile(scaler, team, tile, values);
     }
     if constexpr (!fp8) {
       if (scaler.is_fp4()) return store_fp4<Variant>(team.extent, sink.fp8, tile, values);

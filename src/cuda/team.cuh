@@ -15,6 +15,10 @@ struct Place {
 // The place of a team that takes its rows from for_each_row.
 struct Walk : Place {};
 
+struct TwoSums {
+  float first, second;
+};
+
 template <class Variant>
 class Team {
   using Index = typename Variant::Index;
@@ -117,17 +121,33 @@ class Team {
 
   template <class Operation>
   FUSENORM_DEVICE float reduce(const Tile&, const Partials<Variant::vectors>& partials) {
-    const auto in_warp = [&](int count) {
-      return butterfly<Operation>(across_lanes<Operation>(partials, count), Variant::leaves);
-    };
-    if (geometry.warps == 1) return in_warp(lanes());
+    if (has_one_warp()) return in_warp<Operation>(partials, lanes());
     // Three runs of 32 vectors are no whole branch of the tree, so each gets a slot of its own.
     float total = Variant::vectors == 3
                       ? across_warps<Operation, 3>(across_lanes<Operation>(partials, warp_lanes))
-                      : across_warps<Operation, 1>(in_warp(warp_lanes));
-    if (geometry.clustered) total = across_blocks<Operation>(total);
+                      : across_warps<Operation, 1>(in_warp<Operation>(partials, warp_lanes));
+    if (geometry.clustered) total = across_blocks<Operation, 1>(total);
     ++round_;
     return total;
+  }
+
+  // The same sums as two reductions give, for one wait. For blocks of at most 16 warps.
+  FUSENORM_DEVICE TwoSums sum_both(const Partials<Variant::vectors>& first,
+                                   const Partials<Variant::vectors>& second) {
+    if (Variant::vectors == 3 || has_one_warp())
+      return {in_warp<Sum>(first, lanes()), in_warp<Sum>(second, lanes())};
+    // From here on, odd lanes carry the second sum.
+    const unsigned lane = thread_x() % warp_lanes, odd = lane % 2;
+    const float mine = in_warp<Sum>(first, warp_lanes), theirs = in_warp<Sum>(second, warp_lanes);
+    float* slots = shared<Slots>().at[round_ & 1][thread_y()];
+    if (lane < 2) slots[16 * odd + thread_x() / warp_lanes] = odd != 0 ? theirs : mine;
+    if (thread_x() < warp_lanes && lane % 16 >= static_cast<unsigned>(geometry.warps))
+      slots[lane] = Sum::identity;
+    sync_block();
+    float total = butterfly<Sum, 2>(pairwise<Sum, 8>(slots + 16 * odd + 4 * (lane & 2)), 4);
+    if (geometry.clustered) total = across_blocks<Sum, 2>(total);
+    ++round_;
+    return {shuffle_from(total, 0, 2), shuffle_from(total, 1, 2)};
   }
 
   const Geometry& geometry;
@@ -140,6 +160,15 @@ class Team {
   struct Slots {
     alignas(16) float at[2][8][warp_lanes];  // a block has at most 8 teams of several warps
   };
+
+  [[nodiscard]] FUSENORM_DEVICE bool has_one_warp() const {
+    return Variant::vectors == 5 || geometry.warps == 1;
+  }
+
+  template <class Operation>
+  static FUSENORM_DEVICE float in_warp(const Partials<Variant::vectors>& partials, int lanes) {
+    return butterfly<Operation>(across_lanes<Operation>(partials, lanes), Variant::leaves);
+  }
 
   [[nodiscard]] FUSENORM_DEVICE Index row_step() const {
     return static_cast<Index>(geometry.row_blocks) * geometry.teams;
@@ -169,10 +198,12 @@ class Team {
     return many ? butterfly<Operation>(total, warp_lanes / each) : total;
   }
 
-  template <class Operation>
+  // Lane l brings and gets total l % kTotals.
+  template <class Operation, unsigned kTotals>
   FUSENORM_DEVICE float across_blocks(float total) const {
-    const float* totals = swap_totals(shared<Mailbox>(), round_, geometry.segments, total);
-    return butterfly<Operation>(totals[thread_x() & (geometry.segments - 1)], geometry.segments);
+    const int count = kTotals * geometry.segments;
+    const float* totals = swap_totals<kTotals>(shared<Mailbox>(), round_, count, total);
+    return butterfly<Operation, kTotals>(totals[thread_x() & (count - 1)], count);
   }
 
   unsigned round_ = 0;

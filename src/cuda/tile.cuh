@@ -22,6 +22,13 @@ struct Tile {
   }
 };
 
+// Calls function<first vector, count>() for each part of a tile. The last may be shorter.
+template <int kVectors, int kMost, int kFirst = 0, class Function>
+FUSENORM_DEVICE void for_each_part(Function function) {
+  function.template operator()<kFirst, smaller(kMost, kVectors - kFirst)>();
+  if constexpr (kFirst + kMost < kVectors) for_each_part<kVectors, kMost, kFirst + kMost>(function);
+}
+
 struct Plus {
   FUSENORM_DEVICE float operator()(float a, float b) const { return a + b; }
 };
@@ -122,7 +129,6 @@ struct Packed {
     return packed;
   }
 
- private:
   static FUSENORM_DEVICE float widen(uint32_t code) {
     if constexpr (std::is_same_v<Type, Float32>) {
       return reinterpret_bits<float>(code);
@@ -137,6 +143,7 @@ struct Packed {
     }
   }
 
+ private:
   static FUSENORM_DEVICE uint32_t narrow(const float* values) {
     if constexpr (per_word == 1) {
       return reinterpret_bits<uint32_t>(values[0]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <stdexcept>
 #include <tuple>
 #include <type_traits>
@@ -12,12 +13,16 @@
 
 namespace fusenorm::cuda {
 
+// Of the tree that sums a thread's vectors.
+template <int kVectors>
+inline constexpr int leaves_for = std::bit_ceil(unsigned{kVectors});
+
 // `Known` is the type of every row stream, or void where dtypes are read at run time.
 template <class Known, int kVectors, Form kForm = Form::any, bool kRagged = false,
           bool kStreamed = false, Codes kCodes = Codes::fp8>
 struct Variant {
   static constexpr int vectors = kVectors;
-  static constexpr int leaves = kVectors == 3 ? 4 : kVectors;  // of the tree that sums them
+  static constexpr int leaves = leaves_for<kVectors>;
   static constexpr Form form = kForm;
   static constexpr bool usual = kForm != Form::any;
   static constexpr bool uniform = !std::is_void_v<Known>;
@@ -76,12 +81,12 @@ using VariantOf =
             kChoice.vectors, kChoice.form, kChoice.ragged, kChoice.streamed, kChoice.codes>;
 
 // Every choice has a number, with these digits: element, vectors, form, ragged, streamed, options.
-inline constexpr unsigned choice_count = 4 * 4 * 3 * 2 * 2 << Choice::option_bits;
+inline constexpr unsigned choice_count = 4 * 5 * 3 * 2 * 2 << Choice::option_bits;
 
 constexpr Choice choice_number(unsigned number) {
   const auto digit = [&](unsigned base) { return std::exchange(number, number / base) % base; };
   return {static_cast<Element>(digit(4)),
-          static_cast<int>(digit(4)) + 1,
+          static_cast<int>(digit(5)) + 1,
           static_cast<Form>(digit(3)),
           digit(2) != 0,
           digit(2) != 0,
@@ -89,7 +94,7 @@ constexpr Choice choice_number(unsigned number) {
 }
 
 struct Built {
-  std::array<Choice, 128> choices;
+  std::array<Choice, 192> choices;
   std::size_t count = 0;
 };
 
@@ -124,6 +129,7 @@ inline constexpr Built built = built_choices(kIsBuilt, kQuantizes);
 template <Choice kChoice>
 struct Chosen {
   using Variant = VariantOf<kChoice>;
+  static constexpr Choice choice = kChoice;
   static constexpr unsigned options = kChoice.options;
   static constexpr bool has(unsigned option) { return kChoice.has(option); }
 };

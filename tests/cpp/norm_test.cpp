@@ -196,6 +196,48 @@ TEST_P(NormTest, TheUsualCallsAreTheSameEverywhere) {
   });
 }
 
+// PlanTest shows that these reach the lean and the staged kernels.
+TEST_P(NormTest, DenseRowsIn16BitsAreTheSameEverywhere) {
+  expect_same_as_baseline(GetParam(), Match::exact, 80, [](Arena& arena) {
+    const int64_t width =
+        arena.one_of({33, 67, 100, 126, 127, 131, 448, 544, 800, 1056, 1280, 3072});
+    const int64_t rows = width < 128 ? 1024 + arena.one_of({0, 1, 63}) : width < 1000 ? 70 : 21;
+    const DType dtype = arena.one_of({DType::float16, DType::bfloat16});
+    const auto make = [&](const char* name, DType type, int64_t count) {
+      return dense(arena.allocate(name, type, count * width), type, {count, width});
+    };
+    const auto columns = [&](const char* name) {
+      const DType type = arena.chance(0.2) ? DType::float32 : dtype;
+      return dense(arena.allocate(name, type, width), type, {width});
+    };
+    arena.reshape(rows, width);
+    NormInputs in{.kind = arena.one_of({Norm::rms, Norm::layer, Norm::layer}),
+                  .x = make("x", dtype, rows)};
+    if (in.kind == Norm::layer && width > 700 && arena.chance(0.4)) {
+      in.scale = make("scale", dtype, 1), in.shift = make("shift", dtype, 1);
+    } else {
+      in.weight = columns("weight");
+      if (in.kind == Norm::layer && arena.chance(0.8)) in.bias = columns("bias");
+    }
+    in.round_before_weight = arena.chance(0.5);
+    NormOutputs out{.statistics = arena.statistics(in.kind == Norm::layer ? 2 : 1)};
+    if (width % 8 == 0 || arena.chance(0.5)) {
+      Fp8Options options{.group = width % 8 == 0 ? arena.one_of({32, 64, 128}) : 0};
+      options.power_of_two = arena.chance(0.5);
+      if (options.power_of_two && options.group == 32) options.layout = ScaleLayout::packed_ue8m0;
+      const std::size_t bytes = scale_bytes(rows, width, options);
+      out.y.fp8 = {make("fp8", DType::float8_e4m3, rows),
+                   arena.allocate("scales", DType::float8_e4m3, static_cast<int64_t>(bytes)), bytes,
+                   options};
+    } else {
+      in.weight_offset = arena.one_of({0.0F, 1.0F});
+    }
+    if (!out.y.fp8.data.present() || arena.chance(0.2))
+      out.y.plain = arena.chance(0.3) ? writable(in.x) : make("y", dtype, rows);
+    norm_forward(in, out, arena.context());
+  });
+}
+
 // The Python tests hold the CPU's gradients against float64.
 TEST_P(NormTest, BackwardAgreesEverywhere) {
   expect_same_as_baseline(GetParam(), Match::rounded, 200, [](Arena& arena) {

@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <vector>
+
 #include "ops/norm/plan.hpp"
 
 namespace fusenorm::cuda {
@@ -13,6 +15,36 @@ Plan plan_rms_norm(int64_t rows, int64_t width, const Gpu& gpu, int offset = 0) 
   alignas(16) static std::array<char, 32> memory;
   const View x = dense(&memory[offset], DType::bfloat16, {rows, width});
   return plan_for(prepare(NormInputs{.x = x}, {.y = {x}}), gpu);
+}
+
+// With a weight, into FP8 alone.
+Plan plan_quantising(Norm kind, int64_t rows, int64_t width, int group) {
+  static std::vector<float> x(1 << 20), codes(1 << 20), scales(1 << 16), weight(1 << 14);
+  const Fp8Options options{.group = group};
+  const NormInputs in{.kind = kind,
+                      .x = dense(x.data(), DType::bfloat16, {rows, width}),
+                      .weight = dense(weight.data(), DType::bfloat16, {width})};
+  const Fp8Tensor fp8{dense(codes.data(), DType::float8_e4m3, {rows, width}), scales.data(),
+                      scale_bytes(rows, width, options), options};
+  constexpr Gpu one{.multiprocessors = 1, .hopper = true};  // for which no batch is small
+  return plan_for(prepare(in, {.y = {.fp8 = fp8}}), one);
+}
+
+TEST(PlanTest, Fp8AloneLeavesRoomForMoreVectors) {
+  for (const int64_t width : {448, 544, 800, 1056, 1280, 3072, 8224}) {
+    const Plan plan = plan_quantising(Norm::layer, 64, width, 32);
+    EXPECT_TRUE(norm::is_lean(plan.choice)) << width;
+    EXPECT_EQ(plan.choice.has(norm::half_warp), width <= 544) << width;
+  }
+  EXPECT_EQ(plan_quantising(Norm::rms, 64, 1056, 32).choice.vectors, 5);
+}
+
+TEST(PlanTest, ManyNarrowOddRowsAreStaged) {
+  for (const int64_t width : {33, 67, 100, 127}) {
+    EXPECT_TRUE(plan_quantising(Norm::layer, 1024, width, 0).choice.has(norm::staged)) << width;
+    EXPECT_FALSE(plan_quantising(Norm::layer, 64, width, 0).choice.has(norm::staged)) << width;
+  }
+  EXPECT_FALSE(plan_quantising(Norm::rms, 1024, 131, 0).choice.has(norm::staged));
 }
 
 TEST(PlanTest, AlignedRowsAreReadOnceWithWholeVectors) {

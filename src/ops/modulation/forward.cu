@@ -1,6 +1,6 @@
 // The norms with modulation, and the gated add alone. ops/norm/forward.cuh has the formula.
 #include "ops/modulation/plan.hpp"
-#include "ops/norm/forward.cuh"
+#include "ops/norm/lean.cuh"
 
 namespace fusenorm::cuda {
 namespace {
@@ -15,12 +15,17 @@ void modulated_forward_kernel(FUSENORM_PARAMETER ModulatedForward problem,
 }  // namespace
 
 void launch_planned(const ModulatedForward& problem, const Plan& plan, const DeviceScope& device) {
-  with_choice<modulation::forward_is_built, having<norm::with_fp8>>(
-      plan, [&]<class Chosen>(Chosen) {
-        launch(modulated_forward_kernel<typename Chosen::Variant, Chosen::has(norm::with_residual),
-                                        Chosen::has(norm::with_fp8)>,
-               plan.shape(), device, problem, plan.geometry);
-      });
+  with_choice<modulation::forward_is_built, having<norm::with_fp8>>(plan, [&]<class Chosen>(
+                                                                              Chosen) {
+    if constexpr (norm::is_lean(Chosen::choice)) {
+      launch(lean_kernel<LeanVariant<Chosen, modulation::lean_threads>, ModulatedForward>,
+             plan.shape(), device, problem, plan.geometry);
+    } else {
+      launch(modulated_forward_kernel<typename Chosen::Variant, Chosen::has(norm::with_residual),
+                                      Chosen::has(norm::with_fp8)>,
+             plan.shape(), device, problem, plan.geometry);
+    }
+  });
 }
 
 }  // namespace fusenorm::cuda

@@ -13,6 +13,22 @@ bool is_usual(const ModulatedBackward& p, const Choice& choice, Streams rows) {
          !(p.weight || p.dscale || p.dshift || p.dgate) && std::ranges::all_of(rows, is_flat);
 }
 
+// A LayerNorm in 16 bits with a scale, a shift and nothing else, whose only result is the usual
+// FP8.
+bool is_lean(const ModulatedForward& p, Access access) {
+  const auto& [x, x2, residual, x_scale, round_sum] = p.terms;
+  const Sink& sink = p.sink;
+  const auto is_narrow = [&](const Stream& stream) {
+    return stream && stream.dtype == p.terms.x.dtype;
+  };
+  return access == Access::uniform && size_of(x.dtype) == 2 && p.centred && is_narrow(p.scale) &&
+         is_narrow(p.shift) && !(x2 || residual || p.weight || p.bias || sink.plain) &&
+         x_scale == 1 && p.out_scale == 1 && sink.fp8 && sink.fp8.dtype == DType::float8_e4m3 &&
+         !sink.scales.fixed && !sink.scales.per_row && sink.rounding == x.dtype &&
+         x.middle_carry == 0 && sink.fp8.middle_carry == 0 &&
+         p.extent.width <= int64_t{modulation::lean_threads} * 4 * vector_width;
+}
+
 }  // namespace
 
 int64_t modulation::parts(int64_t samples, int64_t rows_each, int64_t width) {
@@ -26,9 +42,10 @@ Plan plan_for(const ModulatedForward& problem, const Gpu& gpu) {
   const Access access = access_for(
       problem.extent, x.dtype, {&x, &x2, &residual, &problem.new_residual, &sink.plain},
       {&problem.weight, &problem.bias, &problem.scale, &problem.shift, &problem.gate, &sink.fp8});
-  const Room room{residual ? 2 : 1, modulation::most_vectors};
+  const Room room{residual ? 2 : 1, is_lean(problem, access) ? 4 : modulation::most_vectors};
   Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
                            sink.plain || sink.fp8, room, gpu);
+  if (plan.choice.vectors > modulation::most_vectors) plan.choice.form = Form::layer;
   plan.choice.set(norm::with_residual, residual && plan.choice.is_typed());
   plan.choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
   plan.geometry.rows_ahead = norm::rows_ahead(problem, gpu);

@@ -7,10 +7,13 @@
 namespace fusenorm::cuda {
 namespace modulation {
 
-// With four vectors a thread, a float32 modulation would not fit the registers.
+// With four vectors a thread, a float32 modulation would not fit the registers. Only a lean
+// kernel has them.
 inline constexpr int most_vectors = 3;
+inline constexpr int lean_threads = 7 * small_block;  // at 72 registers
 
 constexpr bool forward_is_built(Choice choice) {
+  if (norm::is_lean(choice)) return choice.vectors == 4;
   constexpr unsigned options = norm::with_residual | norm::with_fp8;
   return norm::forward_is_built(choice) && choice.form == Form::any &&
          choice.vectors <= most_vectors && (choice.options & ~options) == 0;

@@ -15,7 +15,7 @@ namespace fusenorm::cuda {
 namespace {
 
 template <class Variant>
-FUSENORM_KERNEL(backward_threads)
+FUSENORM_KERNEL(Variant::vectors == 3 ? backward_threads / 2 : backward_threads)
 void norm_backward_kernel(FUSENORM_PARAMETER NormBackward problem,
                           FUSENORM_PARAMETER Geometry geometry) {
   using Floats = Values<Variant::vectors>;

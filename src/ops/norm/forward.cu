@@ -1,5 +1,6 @@
 // The norms without modulation. forward.cuh has the formula.
 #include "ops/norm/forward.cuh"
+#include "ops/norm/lean.cuh"
 #include "ops/norm/plan.hpp"
 #include "ops/norm/small_batch.cuh"
 
@@ -30,6 +31,7 @@ void small_batch_kernel(FUSENORM_PARAMETER SmallBatch call) {
 }  // namespace
 
 void launch_planned(const NormForward& problem, const Plan& plan, const DeviceScope& device) {
+  if (plan.choice.has(norm::staged)) return norm::launch_staged(problem, plan, device);
   with_choice<norm::forward_is_built, having<norm::with_fp8>>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
     constexpr bool residual = Chosen::has(norm::with_residual), fp8 = Chosen::has(norm::with_fp8);
@@ -37,6 +39,9 @@ void launch_planned(const NormForward& problem, const Plan& plan, const DeviceSc
       launch(
           small_batch_kernel<typename Variant::Type, residual, fp8, Chosen::has(norm::rounds_sum)>,
           plan.shape(), device, SmallBatch::of(problem));
+    } else if constexpr (norm::is_lean(Chosen::choice)) {
+      launch(lean_kernel<LeanVariant<Chosen>, NormForward>, plan.shape(), device, problem,
+             plan.geometry);
     } else {
       launch(norm_forward_kernel<Variant, residual, fp8>, plan.shape(), device, problem,
              plan.geometry);

@@ -16,8 +16,9 @@ template <class Variant, bool kResidual, bool kQuantized, class Problem>
 FUSENORM_DEVICE void normalise(const Problem& problem, const Geometry& geometry) {
   using Floats = Values<Variant::vectors>;
   constexpr bool modulated = !std::is_same_v<Problem, NormForward>;
+  constexpr bool affine = !(modulated && Variant::usual);  // may have a weight and a bias
   // Where the registers have room, the weight is loaded alongside x.
-  constexpr bool weight_first = Variant::usual && Variant::vectors < 3;
+  constexpr bool weight_first = affine && Variant::usual && Variant::vectors < 3;
   constexpr bool latency_bound = Variant::uniform && Variant::vectors < 3;
   Team<Variant> team(geometry, problem.extent, Place{}, problem.terms.x,
                      kResidual ? problem.terms.residual : Stream{},
@@ -57,8 +58,9 @@ FUSENORM_DEVICE void normalise(const Problem& problem, const Geometry& geometry)
   if (!kQuantized && Variant::rarely(!problem.sink.plain)) return;  // the sum alone was wanted
 
   const auto saves = [&] { return problem.statistics != nullptr && team.leads() && team.has(row); };
-  // No plan asks for four vectors, FP8 and a mean together: see `quantizes_four`.
-  const bool centres = Variant::centres(problem) && !(kQuantized && Variant::vectors == 4);
+  // Only a usual call has four vectors, FP8 and a mean together: see `quantizes_four`.
+  const bool centres =
+      Variant::centres(problem) && (Variant::usual || !kQuantized || Variant::vectors < 4);
   float mean = 0;
   if (centres) {
     mean = combined.template reduce<Sum>([](const Floats& v) { return v; }) / problem.divisor;
@@ -79,15 +81,17 @@ FUSENORM_DEVICE void normalise(const Problem& problem, const Geometry& geometry)
     if (problem.round_before_weight) round_to<Variant>(problem.terms.x.dtype, values);
     if constexpr (weight_first) {
       values.update(TimesWeight{problem.weight_offset}, early_weight.unpack());
-    } else if (kQuantized && !Variant::rarely(!problem.weight || problem.weight_offset != 0)) {
+    } else if (affine && kQuantized &&
+               !Variant::rarely(!problem.weight || problem.weight_offset != 0)) {
       // With FP8 output, instructions run out before bandwidth does: this saves one an element.
       access.weigh(values, problem.weight, Times{});
-    } else if (!Variant::rarely(!problem.weight)) {
+    } else if (affine && !Variant::rarely(!problem.weight)) {
       access.weigh(values, problem.weight, TimesWeight{problem.weight_offset});
     }
-    if (Variant::form != Form::rms && problem.bias) access.weigh(values, problem.bias, Plus{});
+    if (affine && Variant::form != Form::rms && problem.bias)
+      access.weigh(values, problem.bias, Plus{});
     if constexpr (modulated) weigh_by_row(access, values, problem.scale, TimesWeight{1});
-    if constexpr (!Variant::usual) weigh_by_row(access, values, problem.shift, Plus{});
+    if constexpr (modulated || !Variant::usual) weigh_by_row(access, values, problem.shift, Plus{});
     if (Variant::rarely(problem.out_scale != 1)) values.scale(problem.out_scale);
   });
   write_row<kQuantized>(problem.sink, team, result);

@@ -16,9 +16,18 @@ Form form_of(const NormProblem& problem, bool biased, Streams rows, Streams othe
   return biased ? Form::any : Form::rms;
 }
 
-bool is_usual(const Sink& sink) {
-  return !sink.fp8 || has_other_format(sink) ||
-         (sink.fp8.dtype == DType::float8_e4m3 && !sink.scales.fixed && !sink.scales.per_row);
+// Usual FP8 has a scale for each group, or for each row where the rows are ragged.
+bool has_usual_sink(const NormForward& problem, Access access) {
+  const Sink& sink = problem.sink;
+  const DType dtype = problem.terms.x.dtype;
+  if (sink.rounding != dtype || !have_dense_rows({&sink.plain, &sink.fp8, &problem.new_residual}))
+    return false;
+  if (!sink.fp8) return static_cast<bool>(sink.plain);
+  if (problem.weight_offset != 0) return false;
+  if (has_other_format(sink)) return access == Access::uniform;
+  if (sink.fp8.dtype != DType::float8_e4m3 || sink.scales.fixed) return false;
+  if (!sink.scales.per_row) return access == Access::uniform;
+  return access == Access::ragged && size_of(dtype) == 2 && !problem.terms.residual;
 }
 
 bool is_wider(const Stream& weight, DType dtype) { return weight && weight.dtype != dtype; }
@@ -52,6 +61,33 @@ Plan plan_small_batch(const NormForward& problem) {
   return {geometry, choice};
 }
 
+// For a usual call. Each stream must be one aligned stretch, of enough rows to pay for the copies.
+bool suits_staging(const NormForward& problem) {
+  const int64_t rows = problem.extent.rows, width = problem.extent.width;
+  const Sink& sink = problem.sink;
+  const auto is_stretch = [&](const Stream& stream) {
+    return !stream || (stream.row_stride == width * size_of(stream.dtype) &&
+                       reinterpret_cast<std::uintptr_t>(stream.data) % 16 == 0);
+  };
+  const Stream& x = problem.terms.x;
+  return width % vector_width != 0 && width > norm::staged_width / 4 &&
+         width < norm::staged_width && rows >= 16 * norm::staged_rows && size_of(x.dtype) == 2 &&
+         !problem.terms.residual && have_dense_rows({&x}) && is_stretch(x) &&
+         is_stretch(sink.plain) && is_stretch(sink.fp8) &&
+         (!sink.fp8 || sink.scales.padded_rows == rows);
+}
+
+Plan plan_staged(const NormForward& problem, Form form) {
+  Choice choice{.element = element_of(problem.terms.x.dtype),
+                .form = form,
+                .ragged = true,
+                .options = norm::staged};
+  choice.set(norm::with_fp8, static_cast<bool>(problem.sink.fp8));
+  return {{.warps = norm::staged_rows / warp_lanes,
+           .row_blocks = divide_up<int64_t>(problem.extent.rows, norm::staged_rows)},
+          choice};
+}
+
 }  // namespace
 
 unsigned norm::rows_ahead(const NormForward& problem, const Gpu& gpu) {
@@ -68,25 +104,28 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const Streams others{&problem.weight, &problem.bias, &sink.fp8};
   const Access access = access_for(problem.extent, x.dtype, rows, others);
   const bool normalises = sink.plain || sink.fp8;
-  const bool usual_sink = normalises && is_usual(sink) && sink.rounding == x.dtype &&
-                          (!sink.fp8 || (problem.weight_offset == 0 && access == Access::uniform));
-  const Form form = usual_sink && !problem.shift
+  const Form form = has_usual_sink(problem, access) && !problem.shift
                         ? form_of(problem, static_cast<bool>(problem.bias), rows, others)
                         : Form::any;
   const bool wide_weight = is_wider(problem.weight, x.dtype) || is_wider(problem.bias, x.dtype);
 
-  const bool lean = form == Form::rms && access == Access::uniform && size_of(x.dtype) == 2 &&
-                    !wide_weight && problem.statistics == nullptr && !has_other_format(sink) &&
-                    (!residual || problem.new_residual);
-  if (lean && is_small_batch(problem.extent, gpu)) return plan_small_batch(problem);
+  if (form != Form::any && suits_staging(problem)) return plan_staged(problem, form);
 
+  const bool all_16_bits = form != Form::any && access == Access::uniform &&
+                           size_of(x.dtype) == 2 && !wide_weight && !has_other_format(sink);
+  if (all_16_bits && form == Form::rms && problem.statistics == nullptr &&
+      (!residual || problem.new_residual) && is_small_batch(problem.extent, gpu)) {
+    return plan_small_batch(problem);
+  }
+
+  const bool lean = all_16_bits && !residual && !sink.plain;
   const bool crowded =
       (wide_weight && !takes_wide_weight(form, 4)) ||
       (sink.fp8 && (problem.centred || !norm::quantizes_four(form, size_of(x.dtype))));
   const Choice widest{
       .element = element_of(x.dtype), .vectors = 4, .form = form, .codes = codes_of(sink.scales)};
   const Room room{.streams = residual ? 2 : 1,
-                  .most_vectors = crowded ? 3 : 4,
+                  .most_vectors = lean ? 5 : 4 - static_cast<int>(crowded),
                   .for_other_formats = has_codes(widest)};
   Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
                            normalises, room, gpu);
@@ -95,6 +134,7 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
     specialise(choice, form, x.dtype, widest.codes);
   choice.set(norm::with_residual, residual && choice.is_typed());
   choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
+  choice.set(norm::half_warp, choice.vectors == 5 && plan.geometry.lanes < warp_lanes);
   plan.geometry.rows_ahead = norm::rows_ahead(problem, gpu);
   return plan;
 }
@@ -106,9 +146,18 @@ Plan plan_for(const NormBackward& problem, const Gpu& gpu) {
   const Access access = access_for(problem.extent, x.dtype, rows, {&problem.weight});
   Plan plan = plan_summing(problem.extent, residual ? at_most_mixed(access) : access, x.dtype, gpu);
   if (!plan.choice.streamed && !residual && problem.dx && problem.dx_scale == 1 &&
-      !problem.dresidual) {
+      !problem.dresidual && have_dense_rows({&problem.dx})) {
     specialise(plan.choice, form_of(problem, static_cast<bool>(problem.sums.bias.total), rows, {}),
                x.dtype);
+  }
+  // One warp with three vectors, where two with two would be a quarter empty. The teams stay
+  // the same, and with them the order of the sums.
+  Choice three = plan.choice;
+  three.vectors = 3;
+  if (plan.geometry.warps == 2 && problem.extent.width <= 3 * warp_lanes * vector_width &&
+      norm::backward_is_built(three)) {
+    plan.choice = three;
+    plan.geometry.warps = 1;
   }
   return plan;
 }

@@ -8,21 +8,43 @@ namespace fusenorm::cuda {
 namespace norm {
 
 inline constexpr int small_batch_threads = 512;
+inline constexpr int staged_rows = 2 * warp_lanes, staged_width = 128;  // of a block, at most
 
 enum Option : uint8_t {
   with_residual = 1,  // an untyped kernel looks for itself
   with_fp8 = 2,
   small_batch = 4,  // see small_batch.cuh
   rounds_sum = 8,   // the others look for themselves
+  half_warp = 16,   // the team of a lean kernel
+  staged = 32,      // see staged.cu
 };
 
-// Whether a norm has the registers for FP8 beside four vectors. None has for a mean as well.
+// Whether a norm has the registers for FP8 beside four vectors, without being lean.
 constexpr bool quantizes_four(Form form, int element_size) {
   return form == Form::rms || (form == Form::any && element_size == 2);
 }
 
+constexpr bool is_usual_in_16_bits(Choice choice) {
+  return choice.is_typed() && choice.element_size() == 2 && choice.form != Form::any &&
+         !choice.streamed;
+}
+
+// See lean.cuh.
+constexpr bool is_lean(Choice choice) {
+  if (!is_usual_in_16_bits(choice) || choice.ragged) return false;
+  if (choice.vectors == 5) return (choice.options & ~half_warp) == with_fp8;
+  return choice.vectors == 4 && choice.form == Form::layer && choice.options == with_fp8;
+}
+
+constexpr bool staged_is_built(Choice choice) {
+  return is_usual_in_16_bits(choice) && choice.ragged && choice.vectors == general_vectors &&
+         (choice.options & ~with_fp8) == staged;
+}
+
 constexpr bool forward_is_built(Choice choice) {
   if (!choice.is_typed()) return is_general(choice, with_fp8);
+  if (is_lean(choice)) return true;
+  if (choice.vectors > 4 || choice.has(half_warp | staged)) return false;
   const bool residual = choice.has(with_residual), fp8 = choice.has(with_fp8);
   const bool narrow = choice.vectors == general_vectors;
   if (choice.streamed || (residual && choice.form == Form::layer)) return false;
@@ -31,19 +53,25 @@ constexpr bool forward_is_built(Choice choice) {
            (residual || !choice.has(rounds_sum));
   }
   if (choice.has(rounds_sum)) return false;
-  if (choice.ragged) return narrow && choice.form != Form::any && !fp8;
+  if (choice.ragged) {
+    return narrow && choice.form != Form::any &&
+           (!fp8 || (!residual && choice.element_size() == 2));
+  }
   return has_room_for(choice.vectors, residual ? 2 : 1, choice.element_size()) &&
          (!fp8 || choice.vectors < 4 || quantizes_four(choice.form, choice.element_size()));
 }
 
 constexpr bool backward_is_built(Choice choice) {
   if (choice.form == Form::any) return is_general(choice);
-  return choice.is_typed() && choice.vectors == general_vectors && !choice.streamed &&
+  const bool three = choice.vectors == 3 && choice.element_size() == 2 && !choice.ragged;
+  return choice.is_typed() && (choice.vectors == general_vectors || three) && !choice.streamed &&
          choice.options == 0;
 }
 
 // See `Geometry`.
 unsigned rows_ahead(const NormForward& problem, const Gpu& gpu);
+
+void launch_staged(const NormForward& problem, const Plan& plan, const DeviceScope& device);
 
 }  // namespace norm
 

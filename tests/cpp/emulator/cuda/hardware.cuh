@@ -64,13 +64,15 @@ Storage& shared() {
 }
 
 struct Mailbox {
-  float values[2][8];
+  float values[2][16];
 };
 inline void open_mailbox(Mailbox& /*box*/) { emulator::sync_cluster(); }
-inline const float* swap_totals(Mailbox& box, unsigned round, unsigned blocks, float value) {
+template <unsigned kEach>
+const float* swap_totals(Mailbox& box, unsigned round, unsigned count, float value) {
   float* values = box.values[round & 1];
-  if (thread_x() < blocks)
-    *static_cast<float*>(emulator::in_block(values + block_x(), thread_x())) = value;
+  float* slot = values + block_x() * kEach + thread_x() % kEach;
+  if (thread_x() < count)
+    *static_cast<float*>(emulator::in_block(slot, thread_x() / kEach)) = value;
   emulator::sync_cluster();
   return values;
 }
