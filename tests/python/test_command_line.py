@@ -124,6 +124,7 @@ def test_bench_of_modulation(tmp_path, monkeypatch, capsys):
     assert "failed" not in capsys.readouterr().err
     rows = json.loads((tmp_path / "r.json").read_text())["steps"]
     assert rows["add_layer_norm with all three+backward: fusenorm"]["ms"] > 0
+    assert rows["rope+backward: fusenorm"]["ms"] > 0
 
 
 def test_bench_of_formats(tmp_path, monkeypatch):

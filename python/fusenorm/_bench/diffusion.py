@@ -11,7 +11,6 @@ from fusenorm._bench.functions import Kernel, compare_kernels
 from fusenorm._bench.steps import Results
 
 _SHAPES = {"cuda": (4, 4096, 3072), "cpu": (2, 1024, 3072)}
-_HEAD = 128
 
 
 def _modulated(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -40,8 +39,9 @@ def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str
     x, residual = (torch.randn(shape, device=device, dtype=dtype).requires_grad_() for _ in "xr")
     packed = torch.randn(samples, 3, width, device=device, dtype=dtype)
     gate, scale, shift = (part.requires_grad_() for part in packed.chunk(3, 1))
-    heads = [t.detach().unflatten(-1, (-1, _HEAD)).requires_grad_() for t in (x, residual)]
-    cos, sin = torch.randn(2, tokens, _HEAD, device=device, dtype=dtype)
+    head = min(width, 128)
+    heads = [t.detach().unflatten(-1, (-1, head)).requires_grad_() for t in (x, residual)]
+    cos, sin = torch.randn(2, tokens, head, device=device, dtype=dtype)
     kernels = {
         "layer_norm with scale and shift": Kernel(
             lambda x, scale, shift: fusenorm.layer_norm(x, scale=scale, shift=shift),
