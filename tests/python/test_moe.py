@@ -138,6 +138,19 @@ def test_a_quantised_permute_has_the_bits_of_a_cast(target, data):
     assert_quantized(got, fusenorm.moe_permute(x, routing), spec)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("width", [7, 128, 1024, 300_032])
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+def test_unused_rows_are_zero_in_fp8(kernels, dtype, width, format):
+    routing = fusenorm.moe_route(torch.tensor([[-1, 0], [1, -1]], device=kernels.device), 1)
+    x = torch.ones(2, width, device=kernels.device, dtype=dtype)
+    scale = torch.ones(1, device=kernels.device)
+    for options in ({"group": None}, {"scale": scale}, *[{"group": 32}] * (width % 32 == 0)):
+        got = fusenorm.moe_permute(x, routing, quant=fusenorm.Fp8(format=format, **options))
+        used = got.data.view(torch.uint8).any(1)
+        assert used.tolist() == [True, False, False, False]
+
+
 def test_nan_in_what_is_skipped_reaches_nothing(target):
     ids = torch.tensor(ROUTINGS["ids out of range"], device=target.device)
     routing = fusenorm.moe_route(ids, EXPERTS)

@@ -8,21 +8,33 @@
 namespace fusenorm::cuda {
 namespace {
 
+// Zeros that no compiler can tell are equal. Where both halves of a word of FP8 are the same
+// conversion, CUDA 12.9's assembler fills the upper one from an unrelated register.
+template <int kVectors>
+FUSENORM_DEVICE Values<kVectors> distinct_zeros(float zero) {
+  Values<kVectors> values;
+  values.fill([&](int j, int i) { return zero * static_cast<float>(j * vector_width + i + 1); });
+  return values;
+}
+
 template <class Variant, bool kQuantized>
-FUSENORM_DEVICE void clear_unused_row(const MoeScatter& problem, Team<Variant>& team,
-                                      int64_t total) {
+FUSENORM_DEVICE void clear_unused_row(const MoeScatter& problem, Team<Variant>& team, int64_t total,
+                                      float zero) {
   const Sink& sink = problem.sink;
   const int64_t own = team.first_row();
   if (own - thread_y() + team.geometry.teams <= total) return;  // the whole block returns
   const int64_t row = own < total ? past_every_row(problem.extent, sink) : own;
   if (!kQuantized && !sink.plain) return;
-  const auto zeros = load_row(team, row, [](const Tile&) { return Values<Variant::vectors>{}; });
+  const auto zeros = load_row(team, row, [&](const Tile&) {
+    return distinct_zeros<Variant::vectors>(kQuantized ? zero : 0);
+  });
   write_row<kQuantized>(sink, team, zeros);
 }
 
 template <class Variant, bool kQuantized, bool kDweights>
 FUSENORM_KERNEL(Variant::most_threads)
-void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Geometry geometry) {
+void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Geometry geometry,
+                    float zero) {
   using Floats = Values<Variant::vectors>;
   Team<Variant> team(geometry, problem.extent, Place{});
   const int64_t slot = team.first_row(), total = problem.offsets.total();
@@ -60,7 +72,7 @@ void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Ge
                             return x;
                           }));
   }
-  clear_unused_row<Variant, kQuantized>(problem, team, total);
+  clear_unused_row<Variant, kQuantized>(problem, team, total, zero);
 }
 
 }  // namespace
@@ -69,7 +81,7 @@ void launch_planned(const MoeScatter& problem, const Plan& plan, const DeviceSco
   with_choice<moe::scatter_is_built, having<moe::with_fp8>>(plan, [&]<class Chosen>(Chosen) {
     launch(scatter_kernel<typename Chosen::Variant, Chosen::has(moe::with_fp8),
                           Chosen::has(moe::with_dweights)>,
-           plan.shape(), device, problem, plan.geometry);
+           plan.shape(), device, problem, plan.geometry, 0.0F);
   });
 }
 
