@@ -78,9 +78,12 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
         ("--layer", "LayerNormMLP in FP8"),
         ("--model", "experts: fusenorm.patch, keep_logits=False"),
         ("--model=layers", "fusenorm.patch"),
+        ("--model=diffusion", "Wan training: fusenorm.patch"),
     ],
 )
 def test_bench_of_whole_steps(option, line, tmp_path, monkeypatch, capsys):
+    if "diffusion" in option:
+        pytest.importorskip("diffusers")
     monkeypatch.setitem(model._SIZES, "cpu", (2, 256, 500, 1, 8))
     monkeypatch.setattr(steps, "balanced_orders", lambda names: [names])
     file = tmp_path / "r.json"

@@ -18,6 +18,7 @@ from fusenorm._bench import (
     cases,
     contenders,
     diffusion,
+    diffusion_models,
     experts,
     formats,
     layer,
@@ -48,8 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="whole",
         default=False,
-        choices=["whole", "layers"],
-        help="Qwen3's training steps, with patch; `layers` leaves out the head and the loss",
+        choices=["whole", "layers", "diffusion"],
+        help="whole steps with patch; or Qwen3's layers alone; or FLUX and Wan alone",
     )
     shapes.add_argument("--losses", action="store_true", help="the four losses, with their memory")
     shapes.add_argument(
@@ -100,6 +101,8 @@ def _time_steps(
         raise ValueError("--op and --plot do not go with a benchmark of steps or of calls")
     if arguments.calls:
         subject, results = calls.run(device, dtype)
+    elif arguments.model == "diffusion":
+        subject, results = diffusion_models.run(device, dtype, peers)
     elif arguments.model:
         subject, results = model.run(device, dtype, peers, arguments.model == "whole")
     else:

@@ -1,6 +1,7 @@
 """The diffusion transformers of `fusenorm bench --model`, with random weights."""
 
 import functools
+import importlib.util
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ def _training(work: str, models: dict[str, Any], call: dict[str, Tensor]) -> Res
     return results
 
 
-def flux(device: torch.device, dtype: torch.dtype, peers: list[str]) -> Results:
+def _flux(device: torch.device, dtype: torch.dtype, peers: list[str]) -> Results:
     """With FLUX.1's sizes on a GPU."""
     import diffusers
 
@@ -79,7 +80,7 @@ def flux(device: torch.device, dtype: torch.dtype, peers: list[str]) -> Results:
     return _inference("FLUX inference", _ways(stock, peers), call)
 
 
-def wan(device: torch.device, dtype: torch.dtype, peers: list[str]) -> Results:
+def _wan(device: torch.device, dtype: torch.dtype, peers: list[str]) -> Results:
     """A video model, with the sizes of Wan2.1-1.3B on a GPU."""
     import diffusers
 
@@ -94,3 +95,14 @@ def wan(device: torch.device, dtype: torch.dtype, peers: list[str]) -> Results:
         }
     models = _ways(stock, peers)
     return _inference("Wan inference", models, call) | _training("Wan training", models, call)
+
+
+def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str, Results]:
+    if not importlib.util.find_spec("diffusers"):
+        raise ValueError("--model diffusion needs diffusers: pip install diffusers")
+    double, single, _, image, text = _FLUX[device.type]
+    blocks, _, _, frames, side, caption = _WAN[device.type]
+    return (
+        f"FLUX has {double} double and {single} single blocks, on {image} + {text} tokens. "
+        f"Wan has {blocks} blocks, on {frames * side * side // 4} + {caption}"
+    ), _flux(device, dtype, peers) | _wan(device, dtype, peers)

@@ -102,8 +102,7 @@ def run(
         timed = _time_work(_with_lora(stock) if work == "LoRA" else stock, peers, x, autocast)
         results |= {f"{work}: {name}" if work else name: row for name, row in timed.items()}
     if with_head and importlib.util.find_spec("diffusers"):
-        results |= diffusion_models.flux(device, dtype, peers)
-        results |= diffusion_models.wan(device, dtype, peers)
+        results |= diffusion_models.run(device, dtype, peers)[1]
     head = f", with a loss over {vocabulary} classes" if with_head else ""
     return (
         f"{layers} Qwen3 layers {width} wide{head}, on {batch} x {tokens} tokens. "
