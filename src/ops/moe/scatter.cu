@@ -26,7 +26,7 @@ FUSENORM_DEVICE void clear_unused_row(const MoeScatter& problem, Team<Variant>& 
   const int64_t row = own < total ? past_every_row(problem.extent, sink) : own;
   if (!kQuantized && !sink.plain) return;
   const auto zeros = load_row(team, row, [&](const Tile&) {
-    return distinct_zeros<Variant::vectors>(kQuantized ? zero : 0);
+    return distinct_zeros<Variant::vectors>(kQuantized && Variant::codes == Codes::fp8 ? zero : 0);
   });
   write_row<kQuantized>(sink, team, zeros);
 }
