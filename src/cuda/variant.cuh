@@ -80,17 +80,14 @@ using VariantOf =
                                  std::tuple<Float32, Float16, BFloat16, void>>,
             kChoice.vectors, kChoice.form, kChoice.ragged, kChoice.streamed, kChoice.codes>;
 
-// Every choice has a number, with these digits: element, vectors, form, ragged, streamed, options.
-inline constexpr unsigned choice_count = 4 * 5 * 3 * 2 * 2 << Choice::option_bits;
+// Without its options, a choice is a number of these digits: element, vectors, form, ragged and
+// streamed. Decoding one for each set of options too would pass Clang's limit on constant steps.
+inline constexpr unsigned choice_count = 4 * 5 * 3 * 2 * 2;
 
 constexpr Choice choice_number(unsigned number) {
   const auto digit = [&](unsigned base) { return std::exchange(number, number / base) % base; };
-  return {static_cast<Element>(digit(4)),
-          static_cast<int>(digit(5)) + 1,
-          static_cast<Form>(digit(3)),
-          digit(2) != 0,
-          digit(2) != 0,
-          number};
+  return {static_cast<Element>(digit(4)), static_cast<int>(digit(5)) + 1,
+          static_cast<Form>(digit(3)), digit(2) != 0, digit(2) != 0};
 }
 
 struct Built {
@@ -111,13 +108,16 @@ constexpr bool having(Choice choice) {
 constexpr Built built_choices(Test is_built, Test quantizes) {
   Built built;
   for (unsigned number = 0; number < choice_count; ++number) {
-    Choice choice = choice_number(number);
-    if (!is_built(choice)) continue;
-    built.choices.at(built.count++) = choice;
-    for (const Codes codes :
-         {Codes::other, Codes::int8_rows, Codes::int8_groups, Codes::nvfp4, Codes::mxfp4}) {
-      choice.codes = codes;
-      if (quantizes(choice) && has_codes(choice)) built.choices.at(built.count++) = choice;
+    for (Choice choice = choice_number(number); choice.options >> Choice::option_bits == 0;
+         ++choice.options) {
+      if (!is_built(choice)) continue;
+      built.choices.at(built.count++) = choice;
+      for (const Codes codes :
+           {Codes::other, Codes::int8_rows, Codes::int8_groups, Codes::nvfp4, Codes::mxfp4}) {
+        Choice other = choice;
+        other.codes = codes;
+        if (quantizes(other) && has_codes(other)) built.choices.at(built.count++) = other;
+      }
     }
   }
   return built;
