@@ -63,23 +63,17 @@ Fp8Tensor Call::fp8(Name scales, Fp8Options options) const {
   return {view("data"), data_of(tensor), has_one ? sizeof(float) : slots_.bytes(index), options};
 }
 
-void* Call::scratch(std::size_t bytes) {
-  const auto floats = static_cast<std::int64_t>(divide_up(bytes, sizeof(float)));
-  slots_.add(device_.empty_floats(floats).get());
-  return data_of(slots_.tensor(slots_.size() - 1));
-}
-
 View Call::scratch_like(const ConstView& like) {
   View view{nullptr, like.dtype, like.rank, like.shape};
   int64_t elements = 1;
   for (int axis = like.rank - 1; axis >= 0; elements *= like.shape[axis--])
     view.strides[axis] = elements;
-  view.data = scratch(elements * size_of(like.dtype));
+  view.data = device_.scratch(elements * size_of(like.dtype));
   return view;
 }
 
 void Call::add_workspace(std::size_t bytes) {
-  context.workspace = bytes == 0 ? nullptr : scratch(bytes);
+  context.workspace = bytes == 0 ? nullptr : device_.scratch(bytes);
   context.workspace_bytes = bytes;
 }
 

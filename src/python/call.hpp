@@ -30,7 +30,7 @@ struct Field {
 
 class Call {
  public:
-  Call(std::span<const Field> fields, Slots& slots, const OnDevice& device)
+  Call(std::span<const Field> fields, Slots& slots, OnDevice& device)
       : context(device.context()), fields_(fields), slots_(slots), device_(device) {}
 
   // None gives an absent value wherever the type has one.
@@ -55,9 +55,7 @@ class Call {
   // Those and `y`.
   [[nodiscard]] Output output(DType rounding) const { return {view("y"), fp8(), rounding}; }
 
-  // Memory on the device, for the time of this call.
-  void* scratch(std::size_t bytes);
-  // A dense view of that, with the shape and dtype of `like`.
+  // Dense memory for the time of this call, with the shape and dtype of `like`.
   View scratch_like(const ConstView& like);
   void add_workspace(std::size_t bytes);
   // For those of the `sums` over these rows that are present.
@@ -83,7 +81,7 @@ class Call {
 
   std::span<const Field> fields_;
   Slots& slots_;
-  const OnDevice& device_;
+  OnDevice& device_;
 };
 
 // A static object of this type offers a kernel to Python, under its record's name.

@@ -128,7 +128,7 @@ std::optional<Owned> Plan::run(Signature& signature) const {
   for (PyObject* constant : constants_) slots.add(constant);
   for (const Step& step : before_) take(step, slots);
   {
-    const OnDevice device(signature.device());
+    OnDevice device(signature.device());
     for (const Buffer& buffer : buffers_) {
       if (!provide(buffer, signature, device)) return {};
     }

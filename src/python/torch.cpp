@@ -32,6 +32,8 @@ struct Internals {
   PyObject* leave_gpu = get("leave_gpu");
   PyObject* empty_on_cpu = get("empty_on_cpu");
   PyObject* empty_on_current_gpu = get("empty_on_current_gpu");
+  PyObject* borrow_on_gpu = get("borrow_on_gpu");
+  PyObject* return_to_gpu = get("return_to_gpu");
   PyObject* is_grad_enabled = get("is_grad_enabled", torch);
   PyObject* is_inference_mode_enabled = get("is_inference_mode_enabled", torch);
   PyObject* get_num_threads = get("get_num_threads", torch);
@@ -214,6 +216,9 @@ OnDevice::OnDevice(DLDevice device) {
 }
 
 OnDevice::~OnDevice() {
+  if (context_.device_index < 0) return;
+  for (const Owned& address : scratch_)
+    call_keeping_error(internals().return_to_gpu, address.get());
   if (previous_gpu_) call_keeping_error(internals().leave_gpu, previous_gpu_->get());
 }
 
@@ -228,8 +233,15 @@ Owned OnDevice::empty(Shape shape, PyObject* dtype) const {
       to_tuple(shape).get(), to_tuple(Shape(strides).first(shape.size())).get(), dtype);
 }
 
-Owned OnDevice::empty_floats(std::int64_t count) const {
-  return empty(std::array{count}, item(internals().dtypes, static_cast<int>(DType::float32)));
+void* OnDevice::scratch(std::size_t bytes) {
+  if (context_.device_index < 0) {
+    const auto floats = static_cast<std::int64_t>((bytes + sizeof(float) - 1) / sizeof(float));
+    PyObject* dtype = item(internals().dtypes, static_cast<int>(DType::float32));
+    return data_of(describe(scratch_.emplace_back(empty(std::array{floats}, dtype)).get()));
+  }
+  const Owned size(PyLong_FromSize_t(bytes)), stream(PyLong_FromVoidPtr(context_.stream));
+  scratch_.push_back(call(internals().borrow_on_gpu, size.get(), stream.get()));
+  return PyLong_AsVoidPtr(scratch_.back().get());
 }
 
 Owned OnDevice::empty_columns(Shape shape, std::int64_t pitch, PyObject* dtype) const {

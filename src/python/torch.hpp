@@ -7,6 +7,7 @@
 #include <fusenorm/fusenorm.hpp>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "python/object.hpp"
 
@@ -78,12 +79,14 @@ class OnDevice {
 
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] Owned empty(Shape shape, PyObject* dtype) const;
-  [[nodiscard]] Owned empty_floats(std::int64_t count) const;
   // With `column_major_strides`. The last column has its padding too.
   [[nodiscard]] Owned empty_columns(Shape shape, std::int64_t pitch, PyObject* dtype) const;
+  // Memory for as long as this lives. A GPU's is PyTorch's too, but without a tensor's cost.
+  [[nodiscard]] void* scratch(std::size_t bytes);
 
  private:
   Context context_;
+  std::vector<Owned> scratch_;  // addresses on a GPU, and else tensors
   std::optional<Owned> previous_gpu_;
 };
 

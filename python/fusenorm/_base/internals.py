@@ -54,6 +54,9 @@ def _allocator(device: str) -> Callable[..., Tensor]:
 
 
 empty_on_cpu, empty_on_current_gpu = _allocator("cpu"), _allocator("cuda")
+# The caching allocator, by size and stream. A build for the CPU alone has none.
+borrow_on_gpu = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+return_to_gpu = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
 
 
 def fixed_when_traced(function: _Function) -> _Function:
