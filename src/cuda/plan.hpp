@@ -31,6 +31,7 @@ struct Geometry {
   bool clustered = false;   // the segments can reduce together
   unsigned first_wave = 0;  // row blocks that may start before the kernel before has finished
   unsigned rows_ahead = 0;  // from a team's row to the one that it prefetches, if any
+  unsigned run = 1;         // consecutive rows that a team takes, where its kernel can
 };
 
 enum class Access : uint8_t {

@@ -22,8 +22,10 @@ struct RopeCall {
   }
 };
 
-ConstView table(Arena& arena, const std::string& name, int64_t width) {
-  ConstView view = arena.rows(name, arena.chance(0.3) ? DType::float32 : arena.some_dtype());
+DType table_dtype(Arena& arena) { return arena.chance(0.3) ? DType::float32 : arena.some_dtype(); }
+
+ConstView table(Arena& arena, const std::string& name, int64_t width, DType dtype) {
+  ConstView view = arena.rows(name, dtype);
   --view.rank;
   view.shape[view.rank - 1] = width;
   view.strides[view.rank - 1] = view.strides[view.rank];
@@ -41,20 +43,26 @@ View head_weight(Arena& arena, const std::string& name, const ConstView& x, bool
 }
 
 RopeCall random_rope(Arena& arena) {
+  const bool usual = arena.chance(0.35);
   if (arena.chance(0.4)) arena.width = arena.one_of({64, 128, 256});
+  if (usual) {
+    arena.width = arena.one_of({64, 128});
+    arena.dtype = arena.one_of({DType::bfloat16, DType::float16});
+  }
   RopeCall call{.in = {.q = arena.rows("q", arena.dtype)}};
   RopeInputs& in = call.in;
   call.k_heads = (in.q.shape[in.q.rank - 2] + 2) / 3;
   in.k = fewer_heads(arena.rows("k", arena.dtype), call.k_heads);
   const int64_t multiple = arena.one_of({2, 8, 16});
-  const int64_t rotary = arena.width / arena.one_of({1, 1, 2, 3}) / multiple * multiple;
-  in.cos = table(arena, "cos", rotary);
-  in.sin = table(arena, "sin", rotary);
+  const int64_t rotary =
+      usual ? arena.width : arena.width / arena.one_of({1, 1, 2, 3}) / multiple * multiple;
+  in.cos = table(arena, "cos", rotary, table_dtype(arena));
+  in.sin = table(arena, "sin", rotary, usual ? in.cos.dtype : table_dtype(arena));
   in.normalise = arena.chance(0.75);
   if (in.normalise && arena.chance(0.8))
-    in.q_weight = head_weight(arena, "q_weight", in.q, arena.chance(0.3));
+    in.q_weight = head_weight(arena, "q_weight", in.q, !usual && arena.chance(0.3));
   if (in.normalise && arena.chance(0.8))
-    in.k_weight = head_weight(arena, "k_weight", in.k, arena.chance(0.3));
+    in.k_weight = head_weight(arena, "k_weight", in.k, !usual && arena.chance(0.3));
   in.weight_offset = arena.one_of({0.0F, 1.0F});
   in.round_before_weight = arena.chance(0.5);
   in.interleaved = arena.chance(0.3);
@@ -86,11 +94,11 @@ class ModelTest : public OnTarget {};
 FUSENORM_ON_EVERY_TARGET(ModelTest);
 
 TEST_P(ModelTest, RopeIsTheSameEverywhere) {
-  expect_same_as_baseline(GetParam(), Match::exact, 160, [](Arena& arena) { random_rope(arena); });
+  expect_same_as_baseline(GetParam(), Match::exact, 240, [](Arena& arena) { random_rope(arena); });
 }
 
 TEST_P(ModelTest, RopeBackwardAgreesEverywhere) {
-  expect_same_as_baseline(GetParam(), Match::rounded, 120, [](Arena& arena) {
+  expect_same_as_baseline(GetParam(), Match::rounded, 180, [](Arena& arena) {
     const RopeCall call = random_rope(arena);
     RopeGradients gradients{.dq_out = arena.rows("dq_out", arena.dtype),
                             .q_statistics = call.out.q_statistics,

@@ -46,6 +46,22 @@ def test_large_batches_of_heads_have_the_cpu_s_bits(dtype, width):
     assert_same_bits(fusenorm.qk_norm_rope(**call), on_the_cpu)
 
 
+@pytest.mark.parametrize("tables", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("heads", "width", "interleaved"), [(14, 64, False), (9, 128, True)])
+def test_runs_of_heads_turn_both_ways_as_on_the_cpu(tables, heads, width, interleaved):
+    call = {
+        "q": torch.randn(2, 999, heads, width).bfloat16(),
+        "k": torch.randn(2, 999, 2, width).bfloat16(),
+        "cos": torch.randn(999, width).to(tables),
+        "sin": torch.randn(999, width).to(tables),
+    }
+    results = []
+    for device in ("cuda", "cpu"):
+        moved = {key: t.detach().to(device).requires_grad_(key in "qk") for key, t in call.items()}
+        results.append(outputs_and_gradients(fusenorm.rope, moved | {"interleaved": interleaved}))
+    assert_same_bits(*results)
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_a_captured_graph_replays_on_new_values(name):
     function = getattr(fusenorm, name)

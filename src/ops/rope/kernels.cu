@@ -5,7 +5,7 @@
 // walks its rows of q and then of k, as in the norms' backward pass.
 #include "cuda/accumulator.cuh"
 #include "cuda/norm.cuh"
-#include "ops/rope/plan.hpp"
+#include "ops/rope/sides.cuh"
 
 namespace fusenorm::cuda {
 namespace {
@@ -45,63 +45,6 @@ struct PartnerAccess {
     values.update(function, load(stream));
   }
 };
-
-// Of a table or a weight, which may have any strides.
-template <class Variant>
-FUSENORM_DEVICE const char* shared_row(const Extent& extent, const Stream& stream, int64_t row) {
-  if constexpr (Variant::uniform && Variant::element_size == 2) {
-    const auto index = static_cast<uint32_t>(row);
-    const uint32_t middle_steps = extent.inner.divide_short(index);
-    return stream.data + index * stream.row_stride + middle_steps * stream.middle_carry +
-           extent.middle.divide_short(middle_steps) * stream.outer_carry;
-  } else {
-    return extent.row_start(stream, row);
-  }
-}
-
-// A kernel's parameters, with constants for what a known width promises. That saves a third of a
-// thread's instructions.
-template <int kWidth, class Problem>
-struct Known {
-  Problem problem;
-  Geometry geometry;
-
-  FUSENORM_DEVICE Known(const Problem& given, const Geometry& planned)
-      : problem(given), geometry(planned) {
-    geometry.lanes = kWidth / (general_vectors * vector_width);
-    geometry.warps = geometry.segments = 1;
-    geometry.clustered = false;
-    assume(block_x() == 0);
-    assume(thread_x() < static_cast<unsigned>(geometry.lanes));
-    problem.rotary_width = kWidth;
-    FUSENORM_UNROLL
-    for (RopeSide& side : problem.sides) {
-      side.extent.width = kWidth;
-      side.divisor = kWidth;
-      side.weight_per_head = false;
-    }
-  }
-};
-
-template <class Problem>
-struct Known<0, Problem> {
-  const Problem& problem;
-  const Geometry& geometry;
-};
-
-// A block takes a few heads of q, or of k. With code for each side, its fields can be constants.
-template <int kWidth, class Function>
-FUSENORM_DEVICE void with_side(const RopeProblem& problem, unsigned q_blocks, Function function) {
-  const bool keys = block_yz() >= q_blocks;
-  const Place place{block_yz() - (keys ? q_blocks : 0)};
-  if constexpr (kWidth == 0) {
-    function(problem.sides[keys ? 1 : 0], place);
-  } else if (keys) {
-    function(problem.sides[1], place);
-  } else {
-    function(problem.sides[0], place);
-  }
-}
 
 template <class Variant, class Access>
 FUSENORM_DEVICE void weigh_head(const RopeSide& side, const Access& access, int64_t row,
@@ -184,9 +127,13 @@ class Rotation {
 };
 
 template <class Variant>
-FUSENORM_DEVICE void side_forward(const RopeForward& problem, const RopeSide& side,
-                                  const Geometry& geometry, Place place) {
+FUSENORM_KERNEL(rope::most_threads(Variant::uniform))
+void rope_forward_kernel(FUSENORM_PARAMETER RopeForward problem,
+                         FUSENORM_PARAMETER Geometry geometry,
+                         FUSENORM_PARAMETER unsigned q_blocks) {
   using Floats = Values<Variant::vectors>;
+  const RopeSide& side = side_of_block(problem, q_blocks);
+  const Place place = place_in_side(q_blocks);
   Team<Variant> team(geometry, side.extent, place, side.terms.x);
   const int64_t row = team.first_row();
   const auto x = load_row(team, row, [&](const Tile& tile) {
@@ -217,16 +164,6 @@ FUSENORM_DEVICE void side_forward(const RopeForward& problem, const RopeSide& si
         n, [&](const auto& partners) { return normalise(partners, partners.load(side.terms.x)); });
     rotation.mix(n, 1, rotation.times(turned, side.sin));
     access.store(side.out, n);
-  });
-}
-
-template <class Variant, int kWidth>
-FUSENORM_KERNEL(rope::most_threads(Variant::uniform))
-void rope_forward_kernel(FUSENORM_PARAMETER RopeForward given, FUSENORM_PARAMETER Geometry planned,
-                         FUSENORM_PARAMETER unsigned q_blocks) {
-  const Known<kWidth, RopeForward> known{given, planned};
-  with_side<kWidth>(known.problem, q_blocks, [&](const RopeSide& side, Place place) {
-    side_forward<Variant>(known.problem, side, known.geometry, place);
   });
 }
 
@@ -277,11 +214,10 @@ FUSENORM_DEVICE void side_backward(const RopeBackward& problem, const RopeSide& 
   dweight.flush_each_team();
 }
 
-template <class Variant, int kWidth>
+template <class Variant>
 FUSENORM_KERNEL(backward_threads)
-void rope_backward_kernel(FUSENORM_PARAMETER RopeBackward given,
-                          FUSENORM_PARAMETER Geometry planned) {
-  const auto [problem, geometry] = Known<kWidth, RopeBackward>{given, planned};
+void rope_backward_kernel(FUSENORM_PARAMETER RopeBackward problem,
+                          FUSENORM_PARAMETER Geometry geometry) {
   const auto& [q, k] = problem.sides;
   Team<Variant> q_team(geometry, q.extent, Walk{}, q.terms.x, q.dy);
   side_backward(problem, q, q_team);
@@ -290,44 +226,37 @@ void rope_backward_kernel(FUSENORM_PARAMETER RopeBackward given,
 }
 
 // Without the norm nothing is summed, and backward has forward's geometry.
-template <class Variant, int kWidth>
+template <class Variant>
 FUSENORM_KERNEL(rope::most_threads(Variant::uniform))
-void rotation_backward_kernel(FUSENORM_PARAMETER RopeBackward given,
-                              FUSENORM_PARAMETER Geometry planned,
+void rotation_backward_kernel(FUSENORM_PARAMETER RopeBackward problem,
+                              FUSENORM_PARAMETER Geometry geometry,
                               FUSENORM_PARAMETER unsigned q_blocks) {
-  const Known<kWidth, RopeBackward> known{given, planned};
-  with_side<kWidth>(known.problem, q_blocks, [&](const RopeSide& side, Place place) {
-    const Team<Variant> team(known.geometry, side.extent, place, side.dy);
-    const Tile tile = team.tile(team.first_row());
-    const TileAccess<Variant> access{side.extent, tile};
-    access.store(side.out,
-                 before_rotation<Variant>(known.problem, side, tile, access.start_load(side.dy)));
-  });
-}
-
-unsigned blocks_of_q(const RopeProblem& problem, const Plan& plan) {
-  return divide_up<int64_t>(problem.sides[0].extent.rows, plan.geometry.teams);
+  const RopeSide& side = side_of_block(problem, q_blocks);
+  const Team<Variant> team(geometry, side.extent, place_in_side(q_blocks), side.dy);
+  const Tile tile = team.tile(team.first_row());
+  const TileAccess<Variant> access{side.extent, tile};
+  access.store(side.out, before_rotation<Variant>(problem, side, tile, access.start_load(side.dy)));
 }
 
 }  // namespace
 
 void launch_planned(const RopeForward& problem, const Plan& plan, const DeviceScope& device) {
+  if (rope::usual_width(plan.choice) != 0) return rope::launch_usual(problem, plan, device);
   with_choice<rope::forward_is_built>(plan, [&]<class Chosen>(Chosen) {
-    using Variant = typename Chosen::Variant;
-    launch(rope_forward_kernel<Variant, rope::known_width(Chosen::options)>, plan.shape(), device,
-           problem, plan.geometry, blocks_of_q(problem, plan));
+    launch(rope_forward_kernel<typename Chosen::Variant>, plan.shape(), device, problem,
+           plan.geometry, rope::blocks_of(problem.sides[0], plan));
   });
 }
 
 void launch_planned(const RopeBackward& problem, const Plan& plan, const DeviceScope& device) {
+  if (rope::usual_width(plan.choice) != 0) return rope::launch_usual(problem, plan, device);
   with_choice<rope::backward_is_built>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
-    constexpr int width = rope::known_width(Chosen::options);
     if constexpr (Chosen::has(rope::with_norm)) {
-      launch(rope_backward_kernel<Variant, width>, plan.shape(), device, problem, plan.geometry);
+      launch(rope_backward_kernel<Variant>, plan.shape(), device, problem, plan.geometry);
     } else {
-      launch(rotation_backward_kernel<Variant, width>, plan.shape(), device, problem, plan.geometry,
-             blocks_of_q(problem, plan));
+      launch(rotation_backward_kernel<Variant>, plan.shape(), device, problem, plan.geometry,
+             rope::blocks_of(problem.sides[0], plan));
     }
   });
 }

@@ -33,10 +33,12 @@ void specialise(Choice& choice, const RopeProblem& problem) {
   const auto& [q, k] = problem.sides;
   const int64_t width = problem.extent.width;
   if (!choice.is_typed() || choice.element_size() != 2 || q.weight_per_head || k.weight_per_head ||
-      problem.rotary_width != width || q.extent.width != k.extent.width)
+      problem.rotary_width != width || q.extent.width != k.extent.width ||
+      q.cos.dtype != q.sin.dtype)
     return;
   choice.set(rope::heads_of_64, width == 64);
   choice.set(rope::heads_of_128, width == 128);
+  choice.set(rope::wide_tables, rope::usual_width(choice) != 0 && q.cos.dtype == DType::float32);
 }
 
 // A block for each few heads of q, and then of k.
@@ -48,15 +50,24 @@ Plan plan_heads(const RopeProblem& problem, bool reduces, const Gpu& gpu) {
                            dtype, {.rounding = dtype}, reduces, {}, gpu);
   plan.choice.ragged = access == Access::ragged;
   specialise(plan.choice, problem);
-  plan.geometry.row_blocks = 0;
-  for (const RopeSide& side : problem.sides) {
-    plan.geometry.row_blocks += divide_up<int64_t>(side.extent.rows, plan.geometry.teams);
-  }
-  plan.geometry.row_blocks = std::max<int64_t>(plan.geometry.row_blocks, 1);
+  // A batch that cannot fill the card is bound by latency, and wants more threads.
+  const int64_t threads = problem.extent.rows * plan.geometry.lanes;
+  if (rope::usual_width(plan.choice) != 0 &&
+      threads > int64_t{gpu.multiprocessors} * backward_threads)
+    plan.geometry.run = rope::longest_run;
+  const auto& [q, k] = problem.sides;
+  plan.geometry.row_blocks =
+      std::max<int64_t>(int64_t{rope::blocks_of(q, plan)} + rope::blocks_of(k, plan), 1);
   return plan;
 }
 
 }  // namespace
+
+unsigned rope::blocks_of(const RopeSide& side, const Plan& plan) {
+  int64_t teams = side.extent.rows;
+  if (teams != 0) teams = teams / side.heads * divide_up<int64_t>(side.heads, plan.geometry.run);
+  return static_cast<unsigned>(divide_up<int64_t>(teams, plan.geometry.teams));
+}
 
 Plan plan_for(const RopeForward& problem, const Gpu& gpu) {
   Plan plan = plan_heads(problem, problem.normalised, gpu);
