@@ -50,4 +50,11 @@ void loss_forward(const LossInputs& inputs, const LossOutputs& outputs,
 void loss_backward(const LossInputs& inputs, const LossGradients& gradients,
                    const Context& context = {});
 
+// Both at once, for a `dloss` that is known beforehand. The views are those of the structs above.
+// Without a cap or smoothing, a GPU reads bfloat16 logits once, if the classes are a multiple of 8
+// that its clusters can hold. It then sums in an order of its own, so a last place may differ.
+void loss_and_gradient(const LossInputs& inputs, const ConstView& dloss, const ConstView& divisor,
+                       const View& loss, const View& statistics, const View& dlogits,
+                       const Context& context = {});
+
 }  // namespace fusenorm

@@ -210,6 +210,20 @@ fusenorm_status fusenorm_loss_backward(const fusenorm_loss_inputs* inputs,
   });
 }
 
+fusenorm_status fusenorm_loss_and_gradient(const fusenorm_loss_inputs* inputs,
+                                           const fusenorm_view* dloss, const fusenorm_view* divisor,
+                                           const fusenorm_view* loss,
+                                           const fusenorm_view* statistics,
+                                           const fusenorm_view* dlogits,
+                                           const fusenorm_context* context, fusenorm_error* error) {
+  return guarded(error, [&] {
+    loss_and_gradient(read<LossInputs>(inputs, "inputs"), read<ConstView>(dloss, "dloss"),
+                      read<ConstView>(divisor, "divisor"), read<View>(loss, "loss"),
+                      read<View>(statistics, "statistics"), read<View>(dlogits, "dlogits"),
+                      where(context));
+  });
+}
+
 fusenorm_status fusenorm_moe_route(const fusenorm_view* expert_ids, const fusenorm_view* rows,
                                    const fusenorm_view* offsets, const fusenorm_context* context,
                                    fusenorm_error* error) {

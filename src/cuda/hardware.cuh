@@ -243,6 +243,12 @@ FUSENORM_DEVICE uint32_t pack_pair(E5M2, float low, float high) {
 #endif
 }
 
+// Of each half by itself. A NaN wins.
+FUSENORM_DEVICE uint32_t larger_pair(BFloat16, uint32_t a, uint32_t b) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Four values, to nearest even. A NaN becomes 0.
 FUSENORM_DEVICE uint32_t pack_int8(const float* values) {
   uint32_t word;

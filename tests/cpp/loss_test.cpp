@@ -53,6 +53,31 @@ TEST_P(LossTest, BothDirectionsAgreeEverywhere) {
   });
 }
 
+// The baseline takes the two passes.
+TEST_P(LossTest, OnePassAgreesWithTwo) {
+  expect_same_as_baseline(GetParam(), Match::rounded, 80, [](Arena& arena) {
+    const bool usual = arena.chance(0.8);
+    if (usual) arena.dtype = DType::bfloat16;
+    if (usual && arena.chance(0.3)) arena.reshape(3, arena.one_of({32000, 50304, 151936, 262144}));
+    LossInputs in = random_inputs(arena);
+    if (usual) {
+      in.softcap.reset();
+      in.label_smoothing = 0;
+    }
+    const View logits = arena.rows("place", arena.dtype),
+               loss = arena.numbers("loss", DType::float32);
+    in.logits = logits;
+    const bool ignores = arena.chance(0.5);
+    if (!ignores) in.labels = arena.labels(0);
+    const View statistics = arena.statistics(3), dloss = arena.numbers("dloss", DType::float32);
+    const View divisor = arena.chance(0.5) ? scalar(arena, "divisor") : View{};
+    const View apart = arena.rows("dlogits", arena.dtype);
+    loss_and_gradient(in, dloss, divisor, loss, statistics, apart, arena.context());
+    loss_and_gradient(in, dloss, divisor, loss, statistics, logits, arena.context());
+    if (ignores) arena.statistics(3);  // an ignored token's `top` would swamp the comparison
+  });
+}
+
 TEST_P(LossTest, TheGradientMayTakeTheLogitsPlace) {
   for (const unsigned seed : GetParam().seeds(60)) {
     Arena arena(GetParam(), seed);

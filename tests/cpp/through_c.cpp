@@ -124,6 +124,12 @@ void loss_backward(const LossInputs& inputs, const LossGradients& gradients,
   call(fusenorm_loss_backward, inputs, gradients, context);
 }
 
+void loss_and_gradient(const LossInputs& inputs, const ConstView& dloss, const ConstView& divisor,
+                       const View& loss, const View& statistics, const View& dlogits,
+                       const Context& context) {
+  call(fusenorm_loss_and_gradient, inputs, dloss, divisor, loss, statistics, dlogits, context);
+}
+
 void moe_route(const ConstView& expert_ids, const View& rows, const View& offsets,
                const Context& context) {
   call(fusenorm_moe_route, expert_ids, rows, offsets, context);

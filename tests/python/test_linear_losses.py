@@ -141,6 +141,38 @@ def test_float16_under_a_grad_scaler(device):
         assert (got.cpu() - slope).norm() <= 1.25 * (other.cpu() - slope).norm()
 
 
+@pytest.mark.parametrize("classes", [72, 32000, 151936])
+@pytest.mark.parametrize(
+    ("label", "others", "every"),
+    [
+        (None, None, None),
+        (40.0, None, None),
+        (40.0, 40.0, None),
+        (None, -torch.inf, None),
+        (-torch.inf, None, None),
+        (None, None, -torch.inf),
+        (torch.inf, None, None),
+        (None, torch.inf, None),
+        (None, torch.nan, None),
+        (None, None, 1e30),
+    ],
+)
+def test_one_pass_over_hard_logits_agrees_with_two(kernels, classes, label, others, every):
+    logits = 3 * torch.randn(classes) if every is None else torch.full([classes], every)
+    for place, value in ((classes - 3, label), (slice(5, -8, 7), others)):
+        logits[place] = logits[place] if value is None else value
+    logits = logits.to(kernels.device, torch.bfloat16).requires_grad_()
+    labels = torch.tensor([classes - 3, -100], device=kernels.device)
+    x, weight = logits.new_zeros(2, 8), logits.new_zeros(classes, 8)
+    options = {"temperature": 0.7, "z_loss": 0.0 if label or every else 0.01}
+    one = fusenorm.linear_cross_entropy(x, weight, labels, logits, **options)
+    two = fusenorm.cross_entropy(logits.expand(2, -1), labels, **options)
+    # A confident token's loss is about exp(-50), and a last place of that exponent is 4e-6.
+    torch.testing.assert_close(one, two, rtol=1e-5, atol=0, equal_nan=True)
+    gradients = [torch.autograd.grad(loss, logits)[0] for loss in (one, two)]
+    torch.testing.assert_close(*gradients, rtol=2**-7, atol=1e-37, equal_nan=True)
+
+
 def test_every_label_ignored(device):
     call = make(device)
     call["labels"].fill_(-100)

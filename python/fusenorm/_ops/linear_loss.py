@@ -31,7 +31,7 @@ from fusenorm._dispatch.record import (
 from fusenorm._dispatch.routes import ByOperator
 from fusenorm._ops import loss_ranks
 from fusenorm._ops.loss_formulas import MEAN, NONE, OUTPUTS, LossCall
-from fusenorm._ops.loss_kernels import Loss, LossGradients, incoming_of, upstream
+from fusenorm._ops.loss_kernels import Loss, LossAndGradient, LossGradients, incoming_of, upstream
 from fusenorm._ops.moe_kernels import combine_into
 
 _INPUTS = ("x", "weight", "bias")
@@ -73,16 +73,17 @@ class _Head:
         x = self._x[chunk].to(self._call.dtype).contiguous()
         logits = functional.linear(x, self._weight, self._bias)
         fields: dict[str, Any] = {"logits": logits, "labels": self._labels[chunk]}
-        found = {}
-        if given.get("statistics") is None:
+        if not self._call.wanted:
             kind = NONE if self._call.reduces() else self._call.kind
-            found = ByOperator().launch(Loss.like(self._call, kind=kind, **fields), {})
-            given = given | {"statistics": found["statistics"]}
-        if self._call.wanted:
-            call = LossGradients.like(self._call, **fields, **given)
-            place = {} if internals.in_forward_mode() else {"dlogits": logits}
-            self._pull_back(chunk, x, ByOperator().launch(call, place)["dlogits"])
-        return found
+            return ByOperator().launch(Loss.like(self._call, kind=kind, **fields), {})
+        if "statistics" not in given:
+            found = LossAndGradient.like(self._call, **fields, **given).run()
+            self._pull_back(chunk, x, logits)
+            return found
+        call = LossGradients.like(self._call, **fields, **given)
+        place = {} if internals.in_forward_mode() else {"dlogits": logits}
+        self._pull_back(chunk, x, ByOperator().launch(call, place)["dlogits"])
+        return {}
 
     def _pull_back(self, chunk: slice, x: Tensor, dlogits: Tensor) -> None:
         sums = self.sums
@@ -190,7 +191,7 @@ class LinearLoss(LossCall):
         head = _Head(self, self.results())
         count = {"count": self.count_of(self.labels)} if self.kind == MEAN else {}
         one = self.x.new_ones((), dtype=torch.float32) if self.wanted else None
-        given = upstream({"statistics": None, **count}, {"loss": one})  # type: ignore[dict-item]
+        given = {"count": count.get("count"), "dloss": one}
         found = self._joined([head.run(chunk, given) for chunk in head.chunks])
         return found | self.reduced(found, self.labels) | count | head.sums
 

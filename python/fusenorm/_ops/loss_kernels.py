@@ -1,14 +1,15 @@
-"""The records of the losses' two kernels."""
+"""The records of the losses' kernels."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from typing_extensions import Self
 
 from fusenorm._base import checks
 from fusenorm._dispatch.gradients import Gradients, by_formula, of_fields
-from fusenorm._dispatch.operators import kernel
+from fusenorm._dispatch.operators import fields, kernel, runner
 from fusenorm._dispatch.record import (
     Constant,
     Named,
@@ -92,3 +93,32 @@ class LossGradients(LossCall, Gradients):
 
     def formula(self) -> Named:
         return by_formula(Loss.like(self), incoming_of(self))
+
+
+@fields
+class LossAndGradient(LossCall):
+    """Each token's loss, and the gradient of their sum or mean in the logits' place."""
+
+    name = "loss_and_gradient"
+    outputs = writable = ("statistics", "loss", "dlogits")
+
+    logits: Rows
+    labels: Constant[Rows]
+    count: Constant[Tensor | None]
+    dloss: Tensor
+
+    def results(self) -> dict[str, Result]:
+        return {
+            "statistics": self.loss_results()["statistics"],
+            "loss": Result(Role.ROWS, self.labels.shape, torch.float32),
+            "dlogits": Result(Role.ROWS, self.logits.shape, self.logits.dtype),
+        }
+
+    def run(self) -> Named:
+        results = self.results()
+        found = {name: results[name].empty(self.logits) for name in ("statistics", "loss")}
+        _run_both(*[getattr(self, name) for name in self.names], *found.values(), self.logits)
+        return found
+
+
+_run_both = runner(LossAndGradient)

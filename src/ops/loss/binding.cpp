@@ -40,21 +40,33 @@ void forward(Call& call) {
   call.run(loss_forward, inputs, outputs);
 }
 
+// That of a sum or a mean is every token's.
+ConstView dloss_of(const Call& call, const LossInputs& inputs) {
+  const ConstView dloss = call.column("dloss");
+  if (!reduces(call) || dloss.rank != 1 || dloss.shape[0] != 1) return dloss;
+  return {dloss.data, dloss.dtype, inputs.labels.rank, inputs.labels.shape};
+}
+
 void backward(Call& call) {
   const LossInputs inputs = inputs_of(call);
-  LossGradients gradients{.statistics = call.view("statistics"),
-                          .dloss = call.column("dloss"),
-                          .dlog_prob = call.column("dlog_prob"),
-                          .dentropy = call.column("dentropy"),
-                          .dlogsumexp = call.column("dlogsumexp"),
-                          .dmean_logit = call.column("dmean_logit"),
-                          .divisor = call.column("count"),
-                          .dlogits = call.view("dlogits")};
-  if (ConstView& dloss = gradients.dloss; reduces(call) && dloss.rank == 1 && dloss.shape[0] == 1)
-    dloss = {dloss.data, dloss.dtype, inputs.labels.rank, inputs.labels.shape};
+  const LossGradients gradients{.statistics = call.view("statistics"),
+                                .dloss = dloss_of(call, inputs),
+                                .dlog_prob = call.column("dlog_prob"),
+                                .dentropy = call.column("dentropy"),
+                                .dlogsumexp = call.column("dlogsumexp"),
+                                .dmean_logit = call.column("dmean_logit"),
+                                .divisor = call.column("count"),
+                                .dlogits = call.view("dlogits")};
   call.run(loss_backward, inputs, gradients);
 }
 
+void both(Call& call) {
+  const LossInputs inputs = inputs_of(call);
+  call.run(loss_and_gradient, inputs, dloss_of(call, inputs), call.column("count"),
+           call.column("loss"), call.view("statistics"), call.view("dlogits"));
+}
+
+const Binding both_binding("loss_and_gradient", both);
 const Binding forward_binding("loss", forward);
 const Binding backward_binding("loss_backward", backward);
 

@@ -57,7 +57,7 @@ template <bool kCapped>
 void write_gradient(const LossBackward& shared, const Row& row, Buffer gradient) {
   const Loss problem = shared;
   const int64_t label = problem.label(row.row);
-  const Slopes slopes = slopes_of(shared, row.row, label);
+  const Slopes slopes = slopes_of(shared, row.row, label, shared.statistics[row.row]);
   if (slopes.idle) return row.write(shared.dlogits, [](int64_t) { return Floats{}; });
   const int64_t chosen = problem.selects(label) ? label - label % lanes : -1;
   row.read(problem.logits, [=](int64_t column, Floats logits) {
@@ -85,6 +85,16 @@ void kernel(const LossBackward& problem, const Task& task) {
   const auto write = problem.capped ? write_gradient<true> : write_gradient<false>;
   for (int64_t index = task.first_row; index < task.end_row; ++index)
     write(problem, {problem.extent, index}, {task.buffer(0)});
+}
+
+// A row at a time, which backward then finds in the cache.
+template <>
+void kernel(const LossBoth& problem, const Task& task) {
+  for (Task one = task; one.first_row < task.end_row; ++one.first_row) {
+    one.end_row = one.first_row + 1;
+    kernel(problem.forward, one);
+    kernel<LossBackward>(problem, one);
+  }
 }
 
 template <>

@@ -28,6 +28,30 @@ Plan plan_for(const LossBackward& problem, const Gpu& /*gpu*/) {
   return one_block_a_row(problem, {&problem.logits, &problem.dlogits});
 }
 
+// The order of the sums depends on the classes and the card, and not on the layout.
+Plan plan_for(const LossBoth& problem, const Gpu& gpu) {
+  // Three blocks of up to 10 warps share an SM, so two load or store while one waits.
+  constexpr int usual_warps = 10, most_warps = 16;
+  const Extent& extent = problem.extent;
+  const auto warps =
+      divide_up<int64_t>(extent.width, int64_t{loss::held_stretches} * loss::stretch);
+  int blocks = 1;
+  while (blocks < gpu.largest_cluster && warps > int64_t{blocks} * usual_warps) blocks *= 2;
+  constexpr DType dtype = DType::bfloat16;
+  const bool plain = !problem.capped && problem.smoothing == 0 && problem.outer > 1e-30F &&
+                     problem.outer < 1e30F && problem.logits.dtype == dtype &&
+                     problem.dlogits.dtype == dtype;
+  if (!plain || extent.width % vector_width != 0 || warps > int64_t{blocks} * most_warps)
+    return {.choice = {.streamed = true}};
+  const Access access = access_for(extent, dtype, {&problem.logits, &problem.dlogits}, {});
+  return {.geometry = {.warps = static_cast<int>(divide_up<int64_t>(warps, blocks)),
+                       .segments = blocks,
+                       .row_blocks = extent.rows,
+                       .clustered = blocks > 1,
+                       .rows_ahead = rows_ahead(extent, size_of(dtype), gpu)},
+          .choice = {.ragged = access != Access::uniform}};
+}
+
 Plan plan_for(const LossTotal& /*problem*/, const Gpu& /*gpu*/) {
   return {.geometry = {.warps = loss::total_threads / warp_lanes}};
 }

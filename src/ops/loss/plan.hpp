@@ -10,6 +10,7 @@ namespace loss {
 inline constexpr int vectors = 4;     // that a thread loads at once
 inline constexpr int most_warps = 8;  // four blocks share an SM, so three load while one reduces
 inline constexpr int stretch = vectors * vector_width * warp_lanes;  // of a warp, at each step
+inline constexpr int held_stretches = 2;                             // by a warp of both.cu
 inline constexpr int total_threads = 256;
 
 enum Option : uint8_t { capped = 1 };
@@ -23,10 +24,13 @@ constexpr bool is_built(Choice choice) {
 
 Plan plan_for(const LossForward& problem, const Gpu& gpu);
 Plan plan_for(const LossBackward& problem, const Gpu& gpu);
+// If it is `streamed`, the two kernels above serve the call.
+Plan plan_for(const LossBoth& problem, const Gpu& gpu);
 Plan plan_for(const LossTotal& problem, const Gpu& gpu);
 
 void launch_planned(const LossForward& problem, const Plan& plan, const DeviceScope& device);
 void launch_planned(const LossBackward& problem, const Plan& plan, const DeviceScope& device);
+void launch_planned(const LossBoth& problem, const Plan& plan, const DeviceScope& device);
 void launch_planned(const LossTotal& problem, const Plan& plan, const DeviceScope& device);
 
 }  // namespace fusenorm::cuda

@@ -94,4 +94,22 @@ void loss_backward(const LossInputs& inputs, const LossGradients& gradients,
   run(problem, context);
 }
 
+void loss_and_gradient(const LossInputs& inputs, const ConstView& dloss, const ConstView& divisor,
+                       const View& loss, const View& statistics, const View& dlogits,
+                       const Context& context) {
+  LossBoth problem;
+  Operands operands("logits", inputs.logits);
+  add_inputs(inputs, operands, problem);
+  require_present("statistics", statistics);
+  require_present("loss", loss);
+  require_present("dlogits", dlogits);
+  operands.numbers("dloss", dloss, Use::read, problem.dloss);
+  problem.divisor = operands.scalar("divisor", divisor, Use::read);
+  operands.numbers("loss", loss, Use::write, problem.forward.loss);
+  operands.rows("dlogits", dlogits, Use::write, problem.dlogits);
+  finish(operands, statistics, Use::write, context, problem);
+  static_cast<Loss&>(problem.forward) = static_cast<const Loss&>(problem);
+  run(problem, context);
+}
+
 }  // namespace fusenorm

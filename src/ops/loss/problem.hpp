@@ -51,6 +51,10 @@ struct LossBackward : Loss {
   const float* divisor = nullptr;
 };
 
+struct LossBoth : LossBackward {
+  LossForward forward;
+};
+
 // Adds up the tokens' losses. Its own extent is the one number that results.
 struct LossTotal {
   Extent extent{.rows = 1, .width = 1};

@@ -106,8 +106,8 @@ FUSENORM_INLINE float incoming(const Loss& problem, const Stream& gradient, int6
   return gradient ? problem.at<float>(gradient, row) : 0.0F;
 }
 
-FUSENORM_INLINE Slopes slopes_of(const LossBackward& problem, int64_t row, int64_t label) {
-  const LossStatistics saved = problem.statistics[row];
+FUSENORM_INLINE Slopes slopes_of(const LossBackward& problem, int64_t row, int64_t label,
+                                 LossStatistics saved) {
   const float dentropy = incoming(problem, problem.dentropy, row);
   const float dmean = incoming(problem, problem.dmean_logit, row);
   float dlogsumexp = incoming(problem, problem.dlogsumexp, row);

@@ -123,6 +123,10 @@ void loss(Call& c) {
   if (c.flag()) in.softcap = c.number(3);
   const bool forward = c.flag();
   const View statistics = c.statistics(c.shape, 3, forward);
+  if (forward && c.flag()) {
+    const View dloss = c.numbers(false), divisor = c.scalar(false), losses = c.numbers(true);
+    return loss_and_gradient(in, dloss, divisor, losses, statistics, c.output(), c.context);
+  }
   if (forward) {
     const LossOutputs out{c.numbers(true),
                           c.numbers(true),

@@ -145,4 +145,12 @@ struct Math {
   static float flushed(float x) { return std::fabs(x) < 0x1p-126F ? 0.0F : x; }
 };
 
+inline uint32_t larger_pair(BFloat16, uint32_t a, uint32_t b) {
+  const auto upper = [](uint32_t x, uint32_t y) {
+    const auto widen = [](uint32_t word) { return reinterpret_bits<float>(word & 0xFFFF0000); };
+    return reinterpret_bits<uint32_t>(Math::at_least(widen(x), widen(y)));
+  };
+  return upper(a, b) | upper(a << 16, b << 16) >> 16;
+}
+
 }  // namespace fusenorm::cuda
