@@ -5,14 +5,18 @@
 
 namespace fusenorm::cuda {
 
-// r = 1 / sqrt(sum(v * v) / divisor + eps), for a row of Values.
+FUSENORM_DEVICE float inverse_root(float squares, const NormProblem& problem, float eps) {
+  return 1.0F / sqrtf(squares / problem.divisor + eps);
+}
+
+// r, for a row of Values.
 template <class Row>
 FUSENORM_DEVICE float inverse_root(const Row& row, const NormProblem& problem, float eps) {
   const float squares = row.template reduce<Sum>([](auto values) {
     values.update([](float value) { return value * value; });
     return values;
   });
-  return 1.0F / sqrtf(squares / problem.divisor + eps);
+  return inverse_root(squares, problem, eps);
 }
 
 struct TimesWeight {

@@ -200,8 +200,9 @@ TEST_P(NormTest, TheUsualCallsAreTheSameEverywhere) {
 TEST_P(NormTest, DenseRowsIn16BitsAreTheSameEverywhere) {
   expect_same_as_baseline(GetParam(), Match::exact, 80, [](Arena& arena) {
     const int64_t width =
-        arena.one_of({33, 67, 100, 126, 127, 131, 448, 544, 800, 1056, 1280, 3072});
-    const int64_t rows = width < 128 ? 1024 + arena.one_of({0, 1, 63}) : width < 1000 ? 70 : 21;
+        arena.one_of({33, 67, 100, 127, 131, 515, 1027, 1151, 448, 544, 800, 1056, 1280, 3072});
+    const int64_t staged = (1 << 17) / width + arena.one_of({1, 2, 7});
+    const int64_t rows = width % 8 != 0 ? staged : width < 1000 ? 70 : 21;
     const DType dtype = arena.one_of({DType::float16, DType::bfloat16});
     const auto make = [&](const char* name, DType type, int64_t count) {
       return dense(arena.allocate(name, type, count * width), type, {count, width});

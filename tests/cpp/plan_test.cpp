@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "ops/loss/plan.hpp"
 #include "ops/norm/plan.hpp"
 
 namespace fusenorm::cuda {
@@ -39,12 +40,29 @@ TEST(PlanTest, Fp8AloneLeavesRoomForMoreVectors) {
   EXPECT_EQ(plan_quantising(Norm::rms, 64, 1056, 32).choice.vectors, 5);
 }
 
-TEST(PlanTest, ManyNarrowOddRowsAreStaged) {
-  for (const int64_t width : {33, 67, 100, 127}) {
-    EXPECT_TRUE(plan_quantising(Norm::layer, 1024, width, 0).choice.has(norm::staged)) << width;
+TEST(PlanTest, ManyOddRowsAreStaged) {
+  for (const int64_t width : {33, 67, 100, 131, 515, 1151}) {
+    EXPECT_TRUE(
+        plan_quantising(Norm::layer, (1 << 17) / width + 1, width, 0).choice.has(norm::staged))
+        << width;
     EXPECT_FALSE(plan_quantising(Norm::layer, 64, width, 0).choice.has(norm::staged)) << width;
   }
-  EXPECT_FALSE(plan_quantising(Norm::rms, 1024, 131, 0).choice.has(norm::staged));
+  EXPECT_FALSE(plan_quantising(Norm::rms, 512, 1153, 0).choice.has(norm::staged));
+}
+
+TEST(PlanTest, AClusterHoldsTheLogitsOfEveryUsualVocabulary) {
+  alignas(16) static std::array<char, 16> memory;
+  const auto plan = [](int64_t classes, const Gpu& gpu) {
+    LossBoth problem;
+    problem.extent = {.rows = 1, .width = classes};
+    problem.logits =
+        problem.dlogits = {.data = memory.data(), .column_stride = 2, .dtype = DType::bfloat16};
+    return plan_for(problem, gpu);
+  };
+  for (const int64_t classes : {8, 32000, 128256, 151936, 201088, 262144})
+    EXPECT_FALSE(plan(classes, h100).choice.streamed) << classes;
+  EXPECT_TRUE(plan(262152, h100).choice.streamed);
+  EXPECT_TRUE(plan(151936, a100).choice.streamed);
 }
 
 TEST(PlanTest, AlignedRowsAreReadOnceWithWholeVectors) {

@@ -70,21 +70,24 @@ bool suits_staging(const NormForward& problem) {
                        reinterpret_cast<std::uintptr_t>(stream.data) % 16 == 0);
   };
   const Stream& x = problem.terms.x;
-  return width % vector_width != 0 && width > norm::staged_width / 4 &&
-         width < norm::staged_width && rows >= 16 * norm::staged_rows && size_of(x.dtype) == 2 &&
+  return width % vector_width != 0 && width > norm::piece && width < norm::staged_width &&
+         rows * width >= 1 << 17 && rows * width < short_limit && size_of(x.dtype) == 2 &&
          !problem.terms.residual && have_dense_rows({&x}) && is_stretch(x) &&
          is_stretch(sink.plain) && is_stretch(sink.fp8) &&
          (!sink.fp8 || sink.scales.padded_rows == rows);
 }
 
-Plan plan_staged(const NormForward& problem, Form form) {
+Plan plan_staged(const NormForward& problem, Form form, const Gpu& gpu) {
   Choice choice{.element = element_of(problem.terms.x.dtype),
                 .form = form,
                 .ragged = true,
                 .options = norm::staged};
   choice.set(norm::with_fp8, static_cast<bool>(problem.sink.fp8));
-  return {{.warps = norm::staged_rows / warp_lanes,
-           .row_blocks = divide_up<int64_t>(problem.extent.rows, norm::staged_rows)},
+  const auto width = static_cast<int>(problem.extent.width);
+  const int rows = norm::staged_rows(width);
+  return {{.warps = divide_up(rows * divide_up(width, norm::piece), warp_lanes),
+           .row_blocks = divide_up<int64_t>(problem.extent.rows, rows),
+           .rows_ahead = norm::rows_ahead(problem, gpu)},
           choice};
 }
 
@@ -109,7 +112,7 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
                         : Form::any;
   const bool wide_weight = is_wider(problem.weight, x.dtype) || is_wider(problem.bias, x.dtype);
 
-  if (form != Form::any && suits_staging(problem)) return plan_staged(problem, form);
+  if (form != Form::any && suits_staging(problem)) return plan_staged(problem, form, gpu);
 
   const bool all_16_bits = form != Form::any && access == Access::uniform &&
                            size_of(x.dtype) == 2 && !wide_weight && !has_other_format(sink);

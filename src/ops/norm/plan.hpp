@@ -8,7 +8,13 @@ namespace fusenorm::cuda {
 namespace norm {
 
 inline constexpr int small_batch_threads = 512;
-inline constexpr int staged_rows = 2 * warp_lanes, staged_width = 128;  // of a block, at most
+// See staged.cu. Eight rows are an aligned stretch at any width, and three blocks share an SM.
+inline constexpr int piece = 4 * vector_width, staged_threads = 288;
+inline constexpr int staged_width = staged_threads / 8 * piece;
+
+constexpr int staged_rows(int64_t width) {
+  return staged_threads / static_cast<int>(divide_up<int64_t>(width, piece)) / 8 * 8;
+}
 
 enum Option : uint8_t {
   with_residual = 1,  // an untyped kernel looks for itself

@@ -1,138 +1,29 @@
-// The usual norms on dense, narrow rows that are no whole number of vectors.
+// The usual norms on dense rows that are no whole number of vectors.
 //
 // Such rows start anywhere, but a block's rows together are one aligned stretch. The block copies
-// that to shared memory, where each thread normalises one row by itself, and copies it out again.
+// that to shared memory, where each thread takes one piece of a row, and copies it out again.
+// Neighbouring threads take the same piece of neighbouring rows, so a short last piece costs only
+// its own columns.
 #include <cstring>
 
-#include "cuda/reduce.cuh"
+#include "cuda/norm.cuh"
 #include "ops/norm/plan.hpp"
 
 namespace fusenorm::cuda {
 namespace {
 
-constexpr int most_vectors = norm::staged_width / vector_width;
-constexpr int most_elements = norm::staged_rows * norm::staged_width;
+constexpr int vectors = norm::piece / vector_width;
+constexpr int most_pieces = norm::staged_width / norm::piece;
+constexpr int most_threads = norm::staged_threads;
 
-template <bool kQuantized>
+// Of a column's weight. The gaps put the pieces of one warp in different banks.
+FUSENORM_INLINE constexpr int slot_of(int column) { return column + column / norm::piece * 4; }
+
 struct Stage {
-  alignas(16) float weight[norm::staged_width], bias[norm::staged_width];
-  alignas(16) uint16_t values[most_elements];
-  alignas(16) uint8_t codes[kQuantized ? most_elements : 16];
+  alignas(16) float weight[slot_of(norm::staged_width)], bias[slot_of(norm::staged_width)];
+  alignas(16) uint16_t rows[most_threads * norm::piece];  // x, then y, then FP8
+  float partials[most_threads], results[most_threads];
 };
-
-struct alignas(16) Chunk {
-  uint32_t words[4];
-};
-
-FUSENORM_DEVICE void copy_in(const uint16_t* source, int count, uint16_t* staged) {
-  const int thread = thread_x(), whole = count / vector_width;
-  Chunk chunks[most_vectors]{};
-  FUSENORM_UNROLL
-  for (int j = 0; j < most_vectors; ++j) {
-    const int index = thread + j * norm::staged_rows;
-    load_16_bytes<Reuse::once>(reinterpret_cast<const char*>(source) + index * sizeof(Chunk),
-                               index < whole, chunks[j].words);
-  }
-  FUSENORM_UNROLL
-  for (int j = 0; j < most_vectors; ++j) {
-    const int index = thread + j * norm::staged_rows;
-    if (index < whole)
-      store_16_bytes(reinterpret_cast<char*>(staged) + index * sizeof(Chunk), chunks[j].words);
-  }
-  if (const int last = whole * vector_width + thread; last < count) staged[last] = source[last];
-}
-
-FUSENORM_DEVICE void copy_out(const void* staged, int bytes, char* target) {
-  const auto* source = static_cast<const char*>(staged);
-  const int thread = thread_x(), whole = bytes / 16 * 16;
-  for (int offset = 16 * thread; offset < whole; offset += 16 * norm::staged_rows) {
-    Chunk chunk;
-    std::memcpy(&chunk, __builtin_assume_aligned(source + offset, 16), sizeof chunk);
-    store_16_bytes(target + offset, chunk.words);
-  }
-  if (const int last = whole + thread; last < bytes) target[last] = source[last];
-}
-
-template <class Type>
-struct StagedRow {
-  using Vector = Packed<Type, 1>;
-
-  uint16_t* codes;
-  int width;
-
-  // Those past `count` read as zero.
-  [[nodiscard]] FUSENORM_DEVICE Values<1> load(int column, int count) const {
-    Values<1> values;
-    values.fill([&](int, int i) { return Vector::widen(i < count ? codes[column + i] : 0); });
-    return values;
-  }
-
-  // Calls function(first column, count, values) for each vector.
-  template <class Function>
-  FUSENORM_DEVICE void for_each_vector(Function function) const {
-    int column = 0;
-    for (; column + vector_width <= width; column += vector_width)
-      function(column, vector_width, load(column, vector_width));
-    function(column, width - column, load(column, width - column));
-  }
-
-  // The pairwise sum of term(value).
-  template <class Term>
-  [[nodiscard]] FUSENORM_DEVICE float sum(Term term) const {
-    const auto within = [&](int column, int count) {
-      Values<1> terms = load(column, count);
-      terms.fill([&](int, int i) { return i < count ? term(terms.at[0][i]) : Sum::identity; });
-      return pairwise<Sum, vector_width>(terms.at[0]);
-    };
-    const int whole = width / vector_width;
-    const float last = within(whole * vector_width, width % vector_width);
-    float totals[most_vectors];
-    FUSENORM_UNROLL
-    for (int j = 0; j < most_vectors; ++j) {
-      totals[j] = j == whole ? last : Sum::identity;
-      if (j < whole) totals[j] = within(j * vector_width, vector_width);
-    }
-    return pairwise<Sum, most_vectors>(totals);
-  }
-};
-
-template <class Source, class Code>
-FUSENORM_DEVICE void store_some(const Source& packed, int count, Code* target) {
-  FUSENORM_UNROLL
-  for (int i = 0; i < vector_width; ++i) {
-    if (i < count) target[i] = static_cast<Code>(packed.code(0, i));
-  }
-}
-
-// Leaves y in place of x, and returns its largest magnitude.
-template <class Type, bool kCentred, class Stage>
-FUSENORM_DEVICE float normalise_alone(const NormForward& problem, const Stage& stage,
-                                      const StagedRow<Type>& row, int64_t index) {
-  using Vector = Packed<Type, 1>;
-  const float mean = kCentred ? row.sum([](float value) { return value; }) / problem.divisor : 0;
-  const auto centre = [&](float value) { return kCentred ? value - mean : value; };
-  const float squares = row.sum([&](float value) { return centre(value) * centre(value); });
-  const float r = 1.0F / sqrtf(squares / problem.divisor + problem.eps);
-  if (problem.statistics != nullptr) {
-    problem.saved(index)[0] = r;
-    if (kCentred) problem.saved(index)[1] = mean;
-  }
-  float largest = Largest::identity;
-  row.for_each_vector([&](int column, int count, Values<1> values) {
-    values.update([&](float value) { return centre(value) * r; });
-    if (problem.round_before_weight) values = Vector::from(values).unpack();
-    values.fill([&](int, int i) {
-      const float weighed = values.at[0][i] * stage.weight[column + i];
-      return kCentred ? weighed + stage.bias[column + i] : weighed;
-    });
-    const Vector y = Vector::from(values);
-    store_some(y, count, row.codes + column);
-    values = y.unpack();
-    values.fill([&](int, int i) { return i < count ? Math::absolute(values.at[0][i]) : 0; });
-    largest = Largest::of(largest, pairwise<Largest, vector_width>(values.at[0]));
-  });
-  return largest;
-}
 
 template <class Type>
 FUSENORM_DEVICE float read_weight(const Stream& stream, int column) {
@@ -141,47 +32,228 @@ FUSENORM_DEVICE float read_weight(const Stream& stream, int column) {
   return Packed<Type, 1>::widen(*reinterpret_cast<const uint16_t*>(source));
 }
 
+template <class Type, bool kCentred>
+FUSENORM_DEVICE void copy_in(const NormForward& problem, const uint16_t* source, int count) {
+  Stage& stage = shared<Stage>();
+  const int thread = thread_x(), threads = threads_x();
+  const int width = static_cast<int>(problem.extent.width), whole = count / vector_width;
+  uint32_t words[vectors][4]{};
+  FUSENORM_UNROLL
+  for (int j = 0; j < vectors; ++j) {
+    const int index = thread + j * threads;
+    load_16_bytes<Reuse::once>(reinterpret_cast<const char*>(source + index * vector_width),
+                               index < whole, words[j]);
+  }
+  float weights[vectors]{}, biases[vectors]{};
+  FUSENORM_UNROLL
+  for (int j = 0; j < vectors; ++j) {
+    if (const int column = thread + j * threads; column < width) {
+      weights[j] = read_weight<Type>(problem.weight, column);
+      biases[j] =
+          kCentred && problem.bias ? read_weight<Type>(problem.bias, column) : Sum::identity;
+    }
+  }
+  FUSENORM_UNROLL
+  for (int j = 0; j < vectors; ++j) {
+    if (const int column = thread + j * threads; column < round_up(width, vector_width)) {
+      stage.weight[slot_of(column)] = weights[j] + problem.weight_offset;
+      if (kCentred) stage.bias[slot_of(column)] = biases[j];
+    }
+  }
+  FUSENORM_UNROLL
+  for (int j = 0; j < vectors; ++j) {
+    const int index = thread + j * threads;
+    if (index < whole)
+      store_16_bytes(reinterpret_cast<char*>(stage.rows + index * vector_width), words[j]);
+  }
+  if (const int last = whole * vector_width + thread; last < count) stage.rows[last] = source[last];
+}
+
+template <class Code>
+FUSENORM_DEVICE void copy_out(int count, Code* target) {
+  const auto* source = reinterpret_cast<const Code*>(shared<Stage>().rows);
+  const int thread = thread_x(), whole = count / vector_width * vector_width;
+  FUSENORM_UNROLL
+  for (int j = 0; j < vectors; ++j) {
+    const int index = (thread + j * static_cast<int>(threads_x())) * vector_width;
+    if (index >= whole) break;
+    uint32_t words[2 * sizeof(Code)];
+    std::memcpy(words, __builtin_assume_aligned(source + index, sizeof words), sizeof words);
+    store_words<sizeof words>(reinterpret_cast<char*>(target + index), words);
+  }
+  if (const int last = whole + thread; last < count) target[last] = source[last];
+}
+
+// A thread's columns of one of the block's rows.
+template <class Type>
+class Piece {
+ public:
+  // The block has room for `places` rows, of which `rows` exist.
+  FUSENORM_DEVICE Piece(int width, int places, int rows)
+      : row(static_cast<int>(thread_x() % places)),
+        column(static_cast<int>(thread_x() / places) * norm::piece),
+        places_(places),
+        rows_(rows),
+        pieces_(divide_up(width, norm::piece)),
+        start_(row * width + column),
+        count_(row < rows ? width - column : 0) {
+    const uint16_t* codes = shared<Stage>().rows + start_;
+    for_each_vector([&](int j, int count) {
+      at_[j].fill([&](int, int i) {
+        return Packed<Type, 1>::widen(i < count ? codes[j * vector_width + i] : 0);
+      });
+    });
+  }
+
+  // Calls step(values, the slot of their first weight) for each vector.
+  template <class Step>
+  FUSENORM_DEVICE void update(Step step) {
+    FUSENORM_UNROLL
+    for (int j = 0; j < vectors; ++j) {
+      if (j * vector_width < count_) step(at_[j], slot_of(column) + j * vector_width);
+    }
+  }
+
+  // finish(the pairwise reduction of term(value) over the row). That runs once for each row.
+  template <class Operation, class Term, class Finish>
+  FUSENORM_DEVICE float reduce(Term term, Finish finish) const {
+    float totals[vectors];
+    FUSENORM_UNROLL
+    for (float& total : totals) total = Operation::identity;
+    for_each_vector([&](int j, int count) {
+      Values<1> terms;
+      terms.fill(
+          [&](int, int i) { return i < count ? term(at_[j].at[0][i]) : Operation::identity; });
+      totals[j] = pairwise<Operation, vector_width>(terms.at[0]);
+    });
+    Stage& stage = shared<Stage>();
+    stage.partials[thread_x()] = pairwise<Operation, vectors>(totals);
+    sync_block();
+    if (static_cast<int>(thread_x()) < rows_)
+      stage.results[row] = finish(across_pieces<Operation>());
+    sync_block();
+    return row < rows_ ? stage.results[row] : 0;
+  }
+
+  template <class Target>
+  FUSENORM_DEVICE void store() const {
+    using Source = Packed<Target, 1>;
+    auto* codes = reinterpret_cast<typename Source::Code*>(shared<Stage>().rows) + start_;
+    for_each_vector([&](int j, int count) {
+      const Source packed = Source::from(at_[j]);
+      FUSENORM_UNROLL
+      for (int i = 0; i < vector_width; ++i) {
+        if (i < count)
+          codes[j * vector_width + i] = static_cast<typename Source::Code>(packed.code(0, i));
+      }
+    });
+  }
+
+  const int row, column;
+
+ private:
+  // Calls function(vector, its count), which is a constant for a whole one.
+  template <class Function>
+  FUSENORM_DEVICE void for_each_vector(Function function) const {
+    FUSENORM_UNROLL
+    for (int j = 0; j < vectors; ++j) {
+      if (const int left = count_ - j * vector_width; left >= vector_width) {
+        function(j, vector_width);
+      } else if (left > 0) {
+        function(j, left);
+      }
+    }
+  }
+
+  template <class Operation>
+  [[nodiscard]] FUSENORM_DEVICE float across_pieces() const {
+    constexpr int each = 8;
+    static_assert(most_pieces <= each * each);
+    const float* partials = shared<Stage>().partials + row;
+    float totals[each];
+    FUSENORM_UNROLL
+    for (int j = 0; j < each; ++j) {
+      totals[j] = Operation::identity;
+      if (j * each >= smaller(pieces_, most_pieces)) continue;
+      float parts[each];
+      FUSENORM_UNROLL
+      for (int i = 0; i < each; ++i)
+        parts[i] =
+            j * each + i < pieces_ ? partials[(j * each + i) * places_] : Operation::identity;
+      totals[j] = pairwise<Operation, each>(parts);
+    }
+    return pairwise<Operation, each>(totals);
+  }
+
+  const int places_, rows_, pieces_, start_, count_;
+  Values<1> at_[vectors]{};
+};
+
+// Leaves y, not yet rounded, in the piece. `first` is the block's first row.
+template <class Type, bool kCentred>
+FUSENORM_DEVICE void normalise(const NormForward& problem, uint32_t first, Piece<Type>& piece) {
+  const auto save = [&](int place, float value) {
+    if (problem.statistics != nullptr) problem.saved(first + piece.row)[place] = value;
+    return value;
+  };
+  if constexpr (kCentred) {
+    const float mean =
+        piece.template reduce<Sum>([](float value) { return value; },
+                                   [&](float sum) { return save(1, sum / problem.divisor); });
+    piece.update([&](Values<1>& values, int) { values.update([&](float v) { return v - mean; }); });
+  }
+  const float r = piece.template reduce<Sum>(
+      [](float value) { return value * value; },
+      [&](float squares) { return save(0, inverse_root(squares, problem, problem.eps)); });
+  const Stage& stage = shared<Stage>();
+  piece.update([&](Values<1>& values, int slot) {
+    values.scale(r);
+    if (problem.round_before_weight) values = Packed<Type, 1>::from(values).unpack();
+    values.fill([&](int, int i) {
+      const float weighed = values.at[0][i] * stage.weight[slot + i];
+      return kCentred ? weighed + stage.bias[slot + i] : weighed;
+    });
+  });
+}
+
 template <class Type, bool kCentred, bool kQuantized>
-FUSENORM_KERNEL(norm::staged_rows)
-void staged_kernel(FUSENORM_PARAMETER NormForward problem) {
+FUSENORM_KERNEL(3 * most_threads)  // which leaves registers for three blocks
+void staged_kernel(FUSENORM_PARAMETER NormForward problem, int places, unsigned rows_ahead) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Sink& sink = problem.sink;
-  const int width = static_cast<int>(problem.extent.width), thread = thread_x();
-  const int64_t first = int64_t{block_yz()} * norm::staged_rows, start = first * width;
+  const int width = static_cast<int>(problem.extent.width);
+  const uint32_t first = block_yz() * places, start = first * width;
   if (first >= problem.extent.rows) return;
-  const auto rows =
-      static_cast<int>(smaller<int64_t>(problem.extent.rows - first, norm::staged_rows));
-
-  auto& stage = shared<Stage<kQuantized>>();
-  copy_in(reinterpret_cast<const uint16_t*>(problem.terms.x.data) + start, rows * width,
-          stage.values);
-  FUSENORM_UNROLL
-  for (int turn = 0; turn < norm::staged_width / norm::staged_rows; ++turn) {
-    const int slot = thread + turn * norm::staged_rows, column = smaller(slot, width - 1);
-    stage.weight[slot] = read_weight<Type>(problem.weight, column) + problem.weight_offset;
-    if (kCentred)
-      stage.bias[slot] = problem.bias ? read_weight<Type>(problem.bias, column) : Sum::identity;
-  }
+  const auto rows = static_cast<int>(smaller<int64_t>(problem.extent.rows - first, places));
+  const auto* x = reinterpret_cast<const uint16_t*>(problem.terms.x.data) + start;
+  if (const int own = static_cast<int>(thread_x()) * norm::piece;
+      rows_ahead != 0 && first + rows_ahead + places <= problem.extent.rows && own < places * width)
+    prefetch_to_l2(x + int64_t{rows_ahead} * width + own);
+  copy_in<Type, kCentred>(problem, x, rows * width);
   sync_block();
 
-  // At an odd width, every second row starts in a bank of its own.
-  const int own = width % 2 == 0 ? thread : thread % warp_lanes * 2 + thread / warp_lanes;
-  if (own < rows) {
-    const StagedRow<Type> row{stage.values + own * width, width};
-    const float largest = normalise_alone<Type, kCentred>(problem, stage, row, first + own);
-    if constexpr (kQuantized) {
-      const GroupScale chosen = choose_scale(largest, sink.scales);
-      sink.scales.write(first + own, 0, chosen.scale);
-      row.for_each_vector([&](int column, int count, Values<1> values) {
-        values.scale(chosen.multiplier);
-        store_some(Packed<E4M3, 1>::from(values), count, stage.codes + own * width + column);
-      });
-    }
+  Piece<Type> piece(width, places, rows);
+  normalise<Type, kCentred>(problem, first, piece);
+  if (sink.plain) {
+    piece.template store<Type>();
+    sync_block();
+    copy_out(rows * width, reinterpret_cast<uint16_t*>(sink.plain.data) + start);
   }
-  sync_block();
-  if (sink.plain) copy_out(stage.values, 2 * rows * width, sink.plain.data + 2 * start);
-  if (kQuantized) copy_out(stage.codes, rows * width, sink.fp8.data + start);
+  if constexpr (kQuantized) {
+    piece.update([](Values<1>& values, int) { values = Packed<Type, 1>::from(values).unpack(); });
+    const float multiplier = piece.template reduce<Largest>(
+        [](float value) { return Math::absolute(value); },
+        [&](float largest) {
+          const GroupScale chosen = choose_scale(largest, sink.scales);
+          sink.scales.write(first + piece.row, 0, chosen.scale);
+          return chosen.multiplier;
+        });
+    piece.update([&](Values<1>& values, int) { values.scale(multiplier); });
+    piece.template store<E4M3>();
+    sync_block();
+    copy_out(rows * width, reinterpret_cast<uint8_t*>(sink.fp8.data) + start);
+  }
 }
 
 }  // namespace
@@ -190,7 +262,8 @@ void norm::launch_staged(const NormForward& problem, const Plan& plan, const Dev
   with_choice<staged_is_built>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
     launch(staged_kernel < typename Variant::Type, Variant::form == Form::layer,
-           Chosen::has(with_fp8) >, plan.shape(), device, problem);
+           Chosen::has(with_fp8) >, plan.shape(), device, problem,
+           staged_rows(problem.extent.width), plan.geometry.rows_ahead);
   });
 }
 
