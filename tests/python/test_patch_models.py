@@ -8,12 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import accelerate.hooks
 import pytest
 import torch
 import transformers
 from torch.nn import functional
+from transformers import masking_utils
 
 import fusenorm
 from small_models import (
@@ -96,6 +98,19 @@ def test_a_norm_that_asks_about_autocast_is_fused_outside_it_only(device):
     with torch.autocast(device, torch.bfloat16):
         x = torch.randn(3, 64, device=device)
         assert_same_bits(patched.model.norm(x), stock.model.norm(x))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3", "gemma2", "qwen3_moe"])
+def test_only_the_caller_s_positions_are_searched_for_packed_sequences(device, architecture):
+    stock, patched = pair_of(build(architecture, device))
+    ids, name = tokens(device), "find_packed_sequence_indices"
+    packed = (torch.arange(9, device=device) % 5)[None]
+    for positions in (None, packed):
+        expected = stock(ids, position_ids=positions, use_cache=False).logits
+        with mock.patch.object(masking_utils, name, wraps=getattr(masking_utils, name)) as search:
+            got = patched(ids, position_ids=positions, use_cache=False).logits
+        assert search.called == (positions is packed)
+        assert_near({0: got}, {0: expected}, 1e-4)
 
 
 def test_patching_is_not_traced_or_steered():

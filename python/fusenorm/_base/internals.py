@@ -37,6 +37,7 @@ share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 # Unlike a view, its result may be changed in place after it leaves an autograd function.
 reshaped = torch.ops.aten._unsafe_view.default
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # during a backward pass
+backward_pass = torch._C._current_graph_task_id
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # Lets a `SingleLevelFunction` run in an operator under `torch.func`, as PyTorch's own formulas do.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
@@ -112,6 +113,13 @@ def in_forward_mode() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds its values, and can be looked at now."""
     return not is_dynamo_compiling() and _C.is_plain(tensor)
+
+
+def sparse_rows(indices: Tensor, values: Tensor, rows: int) -> Tensor:
+    """`torch.sparse_coo_tensor` warns of its unchecked invariants, even if told to skip them."""
+    options = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
+    make: Callable[..., Tensor] = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors
+    return make(1, 1, (rows, values.shape[1]), indices[None], values, **options)
 
 
 def keys_below_autograd(keys: Any) -> Any:

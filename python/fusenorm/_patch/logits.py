@@ -18,6 +18,7 @@ from fusenorm._ops.linear_loss import chunks
 from fusenorm._ops.loss import cross_entropy, linear_cross_entropy
 from fusenorm._patch import forward, products
 from fusenorm._patch.calling import has_hooks
+from fusenorm._patch.rules.embedding import of_head
 from fusenorm._patch.rules.projections import products_of, project
 
 DROPS = "_fusenorm_drops_logits"  # an attribute of the module, for `keep_logits=False`
@@ -37,11 +38,15 @@ def is_ordinary(x: Any) -> bool:
 def begin(module: Any, name: str, has_steps: bool, inference: bool, x: Any) -> Any:
     """In place of `module.name(x)`."""
     if not (has_steps or DROPS in module.__dict__):
-        return project(module, name, inference, x)
+        return _projected(module, name, inference, x)
     head = _Head(module, name, inference, products.settle(x))
     if not head.drops or not is_ordinary(head.x) or is_watched(getattr(module, name)):
         head.result()
     return Logits(head, _Steps()) if is_ordinary(head.source()) else head.result()
+
+
+def _projected(module: Any, name: str, inference: bool, x: Any) -> Any:
+    return of_head(module, name, project(module, name, inference, x))
 
 
 class _Head:
@@ -55,7 +60,7 @@ class _Head:
 
     def result(self) -> Any:
         if self.logits is None:
-            self.logits = project(self.module, self.name, self.inference, self.x)
+            self.logits = _projected(self.module, self.name, self.inference, self.x)
         return self.logits
 
     def source(self) -> Any:
@@ -76,7 +81,8 @@ class _Head:
         found = products_of(self.module, (self.name,))
         if found and not found[0].adapters and type(found[0].weight) in products.ORDINARY:
             weight, bias, _ = found[0]
-            return linear_cross_entropy(rows, weight, labels, bias, reduction=reduction, **options)
+            loss = linear_cross_entropy(rows, weight, labels, bias, reduction=reduction, **options)
+            return of_head(self.module, self.name, loss)  # type: ignore[no-any-return]
         losses = self._losses_in_chunks(rows.reshape(-1, rows.shape[-1]), labels.flatten(), options)
         if reduction == "mean":
             return losses.sum() / labels.ne(options["ignore_index"]).sum()

@@ -15,7 +15,9 @@ from fusenorm._patch.draft import Draft, settings
 from fusenorm._patch.report import Finding, Mismatch
 from fusenorm._patch.rules import (
     activation,
+    embedding,
     loss,
+    masks,
     modulation,
     norm_calls,
     processors,
@@ -122,6 +124,8 @@ def _rewritten(draft: Draft, outer: Any, callers: tuple[Any, ...]) -> Finding:
     norms.rewrite()
     activation.rewrite(draft)
     loss.rewrite(draft)
+    embedding.rewrite(draft)
+    masks.rewrite(draft)
     projections.rewrite(draft)
     sublayers.rewrite(draft)
 

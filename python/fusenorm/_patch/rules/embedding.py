@@ -1,0 +1,105 @@
+"""An embedding whose weight is also the head's.
+
+Its own gradient would be a whole matrix of zeros with a few rows set, which autograd then adds to
+the head's. Where the head is known to give its gradient in the same backward pass, the embedding
+gives only those rows, as a sparse tensor. The sum is dense, and has the same values.
+"""
+
+import ast
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Embedding, functional
+
+from fusenorm._base import internals
+from fusenorm._base.checkpoints import as_in_forward
+from fusenorm._patch.calling import has_hooks
+from fusenorm._patch.draft import Draft
+from fusenorm._patch.products import is_linear
+
+_dense_gradient = torch.ops.aten.embedding_dense_backward.default
+
+
+class _Tie:
+    """Between a lookup, which keeps it alive, and the heads that come after."""
+
+    task: int | None = None  # the last backward pass in which one of them got a gradient
+
+    def note(self, gradients: Any) -> None:
+        if any(gradient is not None for gradient in gradients):
+            self.task = internals.backward_pass()
+
+
+_ties: weakref.WeakValueDictionary[int, _Tie] = weakref.WeakValueDictionary()  # by a weight's id
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.tie = _ties[id(weight)] = _Tie()
+        ctx.rows, ctx.padding = len(weight), padding
+        return functional.embedding(ids, weight).data  # which is no view, and so may be changed
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        (ids,), rows = ctx.saved_tensors, ctx.rows
+        watched = torch.is_grad_enabled() or torch.is_anomaly_enabled() or internals.is_observed()
+        if watched or ctx.tie.task != internals.backward_pass() or not internals.is_plain(dy):
+            return _dense_gradient(dy, ids, rows, ctx.padding, False), None, None
+        # One place of each token gets that token's sum, and its others zeros: adding the rows then
+        # rounds once, in whatever order.
+        ids, count = ids.flatten().long(), ids.numel()
+        places = ids.new_empty(rows).scatter_(0, ids, torch.arange(count, device=ids.device))[ids]
+        places.masked_fill_(ids == ctx.padding, count)
+        sums = _dense_gradient(dy.reshape(count, -1), places, count + 1, count, False)[:count]
+        return internals.sparse_rows(ids, sums, rows), None, None
+
+
+def look_up(module: Any, name: str, inference: bool, ids: Any) -> Any:
+    layer = getattr(module, name)
+    if inference or internals.is_dynamo_compiling() or not _is_worth_it(module, layer, ids):
+        return layer(ids)
+    padding = -1 if layer.padding_idx is None else layer.padding_idx % len(layer.weight)
+    return _Lookup.apply(layer.weight, ids, padding)  # type: ignore[no-untyped-call]
+
+
+def _is_worth_it(module: Any, layer: Any, ids: Any) -> bool:
+    if not (_is_plain(layer) and getattr(module.config, "tie_word_embeddings", False)):
+        return False
+    if layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq or has_hooks(layer):
+        return False
+    weight = layer.weight
+    if type(weight) is not internals.Parameter or type(ids) is not Tensor or ids.is_nested:
+        return False
+    few = 0 < 2 * ids.numel() < len(weight)
+    return (
+        few and internals.needs_gradient([weight]) and not as_in_forward(internals.needs_modules())
+    )
+
+
+def _is_plain(layer: Any) -> bool:
+    home = getattr(type(layer).forward, "__globals__", {}).get("__name__")
+    stock = type(layer).forward is Embedding.forward and home == Embedding.__module__
+    return stock and "forward" not in layer.__dict__
+
+
+def of_head(module: Any, name: str, result: Any) -> Any:
+    """For a result that was just computed from the head's weight."""
+    if internals.is_dynamo_compiling() or not _ties or getattr(result, "grad_fn", None) is None:
+        return result
+    head = getattr(module, name)
+    with torch.no_grad():  # or a checkpoint would note the answer
+        tie = _ties.get(id(head.weight)) if is_linear(head) and not has_hooks(head) else None
+    if tie is not None:
+        result.grad_fn.register_prehook(tie.note)
+    return result
+
+
+def rewrite(draft: Draft) -> None:
+    for call in draft.calls if hasattr(draft.module, "config") else ():
+        if (name := draft.applied(call, _is_plain)) and call not in draft.replaced:
+            given = draft.me, ast.Constant(name), draft.inference(call), call.args[0]
+            draft.replace(call, draft.call(look_up, *given))
