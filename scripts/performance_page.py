@@ -25,6 +25,8 @@ WORKS = {
     "LoRA": "the same, LoRA",
     "experts": "Qwen3-30B-A3B, 4 layers",
     "FLUX inference": "FLUX.1, 12 blocks",
+    "Wan inference": "Wan 2.1, inference",
+    "Wan training": "Wan 2.1, training",
 }
 WAYS = {
     "stock": "stock",
@@ -59,7 +61,10 @@ def steps() -> str:
 
 def timed_cases() -> Iterator[tuple[str, float, float | None, dict[str, float]]]:
     """A name, and in microseconds our time, the floor and the peers'."""
-    rows = [report.Row(**row) for row in load("h100.json")["rows"]]
+    newer = load("latency.json")["rows"]
+    cases = {row["case"] for row in newer}
+    older = [row for row in load("h100.json")["rows"] if row["case"] not in cases]
+    rows = [report.Row(**row) for row in older + newer]
     for case in dict.fromkeys(row.case for row in rows):
         row = max((row for row in rows if row.case == case), key=lambda row: row.rows * row.width)
         yield f"{case} {row.rows}x{row.width}", row.ours, row.copy, row.peers
@@ -95,18 +100,18 @@ def whole(name: str) -> str:
 
 
 def plot_steps(path: Path) -> None:
-    works, figure = grouped("model.json"), Figure(figsize=(13, 3.2), layout="constrained")
-    panels = figure.subplots(1, len(WORKS))
+    works, figure = grouped("model.json"), Figure(figsize=(11, 5.4), layout="constrained")
+    *panels, spare = figure.subplots(2, 4).flat
     for axes, (work, title) in zip(panels, WORKS.items(), strict=True):
         for index, (way, label) in enumerate(WAYS.items()):
             if row := works[work].get(way):
                 style = {"marker": "os^D*"[index], "color": f"C{index}", "label": label, "s": 60}
                 axes.scatter(row["peak, GiB"], row["step, ms"], **style)
-        axes.set(title=title, xlabel="peak GiB")
+        axes.set(title=title, xlabel="peak GiB", ylabel="ms a step")
         axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylim=(0, 1.1 * axes.get_ylim()[1]))
         axes.grid(alpha=0.3)
-    panels[0].set_ylabel("ms a step")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    spare.set_axis_off()
+    spare.legend(*panels[0].get_legend_handles_labels(), loc="center")
     with matplotlib.rc_context({"svg.hashsalt": "fusenorm"}):  # the same file each time
         figure.savefig(path, metadata={"Date": None})
 
