@@ -68,22 +68,27 @@ class _Head:
         self.chunks = chunks(tokens, len(self._weight), call.x.device)
         self.sums: Named = {"dx": results["dx"].empty(call.x)} if "dx" in results else {}
 
-    def run(self, chunk: slice, given: dict[str, Tensor | None]) -> Named:
-        """The chunk's results, unless `given` has its statistics. Pulls back what else that has."""
-        x = self._x[chunk].to(self._call.dtype).contiguous()
-        logits = functional.linear(x, self._weight, self._bias)
-        fields: dict[str, Any] = {"logits": logits, "labels": self._labels[chunk]}
-        if not self._call.wanted:
+    def forward(self, chunk: slice, count: Tensor | None, one: Tensor | None) -> Named:
+        """The chunk's results. With `one`, the loss's gradient, it pulls that back too."""
+        x, fields = self._project(chunk)
+        if one is None:
             kind = NONE if self._call.reduces() else self._call.kind
             return ByOperator().launch(Loss.like(self._call, kind=kind, **fields), {})
-        if "statistics" not in given:
-            found = LossAndGradient.like(self._call, **fields, **given).run()
-            self._pull_back(chunk, x, logits)
-            return found
-        call = LossGradients.like(self._call, **fields, **given)
-        place = {} if internals.in_forward_mode() else {"dlogits": logits}
+        found = LossAndGradient.like(self._call, count=count, dloss=one, **fields).run()
+        self._pull_back(chunk, x, fields["logits"])
+        return found
+
+    def backward(self, chunk: slice, rows: Named) -> None:
+        """`rows` are the chunk's statistics and upstream gradients."""
+        x, fields = self._project(chunk)
+        call = LossGradients.like(self._call, **fields, **rows)
+        place = {} if internals.in_forward_mode() else {"dlogits": fields["logits"]}
         self._pull_back(chunk, x, ByOperator().launch(call, place)["dlogits"])
-        return {}
+
+    def _project(self, chunk: slice) -> tuple[Tensor, dict[str, Any]]:
+        x = self._x[chunk].to(self._call.dtype).contiguous()
+        logits = functional.linear(x, self._weight, self._bias)
+        return x, {"logits": logits, "labels": self._labels[chunk]}
 
     def _pull_back(self, chunk: slice, x: Tensor, dlogits: Tensor) -> None:
         sums = self.sums
@@ -191,8 +196,9 @@ class LinearLoss(LossCall):
         head = _Head(self, self.results())
         count = {"count": self.count_of(self.labels)} if self.kind == MEAN else {}
         one = self.x.new_ones((), dtype=torch.float32) if self.wanted else None
-        given = {"count": count.get("count"), "dloss": one}
-        found = self._joined([head.run(chunk, given) for chunk in head.chunks])
+        found = self._joined(
+            [head.forward(chunk, count.get("count"), one) for chunk in head.chunks]
+        )
         return found | self.reduced(found, self.labels) | count | head.sums
 
     def _joined(self, parts: list[Named]) -> Named:
@@ -262,5 +268,5 @@ class LinearLossGradients(LossCall, Gradients):
             if roles[name] is Role.ROWS and name not in ("x", "labels")
         }
         for chunk in head.chunks:
-            head.run(chunk, {name: tensor[chunk] for name, tensor in rows.items()})
+            head.backward(chunk, {name: tensor[chunk] for name, tensor in rows.items()})
         return {name: total.to(results[name].dtype) for name, total in head.sums.items()}
