@@ -38,6 +38,12 @@ def has_hooks(*modules: Any) -> bool:
     return as_in_forward(answer) if torch.is_grad_enabled() else answer
 
 
+def own_forward(kind: Any) -> Any:
+    """That class's `forward`; or False, if other code has replaced it."""
+    home = getattr(kind.forward, "__globals__", {}).get("__name__")
+    return home == kind.__module__ and kind.forward
+
+
 def is_plain_inference() -> bool:
     """Whether this is eager, without gradients, and watched by no mode and no global hook."""
     return not (

@@ -14,10 +14,10 @@ from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._dispatch.steering import thread
 from fusenorm._patch import product_step
+from fusenorm._patch.calling import own_forward
 from fusenorm._patch.product_step import Recipe, as_rows, cast
 
-# Other code may have replaced it before this module was loaded.
-LINEAR = Linear.forward if Linear.forward.__globals__["__name__"] == Linear.__module__ else False
+LINEAR = own_forward(Linear)
 ORDINARY = (Tensor, internals.Parameter)  # a subclass may be quantised or sharded
 
 

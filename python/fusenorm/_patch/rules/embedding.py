@@ -15,7 +15,7 @@ from torch.nn import Embedding, functional
 
 from fusenorm._base import internals
 from fusenorm._base.checkpoints import as_in_forward
-from fusenorm._patch.calling import has_hooks
+from fusenorm._patch.calling import has_hooks, own_forward
 from fusenorm._patch.draft import Draft
 from fusenorm._patch.products import is_linear
 
@@ -81,9 +81,7 @@ def _is_worth_it(module: Any, layer: Any, ids: Any) -> bool:
 
 
 def _is_plain(layer: Any) -> bool:
-    home = getattr(type(layer).forward, "__globals__", {}).get("__name__")
-    stock = type(layer).forward is Embedding.forward and home == Embedding.__module__
-    return stock and "forward" not in layer.__dict__
+    return type(layer).forward is own_forward(Embedding) and "forward" not in layer.__dict__
 
 
 def of_head(module: Any, name: str, result: Any) -> Any:
