@@ -13,6 +13,8 @@ SECONDS ?= 60
 ARCHITECTURES ?= 80-real;89-real;90-real;100;120-real
 SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(BIN):$(PATH)
+# uv leaves each module's bytecode to its first import, which must keep it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-newest .venv-newest lint format test-acceptance test-gpu test-sanitized test-package test-arm test-vllm test-sglang fuzz wheel build clean
 
@@ -127,18 +129,17 @@ test-vllm test-sglang: test-%: .venv-%/ready build
 	.venv-$*/bin/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
 	.venv-$*/bin/pytest -q tests/$*
 
-.venv/ready: pyproject.toml
+.venv/ready: pyproject.toml Makefile
 	@scripts/require-package g++ omp.h
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --upgrade 'pip>=25.1'
+	$(BIN)/pip install --quiet uv
 	@echo "Installing PyTorch and the tools into .venv: several GB."
-	$(BIN)/pip install --quiet --group dev
+	$(BIN)/uv pip install --quiet --python .venv --group dev
 	touch $@
 
-.venv-newest:
+.venv-newest: .venv/ready
 	$(PYTHON) -m venv $@
-	$@/bin/pip install --quiet --upgrade 'pip>=25.1'
-	$@/bin/pip install --quiet --upgrade --group newest
+	$(BIN)/uv pip install --quiet --python $@ --upgrade --group newest
 
 .venv-vllm/ready .venv-sglang/ready: .venv-%/ready:
 	$(PYTHON) -m venv .venv-$*
