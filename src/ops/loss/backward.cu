@@ -15,7 +15,8 @@ void backward_kernel(FUSENORM_PARAMETER LossBackward problem) {
   wait_for_previous_kernel();
   if (row >= problem.extent.rows) return;
   const int64_t given = problem.label(row);
-  const Slopes slopes = slopes_of(problem, row, given, problem.statistics[row]);
+  const Slopes slopes =
+      slopes_of(problem, upstream_of(problem, row, given), problem.statistics[row]);
   const int label = problem.selects(given) && !slopes.idle ? static_cast<int>(given) : -1;
   float at_label = 0;
   if (label >= 0)

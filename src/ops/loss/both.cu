@@ -24,25 +24,28 @@ struct Gradient {
   bool idle;
 };
 
-// A thread's share of a row, with -inf for what lies past its end or is not `wanted`.
+// A thread's share of a row.
 template <bool kRagged>
 class HeldLogits {
   using Stretch = Layout<kRagged, vectors>;
 
  public:
-  FUSENORM_DEVICE HeldLogits(const Loss& problem, int64_t row, bool wanted)
-      : problem_(problem), row_(row) {
+  FUSENORM_DEVICE HeldLogits(const Loss& problem, int64_t row) : problem_(problem), row_(row) {
     const char* logits = row_start<Stretch>(problem.extent, problem.logits, row);
-    const auto tile_of = [&](int k) {
-      Tile tile = tile_at(problem, row, start(k));
-      tile.remaining = wanted ? tile.remaining : 0;
-      return tile;
-    };
     FUSENORM_UNROLL
     for (int k = 0; k < held_stretches; ++k)
-      packed_[k] = fetch<Stretch, BFloat16>(logits, problem.logits, tile_of(k));
+      packed_[k] =
+          fetch<Stretch, BFloat16>(logits, problem.logits, tile_at(problem, row, start(k)));
+  }
+
+  // Puts -inf for what lies past the row's end, or for all of it.
+  FUSENORM_DEVICE void mask(bool all) {
     FUSENORM_UNROLL
-    for (int k = 0; k < held_stretches; ++k) mask(tile_of(k), packed_[k]);
+    for (int k = 0; k < held_stretches; ++k) {
+      Tile tile = tile_at(problem_, row_, start(k));
+      tile.remaining = all ? 0 : tile.remaining;
+      mask(tile, packed_[k]);
+    }
   }
 
   FUSENORM_DEVICE void prefetch(int64_t row) const {
@@ -122,13 +125,17 @@ void both_kernel(FUSENORM_PARAMETER LossBoth problem, FUSENORM_PARAMETER Geometr
   const int64_t row = block_yz();
   if (row >= problem.extent.rows) return;
   Team<Vector> team(geometry, problem.extent, Place{});
+  HeldLogits<kRagged> logits(problem, row);
   const int64_t given = problem.label(row);
   const int label = problem.selects(given) ? static_cast<int>(given) : -1;
-  HeldLogits<kRagged> logits(problem, row, label >= 0);
+  logits.mask(label < 0);
   // No block passes the first reduction, and so writes, before all have read this.
   const float of_label = label >= 0 ? logit_at<Vector>(problem, row, label) : -INFINITY;
   if (geometry.rows_ahead != 0 && row + geometry.rows_ahead < problem.extent.rows)
     logits.prefetch(row + geometry.rows_ahead);
+  // One thread works the slopes out for its block, which waits for that. So its loads come first.
+  const auto is_last = [] { return thread_x() + 1 == threads_x(); };
+  if (is_last()) shared<Upstream>() = upstream_of<false>(problem, row, given);
   const auto z = [&](float logit) { return Steps::transformed<false>(problem, logit).value; };
 
   const float highest =
@@ -154,17 +161,15 @@ void both_kernel(FUSENORM_PARAMETER LossBoth problem, FUSENORM_PARAMETER Geometr
                          .weighted = sums.second / log2_e,
                          .chosen = z(of_label)};
 
-  // One thread works the slopes out for its block. The last warp has the fewest logits.
   Gradient& gradient = shared<Gradient>();
-  const bool last = thread_x() + 1 == threads_x();
-  if (last) {
-    const float rest = problem.is_stray(given) ? NAN : found.rest;
-    const Slopes slopes = slopes_of(problem, row, given, {finite_top(found.top), rest, 0});
+  if (is_last()) {
+    const Slopes slopes =
+        slopes_of(problem, shared<Upstream>(), {finite_top(found.top), found.rest, 0});
     gradient = {slopes.base, slopes.of_label<Math, false>(problem, of_label), slopes.idle};
   }
   sync_block();
-  if (last && static_cast<int>(block_x()) + 1 == geometry.segments)
-    write_results(problem.forward, row, given, found);
+  if (is_last() && static_cast<int>(block_x()) + 1 == geometry.segments)
+    write_results(problem.forward, row, problem.label(row), found);
   const float factor = gradient.factor, at_label = gradient.at_label;
   const Stream target{.data = opaque(row_start<Vector>(problem.extent, problem.dlogits, row)),
                       .column_stride = problem.dlogits.column_stride};

@@ -57,7 +57,8 @@ template <bool kCapped>
 void write_gradient(const LossBackward& shared, const Row& row, Buffer gradient) {
   const Loss problem = shared;
   const int64_t label = problem.label(row.row);
-  const Slopes slopes = slopes_of(shared, row.row, label, shared.statistics[row.row]);
+  const Slopes slopes =
+      slopes_of(shared, upstream_of(shared, row.row, label), shared.statistics[row.row]);
   if (slopes.idle) return row.write(shared.dlogits, [](int64_t) { return Floats{}; });
   const int64_t chosen = problem.selects(label) ? label - label % lanes : -1;
   row.read(problem.logits, [=](int64_t column, Floats logits) {

@@ -106,16 +106,27 @@ FUSENORM_INLINE float incoming(const Loss& problem, const Stream& gradient, int6
   return gradient ? problem.at<float>(gradient, row) : 0.0F;
 }
 
-FUSENORM_INLINE Slopes slopes_of(const LossBackward& problem, int64_t row, int64_t label,
-                                 LossStatistics saved) {
-  const float dentropy = incoming(problem, problem.dentropy, row);
-  const float dmean = incoming(problem, problem.dmean_logit, row);
-  float dlogsumexp = incoming(problem, problem.dlogsumexp, row);
-  float dloss = incoming(problem, problem.dloss, row);
-  float dlog_prob = incoming(problem, problem.dlog_prob, row);
-  if (problem.divisor != nullptr) dloss /= *problem.divisor;
-  if (!problem.selects(label)) dloss = dlog_prob = 0;
-  if (problem.is_stray(label)) dlogsumexp = NAN;
+// The gradients of a token's results.
+struct Upstream {
+  float dloss, dlog_prob, dentropy, dlogsumexp, dmean;
+};
+
+// Without `kAll`, only the loss has one.
+template <bool kAll = true>
+FUSENORM_INLINE Upstream upstream_of(const LossBackward& problem, int64_t row, int64_t label) {
+  const auto other = [&](const Stream& gradient) {
+    return kAll ? incoming(problem, gradient, row) : 0.0F;
+  };
+  Upstream found{incoming(problem, problem.dloss, row), other(problem.dlog_prob),
+                 other(problem.dentropy), other(problem.dlogsumexp), other(problem.dmean_logit)};
+  if (problem.divisor != nullptr) found.dloss /= *problem.divisor;
+  if (!problem.selects(label)) found.dloss = found.dlog_prob = 0;
+  if (problem.is_stray(label)) found.dlogsumexp = NAN;
+  return found;
+}
+
+FUSENORM_INLINE Slopes slopes_of(const Loss& problem, Upstream upstream, LossStatistics saved) {
+  auto [dloss, dlog_prob, dentropy, dlogsumexp, dmean] = upstream;
   const bool idle = dloss == 0 && dlog_prob == 0 && dentropy == 0 && dlogsumexp == 0 && dmean == 0;
 
   // The loss is made of the other results, so its gradient joins theirs.
