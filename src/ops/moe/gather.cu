@@ -4,17 +4,11 @@
 //
 // A thread has one tile of one result.
 #include "cuda/team.cuh"
+#include "ops/moe/moved.cuh"
 #include "ops/moe/plan.hpp"
 
 namespace fusenorm::cuda {
 namespace {
-
-// The same columns of another row; or for -1 of none, which reads as zeros.
-FUSENORM_DEVICE Tile moved(Tile tile, int64_t row) {
-  tile.row = larger<int64_t>(row, 0);
-  tile.remaining = row < 0 ? 0 : tile.remaining;
-  return tile;
-}
 
 template <class Variant>
 FUSENORM_KERNEL(backward_threads)
@@ -22,17 +16,9 @@ void combine_kernel(FUSENORM_PARAMETER MoeCombine problem, FUSENORM_PARAMETER Ge
   constexpr int batch = !Variant::uniform ? 1 : 8 / Variant::element_size;  // rows in flight
   const Team<Variant> team(geometry, problem.extent, Place{});
   const Tile tile = team.tile(team.first_row());
-  const int64_t first_slot = tile.row * problem.choices;
   Values<Variant::vectors> sum{};
   for (int first = 0; first < problem.choices; first += batch) {
-    int64_t rows[batch];
-    float weights[batch];
-    FUSENORM_UNROLL
-    for (int j = 0; j < batch; ++j) {
-      const bool exists = team.has(tile.row) && first + j < problem.choices;
-      rows[j] = exists ? problem.row_of(first_slot + first + j) : -1;
-      weights[j] = exists && problem.weights ? problem.weights.read(first_slot + first + j) : 1.0F;
-    }
+    const auto [rows, weights] = Choices<batch>(problem, tile.row, first);
     decltype(TileAccess<Variant>{problem.permuted, tile}.start_load(problem.y)) pending[batch];
     FUSENORM_UNROLL
     for (int j = 0; j < batch; ++j)

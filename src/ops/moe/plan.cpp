@@ -22,12 +22,15 @@ Plan plan_for(const MoeRoute& problem, const Gpu& /*gpu*/) {
 
 Plan plan_for(const MoeScatter& problem, const Gpu& gpu) {
   const DType dtype = problem.x.dtype;
-  const Access access = access_for(
-      problem.extent, dtype, {&problem.x, &problem.y, &problem.sink.plain}, {&problem.sink.fp8});
+  const Streams rows{&problem.x, &problem.y, &problem.sink.plain};
   const bool reduces = static_cast<bool>(problem.dweights);
+  if (!reduces && !problem.sink.fp8)
+    return independent_segments(problem.extent, problem.tokens.rows, dtype, rows);
+  const Access access = access_for(problem.extent, dtype, rows, {&problem.sink.fp8});
   Plan plan = plan_forward(problem.extent, access, dtype, problem.sink, reduces, {}, gpu);
   plan.choice.set(moe::with_fp8, static_cast<bool>(problem.sink.fp8));
   plan.choice.set(moe::with_dweights, reduces);
+  plan.geometry.rows_ahead = rows_ahead(problem.extent, size_of(dtype), gpu);
   return plan;
 }
 

@@ -1,12 +1,41 @@
 // y[rows[t, j]] = weights[t, j] * x[t], and dweights[t, j] = x[t] . y[rows[t, j]].
 //
-// A team takes one slot, so a token's teams run together and all but one find its row in L2. The
-// team also zeroes the row of its own number, if no expert has that.
+// A plain scatter reads a token once, and writes all its rows. With FP8 or dweights a team takes
+// one slot, so a token's teams run together and all but one find its row in L2. Whoever has a slot
+// also zeroes the row of that number, if no expert has it.
 #include "cuda/sink.cuh"
+#include "ops/moe/moved.cuh"
 #include "ops/moe/plan.hpp"
 
 namespace fusenorm::cuda {
 namespace {
+
+template <class Variant>
+FUSENORM_KERNEL(backward_threads)
+void spread_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Geometry geometry) {
+  constexpr int batch = Variant::uniform ? 8 : 1;
+  const Team<Variant> team(geometry, problem.tokens, Place{});
+  const Tile tile = team.tile(team.first_row());
+  const auto x = TileAccess<Variant>{problem.tokens, tile}.start_load(problem.x);
+  const int64_t total = problem.offsets.total();
+  const auto store = [&](int64_t row, const Values<Variant::vectors>& values) {
+    TileAccess<Variant>{problem.permuted, moved(tile, row)}.store(problem.sink.plain, values);
+  };
+  for (int first = 0; first < problem.choices; first += batch) {
+    const Choices<batch> choices(problem, tile.row, first);
+    FUSENORM_UNROLL
+    for (int j = 0; j < batch; ++j) {
+      Values<Variant::vectors> values = x.unpack();
+      values.scale(choices.weights[j]);
+      store(choices.rows[j], values);
+    }
+  }
+  if ((tile.row - thread_y() + geometry.teams) * problem.choices <= total) return;
+  for (int choice = 0; choice < problem.choices; ++choice) {
+    const int64_t slot = tile.row * problem.choices + choice;
+    store(slot < total ? -1 : slot, {});
+  }
+}
 
 // Zeros that no compiler can tell are equal. Where both halves of a word of FP8 are the same
 // conversion, CUDA 12.9's assembler fills the upper one from an unrelated register.
@@ -31,7 +60,8 @@ FUSENORM_DEVICE void clear_unused_row(const MoeScatter& problem, Team<Variant>& 
   write_row<kQuantized>(sink, team, zeros);
 }
 
-template <class Variant, bool kQuantized, bool kDweights>
+// It either quantises or has dweights.
+template <class Variant, bool kQuantized>
 FUSENORM_KERNEL(Variant::most_threads)
 void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Geometry geometry,
                     float zero) {
@@ -47,14 +77,17 @@ void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Ge
     return TileAccess<Variant>{problem.tokens, tile}.start_load(problem.x);
   };
 
-  if constexpr (kDweights) {
+  if constexpr (!kQuantized) {
+    const int64_t later = slot + geometry.rows_ahead;
+    const int64_t ahead = later != slot && team.has(later) ? problem.row_of(later) : -1;
     struct Both {
       Floats x, products;
     };
     const auto both = load_row(team, row, [&](const Tile& tile) {
       const auto x = start_x(tile);
-      Both state{.products = TileAccess<Variant>{problem.extent, tile}.load(problem.y)};
-      state.x = x.unpack();
+      const auto y = TileAccess<Variant>{problem.extent, tile}.start_load(problem.y);
+      if (!Variant::streamed && ahead >= 0) team.prefetch(ahead, problem.y);
+      Both state{x.unpack(), y.unpack()};
       state.products.multiply(state.x);
       return state;
     });
@@ -65,12 +98,9 @@ void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Ge
       if (problem.sink.plain)
         TileAccess<Variant>{problem.extent, tile}.store(problem.sink.plain, state.x);
     });
-  } else if (kQuantized || problem.sink.plain) {
-    write_row<kQuantized>(problem.sink, team, load_row(team, row, [&](const Tile& tile) {
-                            Floats x = start_x(tile).unpack();
-                            if (!kQuantized) x.scale(weight);
-                            return x;
-                          }));
+  } else {
+    quantize_row(problem.sink, team,
+                 load_row(team, row, [&](const Tile& tile) { return start_x(tile).unpack(); }));
   }
   clear_unused_row<Variant, kQuantized>(problem, team, total, zero);
 }
@@ -79,9 +109,13 @@ void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Ge
 
 void launch_planned(const MoeScatter& problem, const Plan& plan, const DeviceScope& device) {
   with_choice<moe::scatter_is_built, having<moe::with_fp8>>(plan, [&]<class Chosen>(Chosen) {
-    launch(scatter_kernel<typename Chosen::Variant, Chosen::has(moe::with_fp8),
-                          Chosen::has(moe::with_dweights)>,
-           plan.shape(), device, problem, plan.geometry, 0.0F);
+    using Variant = typename Chosen::Variant;
+    if constexpr (Chosen::options != 0) {
+      launch(scatter_kernel<Variant, Chosen::has(moe::with_fp8)>, plan.shape(), device, problem,
+             plan.geometry, 0.0F);
+    } else if (problem.sink.plain) {
+      launch(spread_kernel<Variant>, plan.shape(), device, problem, plan.geometry);
+    }
   });
 }
 
