@@ -68,9 +68,6 @@ class Accumulator {
   struct Staging {
     alignas(16) float values[backward_threads * vector_width];
   };
-  struct alignas(16) Four {
-    float at[4];
-  };
 
   [[nodiscard]] FUSENORM_DEVICE bool wanted() const {
     return sum_.total && team_.block < team_.geometry.row_blocks;

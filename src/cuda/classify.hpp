@@ -26,6 +26,11 @@ inline bool has_other_format(const Sink& sink) {
   return sink.fp8 && sink.scales.format != Format::fp8;
 }
 
+// E4M3 whose scales the kernel chooses, which is all that a usual kernel's FP8 can be.
+inline bool has_usual_fp8(const Sink& sink) {
+  return sink.fp8 && sink.fp8.dtype == DType::float8_e4m3 && !sink.scales.fixed;
+}
+
 inline Access at_most_mixed(Access access) { return std::max(access, Access::mixed); }
 
 }  // namespace fusenorm::cuda

@@ -180,6 +180,19 @@ FUSENORM_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool prefetches_stretches = true;
+#else
+inline constexpr bool prefetches_stretches = false;
+#endif
+
+// Both are multiples of 16.
+FUSENORM_DEVICE void prefetch_stretch(const void* address, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 // Numbers. A pair's first value is in the low bits.
 
 // Makes a chain of addresses step by step. Left alone, the compiler would keep every offset of

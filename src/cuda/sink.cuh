@@ -130,8 +130,15 @@ template <class Variant, class Row>
 FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const Row& row) {
   using Floats = Values<Variant::vectors>;
   constexpr bool fp8 = Variant::codes == Codes::fp8;
-  const auto rounded =
-      row.then([&](const Tile&, Floats& values) { round_to<Variant>(sink.rounding, values); });
+  const auto rounded = row.then([&](const Tile&, Floats& values) {
+    if constexpr (Variant::terse && std::is_same_v<typename Variant::Type, BFloat16>) {
+      // Above a zero, a bfloat16 is its own float.
+      values.update(
+          [](float value) { return reinterpret_bits<float>(pack_pair(BFloat16{}, 0, value)); });
+    } else {
+      round_to<Variant>(sink.rounding, values);
+    }
+  });
 
   const Scaler<Variant::codes> scaler(sink.scales);
   const Scales& scales = scaler.scales;

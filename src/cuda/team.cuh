@@ -80,6 +80,18 @@ class Team {
     }
   }
 
+  // The same, where the registers have room for the next row too: start(row) issues a row's loads,
+  // a turn before function(row, what it returned).
+  template <class Start, class Function>
+  FUSENORM_DEVICE void for_each_started_row(Start start, Function function) const {
+    auto next = start(last_row());
+    for_each_row([&](int64_t row, int64_t next_row) {
+      const auto started = next;
+      next = start(next_row);
+      function(row, started);
+    });
+  }
+
   // The columns that one block's threads of the team hold at once.
   [[nodiscard]] FUSENORM_DEVICE int span() const {
     return threads() * Variant::vectors * vector_width;
@@ -111,6 +123,14 @@ class Team {
   FUSENORM_DEVICE void prefetch(int64_t row, const Streams&... streams) const {
     [[maybe_unused]] const Tile ahead = tile(row);
     (TileAccess<Variant>{extent, ahead}.prefetch(streams), ...);
+  }
+
+  // The same for an aligned row, in fewer instructions: one thread calls for all of it.
+  FUSENORM_DEVICE void prefetch_whole(int64_t row, const Stream& stream) const {
+    if (!prefetches_stretches) return prefetch(row, stream);
+    if (!leads() || !has(row)) return;
+    const auto bytes = static_cast<uint32_t>(extent.width) * Variant::element_size;
+    prefetch_stretch(row_start<Variant>(extent, stream, row), bytes);
   }
 
   // The pairwise reduction of all the team's tiles, given to every thread.

@@ -29,6 +29,11 @@ FUSENORM_DEVICE void for_each_part(Function function) {
   if constexpr (kFirst + kMost < kVectors) for_each_part<kVectors, kMost, kFirst + kMost>(function);
 }
 
+// Floats that move in one access.
+struct alignas(16) Four {
+  float at[4];
+};
+
 struct Plus {
   FUSENORM_DEVICE float operator()(float a, float b) const { return a + b; }
 };

@@ -29,6 +29,8 @@ struct Variant {
   static constexpr bool ragged = kRagged;
   static constexpr bool streamed = kStreamed;
   static constexpr bool small_batch = false;
+  // Whether to take the forms of a step that have fewer instructions, but need more registers.
+  static constexpr bool terse = false;
   static constexpr Codes codes = kCodes;
   static constexpr int most_threads =
       most_forward_threads(kRagged && (!usual || std::is_same_v<Known, Float32>), kStreamed);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/portable.hpp"
+
 namespace fusenorm::python {
 namespace {
 
@@ -235,7 +237,7 @@ Owned OnDevice::empty(Shape shape, PyObject* dtype) const {
 
 void* OnDevice::scratch(std::size_t bytes) {
   if (context_.device_index < 0) {
-    const auto floats = static_cast<std::int64_t>((bytes + sizeof(float) - 1) / sizeof(float));
+    const auto floats = static_cast<std::int64_t>(divide_up(bytes, sizeof(float)));
     PyObject* dtype = item(internals().dtypes, static_cast<int>(DType::float32));
     return data_of(describe(scratch_.emplace_back(empty(std::array{floats}, dtype)).get()));
   }

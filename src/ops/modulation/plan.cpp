@@ -23,9 +23,8 @@ bool is_lean(const ModulatedForward& p, Access access) {
   };
   return access == Access::uniform && size_of(x.dtype) == 2 && p.centred && is_narrow(p.scale) &&
          is_narrow(p.shift) && !(x2 || residual || p.weight || p.bias || sink.plain) &&
-         x_scale == 1 && p.out_scale == 1 && sink.fp8 && sink.fp8.dtype == DType::float8_e4m3 &&
-         !sink.scales.fixed && !sink.scales.per_row && sink.rounding == x.dtype &&
-         x.middle_carry == 0 && sink.fp8.middle_carry == 0 &&
+         x_scale == 1 && p.out_scale == 1 && has_usual_fp8(sink) && !sink.scales.per_row &&
+         sink.rounding == x.dtype && x.middle_carry == 0 && sink.fp8.middle_carry == 0 &&
          p.extent.width <= int64_t{modulation::lean_threads} * 4 * vector_width;
 }
 

@@ -7,6 +7,11 @@
 namespace fusenorm::cuda {
 namespace {
 
+template <class Base>
+struct Terse : Base {
+  static constexpr bool terse = true;
+};
+
 template <class Variant, bool kResidual, bool kQuantized>
 FUSENORM_KERNEL(Variant::most_threads)
 void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
@@ -43,7 +48,8 @@ void launch_planned(const NormForward& problem, const Plan& plan, const DeviceSc
       launch(lean_kernel<LeanVariant<Chosen>, NormForward>, plan.shape(), device, problem,
              plan.geometry);
     } else {
-      launch(norm_forward_kernel<Variant, residual, fp8>, plan.shape(), device, problem,
+      using Built = std::conditional_t<norm::is_terse(Chosen::choice), Terse<Variant>, Variant>;
+      launch(norm_forward_kernel<Built, residual, fp8>, plan.shape(), device, problem,
              plan.geometry);
     }
   });

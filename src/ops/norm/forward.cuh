@@ -40,7 +40,10 @@ FUSENORM_DEVICE void normalise(const Problem& problem, const Geometry& geometry)
         access.prefetch(problem.shift);
       }
       // Memory would idle while this block reduces, so it calls for a later block's row.
-      if (!Variant::streamed && geometry.rows_ahead != 0) {
+      if (Variant::streamed || geometry.rows_ahead == 0) return;
+      if constexpr (Variant::terse) {
+        team.prefetch_whole(row + geometry.rows_ahead, problem.terms.x);
+      } else {
         team.prefetch(row + geometry.rows_ahead, problem.terms.x,
                       kResidual ? problem.terms.residual : Stream{});
       }

@@ -25,7 +25,7 @@ bool has_usual_sink(const NormForward& problem, Access access) {
   if (!sink.fp8) return static_cast<bool>(sink.plain);
   if (problem.weight_offset != 0) return false;
   if (has_other_format(sink)) return access == Access::uniform;
-  if (sink.fp8.dtype != DType::float8_e4m3 || sink.scales.fixed) return false;
+  if (!has_usual_fp8(sink)) return false;
   if (!sink.scales.per_row) return access == Access::uniform;
   return access == Access::ragged && size_of(dtype) == 2 && !problem.terms.residual;
 }
@@ -83,11 +83,13 @@ Plan plan_staged(const NormForward& problem, Form form, const Gpu& gpu) {
                 .ragged = true,
                 .options = norm::staged};
   choice.set(norm::with_fp8, static_cast<bool>(problem.sink.fp8));
-  const auto width = static_cast<int>(problem.extent.width);
-  const int rows = norm::staged_rows(width);
-  return {{.warps = divide_up(rows * divide_up(width, norm::piece), warp_lanes),
+  // Few threads work between the barriers of a reduction, so several blocks must share an SM.
+  const int pieces = divide_up(static_cast<int>(problem.extent.width), norm::piece);
+  const int rows = std::min(64, norm::staged_threads / (8 * pieces) * 8);
+  return {{.warps = divide_up(rows * pieces, warp_lanes),
            .row_blocks = divide_up<int64_t>(problem.extent.rows, rows),
-           .rows_ahead = norm::rows_ahead(problem, gpu)},
+           .rows_ahead = norm::rows_ahead(problem, gpu),
+           .run = static_cast<unsigned>(rows)},
           choice};
 }
 

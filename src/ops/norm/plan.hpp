@@ -12,10 +12,6 @@ inline constexpr int small_batch_threads = 512;
 inline constexpr int piece = 4 * vector_width, staged_threads = 288;
 inline constexpr int staged_width = staged_threads / 8 * piece;
 
-constexpr int staged_rows(int64_t width) {
-  return staged_threads / static_cast<int>(divide_up<int64_t>(width, piece)) / 8 * 8;
-}
-
 enum Option : uint8_t {
   with_residual = 1,  // an untyped kernel looks for itself
   with_fp8 = 2,
@@ -40,6 +36,12 @@ constexpr bool is_lean(Choice choice) {
   if (!is_usual_in_16_bits(choice) || choice.ragged) return false;
   if (choice.vectors == 5) return (choice.options & ~half_warp) == with_fp8;
   return choice.vectors == 4 && choice.form == Form::layer && choice.options == with_fp8;
+}
+
+// FP8 from one stream of 16 bits is bound by instructions, and leaves some registers free.
+constexpr bool is_terse(Choice choice) {
+  return is_usual_in_16_bits(choice) && choice.vectors > general_vectors &&
+         choice.options == with_fp8 && choice.codes == Codes::fp8;
 }
 
 constexpr bool staged_is_built(Choice choice) {

@@ -22,21 +22,37 @@ FUSENORM_INLINE constexpr int slot_of(int column) { return column + column / nor
 struct Stage {
   alignas(16) float weight[slot_of(norm::staged_width)], bias[slot_of(norm::staged_width)];
   alignas(16) uint16_t rows[most_threads * norm::piece];  // x, then y, then FP8
-  float partials[most_threads], results[most_threads];
+  // A row's are in whole fours. The spare ones stay -0, which changes no sum and no magnitude.
+  Four partials[most_threads / 2];
+  float results[most_threads];
 };
 
-template <class Type>
-FUSENORM_DEVICE float read_weight(const Stream& stream, int column) {
-  const char* source = stream.data + column * stream.column_stride;
-  if (stream.dtype == DType::float32) return *reinterpret_cast<const float*>(source);
-  return Packed<Type, 1>::widen(*reinterpret_cast<const uint16_t*>(source));
+// Each thread brings a vector.
+template <class Type, bool kCentred>
+FUSENORM_DEVICE void copy_weights(const NormForward& problem) {
+  const int column = static_cast<int>(thread_x()) * vector_width;
+  const int remaining = static_cast<int>(problem.extent.width) - column;
+  if (remaining <= 0) return;
+  const Tile tile{.row = 0, .column = column, .step = 0, .remaining = remaining, .last_pass = true};
+  const auto copy = [&](const Stream& stream, float offset, float* target) {
+    Values<1> values;
+    values.fill([&](int, int) { return offset; });
+    if (stream)
+      TileAccess<Variant<Type, 1, Form::any, true>>{problem.extent, tile}.weigh(values, stream,
+                                                                                Plus{});
+    uint32_t words[vector_width];
+    std::memcpy(words, &values, sizeof words);
+    store_words<sizeof words>(reinterpret_cast<char*>(target + slot_of(column)), words);
+  };
+  copy(problem.weight, problem.weight_offset, shared<Stage>().weight);
+  if (kCentred) copy(problem.bias, Sum::identity, shared<Stage>().bias);
 }
 
 template <class Type, bool kCentred>
 FUSENORM_DEVICE void copy_in(const NormForward& problem, const uint16_t* source, int count) {
   Stage& stage = shared<Stage>();
   const int thread = thread_x(), threads = threads_x();
-  const int width = static_cast<int>(problem.extent.width), whole = count / vector_width;
+  const int whole = count / vector_width;
   uint32_t words[vectors][4]{};
   FUSENORM_UNROLL
   for (int j = 0; j < vectors; ++j) {
@@ -44,22 +60,9 @@ FUSENORM_DEVICE void copy_in(const NormForward& problem, const uint16_t* source,
     load_16_bytes<Reuse::once>(reinterpret_cast<const char*>(source + index * vector_width),
                                index < whole, words[j]);
   }
-  float weights[vectors]{}, biases[vectors]{};
-  FUSENORM_UNROLL
-  for (int j = 0; j < vectors; ++j) {
-    if (const int column = thread + j * threads; column < width) {
-      weights[j] = read_weight<Type>(problem.weight, column);
-      biases[j] =
-          kCentred && problem.bias ? read_weight<Type>(problem.bias, column) : Sum::identity;
-    }
-  }
-  FUSENORM_UNROLL
-  for (int j = 0; j < vectors; ++j) {
-    if (const int column = thread + j * threads; column < round_up(width, vector_width)) {
-      stage.weight[slot_of(column)] = weights[j] + problem.weight_offset;
-      if (kCentred) stage.bias[slot_of(column)] = biases[j];
-    }
-  }
+  copy_weights<Type, kCentred>(problem);
+  if (thread < most_threads / 2)
+    stage.partials[thread] = {Sum::identity, Sum::identity, Sum::identity, Sum::identity};
   FUSENORM_UNROLL
   for (int j = 0; j < vectors; ++j) {
     const int index = thread + j * threads;
@@ -92,9 +95,8 @@ class Piece {
   FUSENORM_DEVICE Piece(int width, int places, int rows)
       : row(static_cast<int>(thread_x() % places)),
         column(static_cast<int>(thread_x() / places) * norm::piece),
-        places_(places),
         rows_(rows),
-        pieces_(divide_up(width, norm::piece)),
+        fours_(divide_up(width, 4 * norm::piece)),
         start_(row * width + column),
         count_(row < rows ? width - column : 0) {
     const uint16_t* codes = shared<Stage>().rows + start_;
@@ -127,7 +129,9 @@ class Piece {
       totals[j] = pairwise<Operation, vector_width>(terms.at[0]);
     });
     Stage& stage = shared<Stage>();
-    stage.partials[thread_x()] = pairwise<Operation, vectors>(totals);
+    const unsigned piece = static_cast<unsigned>(column) / norm::piece;
+    if (count_ > 0)
+      stage.partials[fours_ * row + piece / 4].at[piece % 4] = pairwise<Operation, vectors>(totals);
     sync_block();
     if (static_cast<int>(thread_x()) < rows_)
       stage.results[row] = finish(across_pieces<Operation>());
@@ -167,25 +171,21 @@ class Piece {
 
   template <class Operation>
   [[nodiscard]] FUSENORM_DEVICE float across_pieces() const {
-    constexpr int each = 8;
-    static_assert(most_pieces <= each * each);
-    const float* partials = shared<Stage>().partials + row;
-    float totals[each];
+    constexpr int most_fours = divide_up(most_pieces, 4), leaves = leaves_for<most_fours>;
+    const Four* partials = shared<Stage>().partials + fours_ * row;
+    float totals[leaves];
     FUSENORM_UNROLL
-    for (int j = 0; j < each; ++j) {
-      totals[j] = Operation::identity;
-      if (j * each >= smaller(pieces_, most_pieces)) continue;
-      float parts[each];
-      FUSENORM_UNROLL
-      for (int i = 0; i < each; ++i)
-        parts[i] =
-            j * each + i < pieces_ ? partials[(j * each + i) * places_] : Operation::identity;
-      totals[j] = pairwise<Operation, each>(parts);
+    for (float& total : totals) total = Operation::identity;
+    FUSENORM_UNROLL
+    for (int j = 0; j < most_fours; ++j) {
+      if (j >= fours_) break;
+      const Four four = partials[j];
+      totals[j] = pairwise<Operation, 4>(four.at);
     }
-    return pairwise<Operation, each>(totals);
+    return pairwise<Operation, leaves>(totals);
   }
 
-  const int places_, rows_, pieces_, start_, count_;
+  const int rows_, fours_, start_, count_;
   Values<1> at_[vectors]{};
 };
 
@@ -208,7 +208,7 @@ FUSENORM_DEVICE void normalise(const NormForward& problem, uint32_t first, Piece
   const Stage& stage = shared<Stage>();
   piece.update([&](Values<1>& values, int slot) {
     values.scale(r);
-    if (problem.round_before_weight) values = Packed<Type, 1>::from(values).unpack();
+    if (problem.round_before_weight) round_to<Variant<Type, 1>>({}, values);
     values.fill([&](int, int i) {
       const float weighed = values.at[0][i] * stage.weight[slot + i];
       return kCentred ? weighed + stage.bias[slot + i] : weighed;
@@ -241,7 +241,7 @@ void staged_kernel(FUSENORM_PARAMETER NormForward problem, int places, unsigned 
     copy_out(rows * width, reinterpret_cast<uint16_t*>(sink.plain.data) + start);
   }
   if constexpr (kQuantized) {
-    piece.update([](Values<1>& values, int) { values = Packed<Type, 1>::from(values).unpack(); });
+    piece.update([](Values<1>& values, int) { round_to<Variant<Type, 1>>({}, values); });
     const float multiplier = piece.template reduce<Largest>(
         [](float value) { return Math::absolute(value); },
         [&](float largest) {
@@ -263,7 +263,7 @@ void norm::launch_staged(const NormForward& problem, const Plan& plan, const Dev
     using Variant = typename Chosen::Variant;
     launch(staged_kernel < typename Variant::Type, Variant::form == Form::layer,
            Chosen::has(with_fp8) >, plan.shape(), device, problem,
-           staged_rows(problem.extent.width), plan.geometry.rows_ahead);
+           static_cast<int>(plan.geometry.run), plan.geometry.rows_ahead);
   });
 }
 

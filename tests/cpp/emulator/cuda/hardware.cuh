@@ -99,6 +99,14 @@ inline void store_8_bytes(char* address, const uint32_t* words) {
 // Reads, so that a sanitizer sees a prefetch that leaves its buffer.
 inline void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
 
+inline constexpr bool prefetches_stretches = true;
+
+inline void prefetch_stretch(const void* address, uint32_t bytes) {
+  if ((reinterpret_cast<std::uintptr_t>(address) | bytes) % 16 != 0) std::abort();
+  prefetch_to_l2(address);
+  prefetch_to_l2(static_cast<const char*>(address) + bytes - 1);
+}
+
 template <class Pointer>
 Pointer opaque(Pointer address) {
   return address;
