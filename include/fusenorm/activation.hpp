@@ -35,6 +35,10 @@ struct ActivationGradients {
   View dup;
   View dbias;
   View y;  // gated only: the forward result again, for a caller that did not keep it
+  // Gated only, and without the rarer options: float32 [..., 1]. The forward result, of which dy
+  // is the gradient and y a copy, is then act(gate) * up * row_scale. An expert's weight is one.
+  ConstView row_scale;
+  View drow_scale;
 };
 
 void activation_forward(const ActivationInputs& inputs, const Output& y,

@@ -140,7 +140,7 @@ typedef struct fusenorm_activation_inputs {
 
 typedef struct fusenorm_activation_gradients {
   size_t size;
-  fusenorm_view dy, dx, dup, dbias, y;
+  fusenorm_view dy, dx, dup, dbias, y, row_scale, drow_scale;
 } fusenorm_activation_gradients;
 
 typedef struct fusenorm_gated_norm_inputs {

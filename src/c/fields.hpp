@@ -33,7 +33,8 @@ FUSENORM_STRUCT(norm_gradients, F(dy), F(dnew_residual), F(statistics), F(new_re
                 F(dresidual), F(dweight), F(dbias), F(dscale), F(dshift), F(dgate), F(dx_scale))
 FUSENORM_STRUCT(activation_inputs, F(x), F(up), F(bias), F(counts), F(kind), F(gated), F(limit),
                 F(alpha), F(up_offset), F(interleaved), F(round_activation))
-FUSENORM_STRUCT(activation_gradients, F(dy), F(dx), F(dup), F(dbias), F(y))
+FUSENORM_STRUCT(activation_gradients, F(dy), F(dx), F(dup), F(dbias), F(y), F(row_scale),
+                F(drow_scale))
 FUSENORM_STRUCT(gated_norm_inputs, F(x), F(gate), F(weight), F(group), F(eps), F(gate_first),
                 F(round_before_weight))
 FUSENORM_STRUCT(gated_norm_outputs, F(y), F(statistics))

@@ -60,6 +60,10 @@ TEST_P(ActivationTest, BothDirectionsAgreeEverywhere) {
                                   .dx = arena.rows("dx", arena.dtype, packed ? 2 : 1)};
     if (in.up.present()) gradients.dup = arena.rows("dup", arena.dtype);
     if (in.gated && arena.chance(0.3)) gradients.y = arena.rows("again", arena.dtype);
+    if (in.gated && arena.chance(0.5)) {
+      gradients.row_scale = arena.numbers("row_scale", DType::float32);
+      if (arena.chance(0.8)) gradients.drow_scale = arena.numbers("drow_scale", DType::float32);
+    }
     if (in.bias.present()) gradients.dbias = arena.columns("dbias");
     activation_backward(in, gradients, arena.context(1));
   });

@@ -44,7 +44,7 @@ TEST(CInterface, KeepsItsLayouts) {
             "616 x@8 up@152 bias@296 counts@440 kind@584 gated@588 limit@592 alpha@600 "
             "up_offset@604 interleaved@608 round_activation@612");
   EXPECT_EQ((layout<fusenorm_activation_gradients, ActivationGradients>()),
-            "728 dy@8 dx@152 dup@296 dbias@440 y@584");
+            "1016 dy@8 dx@152 dup@296 dbias@440 y@584 row_scale@728 drow_scale@872");
   EXPECT_EQ((layout<fusenorm_gated_norm_inputs, GatedNormInputs>()),
             "464 x@8 gate@152 weight@296 group@440 eps@448 gate_first@452 round_before_weight@456");
   EXPECT_EQ((layout<fusenorm_gated_norm_outputs, GatedNormOutputs>()), "528 y@8 statistics@384");

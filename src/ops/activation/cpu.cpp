@@ -60,6 +60,29 @@ void run_paired(const ActivationBackward& problem, const Task& task) {
   }
 }
 
+template <class AnyRow>
+void run_scaled(const ActivationBackward& problem, const Task& task) {
+  const Buffer gate{task.buffer(0)}, up{task.buffer(1)}, dy{task.buffer(2)}, y{task.buffer(3)};
+  for (int64_t index = task.first_row; index < task.end_row; ++index) {
+    const AnyRow row{problem.extent, index};
+    const float scale = cleaned(problem.number(problem.row_scale, index));
+    row.read_into(problem.gate, gate);
+    row.read_into(problem.up, up);
+    row.read(problem.dy, [=](int64_t column, Floats unscaled) {
+      dy.put(column, unscaled);
+      y.put(column, unscaled * scale);
+    });
+    Functions::visit(problem.kind, [&](auto function) {
+      gated_gradients(row, function, problem.limit, gate, up, y, gate, up, y);
+    });
+    if (problem.dgate) row.write(problem.dgate, gate);
+    if (problem.dup) row.write(problem.dup, up);
+    if (problem.y) row.write(problem.y, [=](int64_t column) { return y(column) * scale; });
+    const float total = row.sum([=](int64_t column) { return dy(column) * y(column); }, gate);
+    if (problem.drow_scale) problem.number(problem.drow_scale, index) = total;
+  }
+}
+
 // The rarer options
 
 // Whether a stream of every other element, and the one between them, are one dense row.
@@ -163,11 +186,12 @@ void kernel(const ActivationBackward& problem, const Task& task) {
   if (problem.has_options) return run_with_options(problem, task);
   const Buffer gate{task.buffer(0)}, up{task.buffer(1)}, dy{task.buffer(2)};
   const Buffer dbias = start_partial(problem.sums.bias, problem.sums, task);
-  if (problem.up && !problem.bias && dbias.data == nullptr &&
-      PairedRow::takes(problem.extent, problem.gate, problem.up, problem.dy, problem.dgate,
-                       problem.dup, problem.y)) {
-    return run_paired(problem, task);
-  }
+  const bool paired =
+      problem.up && PairedRow::takes(problem.extent, problem.gate, problem.up, problem.dy,
+                                     problem.dgate, problem.dup, problem.y);
+  if (problem.row_scale)
+    return paired ? run_scaled<PairedRow>(problem, task) : run_scaled<Row>(problem, task);
+  if (paired) return run_paired(problem, task);
   for (int64_t index = task.first_row; index < task.end_row; ++index) {
     const Row row{problem.extent, index};
     load_inputs(problem, row, gate, up);

@@ -53,14 +53,22 @@ Plan plan_for(const ActivationForward& problem, const Gpu& gpu) {
   return plan;
 }
 
-Plan plan_for(const ActivationBackward& problem, const Gpu& /*gpu*/) {
+Plan plan_for(const ActivationBackward& problem, const Gpu& gpu) {
   const Extent& extent = problem.extent;
   const Access access =
       access_of(problem, problem.dgate, problem.dup, {&problem.dy, &problem.y}, {&problem.bias});
   Plan plan{.choice = choose(access, problem.gate.dtype)};
   plan.choice.set(activation::gated, static_cast<bool>(problem.up));
-  plan.choice.set(activation::with_result, static_cast<bool>(problem.y));
-  if (problem.sums.bias.total) {
+  plan.choice.set(activation::scaled, static_cast<bool>(problem.row_scale));
+  plan.choice.set(activation::with_result, problem.y && !problem.row_scale);
+  if (problem.row_scale) {
+    // A warp takes so long over a wide row that L2 would drop the later one.
+    const unsigned ahead =
+        extent.width > 2048 ? 0 : rows_ahead(extent, 6 * size_of(problem.gate.dtype), gpu);
+    constexpr int teams = small_block / warp_lanes;
+    plan.geometry = {
+        .teams = teams, .row_blocks = divide_up<int64_t>(extent.rows, teams), .rows_ahead = ahead};
+  } else if (problem.sums.bias.total) {
     plan.geometry = summing_geometry(extent.rows, extent.width);
   } else {
     plan.geometry = cover(extent.width, general_vectors, small_block / warp_lanes, small_block);

@@ -7,7 +7,7 @@
 namespace fusenorm::cuda {
 namespace activation {
 
-enum Option : uint8_t { gated = 1, with_fp8 = 2, with_result = 4 };
+enum Option : uint8_t { gated = 1, with_fp8 = 2, with_result = 4, scaled = 8 };
 
 // Only a scale for the whole row makes an activation stream.
 constexpr bool forward_is_built(Choice choice) {
@@ -15,7 +15,8 @@ constexpr bool forward_is_built(Choice choice) {
 }
 
 constexpr bool backward_is_built(Choice choice) {
-  return is_general(choice, choice.has(gated) ? gated | with_result : 0) && !choice.streamed;
+  const unsigned options = choice.has(scaled) ? gated | scaled : gated | with_result;
+  return is_general(choice, choice.has(gated) ? options : 0) && !choice.streamed;
 }
 
 // With the rarer options, a block has room for 128 registers a thread.

@@ -97,6 +97,13 @@ ActivationBackward prepare(const ActivationInputs& inputs, const ActivationGradi
   require_absent("y", gradients.y.present() && !inputs.gated, "unless gated");
   require_absent("y", gradients.y.present() && problem.has_options, "with the rarer options");
   require_absent("counts", inputs.counts.present(), "in backward");
+  const bool scaled = gradients.row_scale.present();
+  require_absent("row_scale", scaled && !inputs.gated, "unless gated");
+  require_absent("row_scale", scaled && problem.has_options, "with the rarer options");
+  require_absent("row_scale", scaled && gate.shape[gate.rank - 1] == 0, "for rows without columns");
+  require_absent("drow_scale", gradients.drow_scale.present() && !scaled, "without row_scale");
+  operands.numbers("row_scale", gradients.row_scale, Use::read, problem.row_scale);
+  operands.numbers("drow_scale", gradients.drow_scale, Use::write, problem.drow_scale);
   operands.rows("dy", gradients.dy, Use::read, problem.dy);
   operands.rows("dx", dgate, Use::write, problem.dgate);
   operands.rows("dup", dup, Use::write, problem.dup);

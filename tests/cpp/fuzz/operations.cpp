@@ -59,8 +59,12 @@ void activation(Call& c) {
   wide.back() *= in.gated && !in.up.present() ? 2 : 1;
   in.x = c.tensor(wide, c.dtype, false);
   if (c.flag()) return activation_forward(in, c.sink(), c.context);
-  const ActivationGradients gradients{c.input(), c.tensor(wide, c.dtype, true), c.maybe_output(),
-                                      c.columns(true), c.maybe_output()};
+  ActivationGradients gradients{c.input(), c.tensor(wide, c.dtype, true), c.maybe_output(),
+                                c.columns(true), c.maybe_output()};
+  if (c.flag()) {
+    gradients.row_scale = c.numbers(false);
+    gradients.drow_scale = c.numbers(true);
+  }
   activation_backward(in, gradients, c.with_workspace());
 }
 
