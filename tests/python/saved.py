@@ -64,6 +64,12 @@ def experts(x, residual, weight):
     return fusenorm.moe_experts(x, ids, x[:, :2], *matrices, down_bias=x[:2], activation=gate)
 
 
+def gated_experts(x, residual, weight):
+    ids, x = torch.arange(2 * len(x)).view(-1, 2) % 3, x[:, :4]
+    matrices = residual[:4, :4].view(2, 2, 4) / 8, weight[:4].expand(2, 1, 4).mT
+    return fusenorm.moe_experts(x, ids, x[:, :2], *matrices)
+
+
 def modulated(x, residual, weight):
     x, residual = x.view(5, 2, 64), residual.view(5, 2, 64)
     options = {"scale": x[:, :1], "shift": residual, "gate": weight[:64]}
@@ -122,6 +128,9 @@ def _programs():
     def expert_gradients(x, residual, weight):
         return gradients(x, residual, weight, function=experts)
 
+    def gated_expert_gradients(x, residual, weight):
+        return gradients(x, residual, weight, function=gated_experts)
+
     def modulated_gradients(x, residual, weight):
         return gradients(x, residual, weight, function=modulated)
 
@@ -142,6 +151,7 @@ def _programs():
         "loss-gradients": (make_fx(loss_gradients)(*rows), rows, False),
         "experts": (Calls(experts), rows, False),
         "expert-gradients": (make_fx(expert_gradients)(*rows), rows, False),
+        "gated-expert-gradients": (make_fx(gated_expert_gradients)(*rows), rows, False),
         "modulated": (Calls(modulated), rows, False),
         "modulated-gradients": (make_fx(modulated_gradients)(*rows), rows, False),
         "modulated-in-place": (Calls(modulated_in_place), rows, False),

@@ -1,6 +1,7 @@
 """The losses that take a linear layer: their chunks, their memory and their upstream gradients."""
 
 import collections
+import contextlib
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 import exact
 import fusenorm
+from fusenorm._base import streams
 from fusenorm._bench.timing import peak_bytes
 from fusenorm._ops import linear_loss
 from support import assert_near, assert_same_bits, outputs_and_gradients, trainable
@@ -67,10 +69,32 @@ def test_chunks_add_up_to_float64(target, name, options):
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 128, 129, 1000, 1025])
-def test_the_chunks_cover_the_tokens(tokens):
-    parts = [range(tokens)[part] for part in linear_loss.chunks(tokens, 50, torch.device("cpu"))]
-    assert [index for part in parts for index in part] == list(range(tokens))
-    assert len(parts) == max(1, -(-tokens // 128))
+@pytest.mark.parametrize(("long", "size"), [(False, 128), (True, 256)])
+def test_the_chunks_cover_the_tokens(tokens, long, size):
+    parts = linear_loss.chunks(tokens, 50, torch.device("cpu"), long)
+    assert [index for part in parts for index in range(tokens)[part]] == list(range(tokens))
+    assert len(parts) == max(1, -(-tokens // size))
+
+
+@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gradients_products_side_by_side_give_the_same_bits(device, monkeypatch, name, dtype):
+    function, call = getattr(fusenorm, name), make(device, dtype=dtype)
+    aside, launches = streams.aside, []
+
+    def late(device, launch):
+        launches.append(launch)
+        if device.type != "cuda":
+            return contextlib.nullcontext(launch())
+        # Whoever fails to wait then reads unwritten memory.
+        return aside(device, lambda: (torch.cuda._sleep(2_000_000), launch()))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(streams, "_LEAST", {device: 0})
+        patch.setattr(streams, "aside", late)
+        got = outputs_and_gradients(function, call)
+    assert len(launches) == 3
+    assert_same_bits(got, outputs_and_gradients(function, call))
 
 
 def test_the_logits_are_those_of_linear(device):

@@ -249,8 +249,43 @@ def test_the_block_runs_our_kernels_and_frozen_experts_keep_less(device):
         trained = kept(call)
     steps = ["moe_experts", "moe_route", "moe_permute", "silu_and_mul", "moe_combine"]
     assert [(c.op, c.backend) for c in calls] == [(step, device) for step in steps]
-    frozen = kept(call | {name: call[name].detach() for name in ("gate_up", "down")})
-    assert len(frozen) == len(trained) - 2
+    assert trained == [(60, 24), (60, 32)]  # the permuted rows, and the first product
+    assert kept(call | {name: call[name].detach() for name in ("gate_up", "down")}) == [(60, 32)]
+    call["down_bias"] = torch.zeros(EXPERTS, 24, device=device)
+    assert len(kept(call)) == 4
+
+
+@pytest.mark.usefixtures("dirty_memory")
+@pytest.mark.parametrize(("dtype", "allowed"), list(zip(DTYPES, [1e-5, 2e-3, 2e-2], strict=True)))
+@pytest.mark.parametrize("name", ["silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_gradients_that_keep_less_are_right(kernels, dtype, allowed, name, transposed):
+    ids = torch.randint(-1, EXPERTS, (50, 3))
+    call = block(ids, kernels.device, dtype, biases=False, transposed=transposed)
+    call["weights"].data[::3, 0] = 0  # which still has a gradient
+    # Rounding moves a value across a clamp that it reaches.
+    limit = 1.0 if dtype == torch.float32 else None
+    ours = functools.partial(getattr(fusenorm, name), limit=limit, up_offset=0.0)
+    gate = functools.partial(exact.activation, name, limit=limit)
+    assert "GatedCombine" in fusenorm.moe_experts(**call, activation=ours).grad_fn.name()
+    got = assert_block_is_right(call, allowed, gate, activation=ours)
+    assert_same_bits(outputs_and_gradients(fusenorm.moe_experts, call | {"activation": ours}), got)
+    assert got[4].stride() == call["down"].stride()
+    with torch.no_grad():
+        assert_same_bits(fusenorm.moe_experts(**call, activation=ours), got[0])
+
+
+@pytest.mark.parametrize("trained", ["x", "weights", "gate_up", "down"])
+def test_one_gradient_of_the_block_alone(device, trained):
+    call = block(ROUTINGS["ids out of range"], device, biases=False)
+    assert_block_is_right({n: t if n == trained else t.detach() for n, t in call.items()}, 1e-5)
+
+
+def test_a_back_end_for_a_part_of_the_block_brings_its_own_backward_pass(device):
+    call = block(ROUTINGS["an idle expert"], device, biases=False)
+    for part in (fusenorm.ops.silu_and_mul, fusenorm.ops.moe_combine):
+        with part.priority(["native"]):
+            assert "GatedCombine" not in fusenorm.moe_experts(**call).grad_fn.name()
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

@@ -168,7 +168,8 @@ def test_a_patched_mixture_compiles_whole(device, architecture):
 
     ids = tokens(device)
     assert_near(results(patched, ids, compiled), results(stock, ids), 1e-4)
-    assert "fusenorm.moe_combine" in "".join(graphs)
+    combine = "moe_combine" if architecture == "gpt_oss" else "moe_gated_combine"
+    assert f"fusenorm.{combine}" in "".join(graphs)
 
 
 def test_checkpointing(device):

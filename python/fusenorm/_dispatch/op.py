@@ -45,6 +45,16 @@ def operation(record: type[Call], **fixed: Any) -> Callable[[_Function], _Functi
     return decorate
 
 
+def private_operation(record: type[Call], **fixed: Any) -> Callable[[_Function], _Function]:
+    """The same under the name of a public one, as which it is traced. It has our back ends only."""
+
+    def decorate(declared: _Function) -> _Function:
+        op = Op(declared, record, fixed)
+        return lambda *args, **kwargs: op._call(args, kwargs, None)  # type: ignore[return-value]
+
+    return decorate
+
+
 class Op:
     """One operation, as `fusenorm.ops` offers it.
 
@@ -133,9 +143,8 @@ class Op:
         return register
 
     def _variant(self, **fixed: Any) -> Callable[..., Any]:
-        """A private function that shows under this name, and runs on our own back ends."""
-        other = Op(self._declared, self._record, self._fixed | fixed)
-        return lambda *args, **kwargs: other._call(args, kwargs, None)
+        """A `private_operation` with this one's signature."""
+        return private_operation(self._record, **self._fixed | fixed)(self._declared)
 
     def _call(self, args: tuple[Any, ...], kwargs: Arguments, backend: str | None) -> Any:
         """The function, for a call that it has no plan for or that is steered."""
@@ -234,6 +243,12 @@ class Op:
         shapes, dtypes = tuple(tuple(t.shape) for t in tensors), tuple(t.dtype for t in tensors)
         for calls in thread.traces:
             calls.append(steering.TracedCall(self.name, backend.name, shapes, dtypes, route))
+
+
+@internals.fixed_when_traced
+def is_steered(op: str) -> bool:
+    """Whether a priority or FUSENORM_BACKEND prefers one of the operation's back ends."""
+    return _order(op)[0] != _DEFAULT_ORDER
 
 
 @internals.fixed_when_traced

@@ -193,6 +193,28 @@ class ActivationGradientsAndResult(ActivationGradients):
         return tuple([outputs[name] for name in self.results()])
 
 
+@kernel
+class ScaledActivationGradients(ActivationGradients):
+    """Of a packed gate whose result, y, is multiplied by a float32 for each row."""
+
+    name = "scaled_activation_backward"
+    outputs = (*ActivationGradients.outputs, "y", "drow_scale")  # type: ignore[assignment]
+
+    row_scale: Rows
+    want_y: bool = False
+
+    def results(self) -> dict[str, Result]:
+        y = optional(Role.ROWS, self.dy.shape, y=dtype_if(self.want_y, self.x))
+        dscale = Result(Role.ROWS, self.row_scale.shape, torch.float32)
+        return {**super().results(), **y, "drow_scale": dscale}
+
+    def formula(self) -> Named:
+        forward, dy = Activation.like(self, x=self.x.float()), self.dy.float()
+        y = forward.formula()["y"]
+        found = {"y": y * self.row_scale, "drow_scale": (dy * y).sum(-1, keepdim=True)}
+        return by_formula(forward, {"y": dy * self.row_scale}) | found
+
+
 def _function(x: Tensor, kind: int) -> Tensor:
     if kind == SILU:
         return torch.nn.functional.silu(x)

@@ -5,7 +5,8 @@ scaled later: three products. Any other call makes the logits again in backward:
 cut the same chunks, so that the products round alike.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from typing_extensions import Self
 
-from fusenorm._base import checks, internals
+from fusenorm._base import checks, internals, streams
 from fusenorm._dispatch.gradients import Gradients, by_formula, of_fields
 from fusenorm._dispatch.operators import kernel
 from fusenorm._dispatch.record import (
+    Added,
     Constant,
     Local,
     Named,
@@ -40,9 +42,10 @@ _INPUTS = ("x", "weight", "bias")
 _CHUNKS = {"cpu": (512, 1 << 24), "other": (2048, 1 << 28)}
 
 
-def chunks(tokens: int, classes: int, device: torch.device) -> list[slice]:
-    """At least one, and all of about one size."""
+def chunks(tokens: int, classes: int, device: torch.device, long: bool = False) -> list[slice]:
+    """At least one, and all of about one size. `long` doubles the least."""
     least, logits = _CHUNKS.get(device.type, _CHUNKS["other"])
+    least *= 1 + long
     count = max(1, -(-tokens // max(least, logits // classes // 128 * 128)))
     size = -(-tokens // (count * 128)) * 128
     return [slice(index * size, (index + 1) * size) for index in range(count)]
@@ -65,7 +68,7 @@ class _Head:
         self._x, self._labels = call.x.reshape(tokens, call.x.shape[-1]), call.labels.reshape(-1)
         self._weight = call.weight.to(call.dtype)
         self._bias = None if call.bias is None else call.bias.to(call.dtype)
-        self.chunks = chunks(tokens, len(self._weight), call.x.device)
+        self.chunks = chunks(tokens, len(self._weight), call.x.device, call.long_chunks)
         self.sums: Named = {"dx": results["dx"].empty(call.x)} if "dx" in results else {}
 
     def forward(self, chunk: slice, count: Tensor | None, one: Tensor | None) -> Named:
@@ -91,32 +94,47 @@ class _Head:
         return x, {"logits": logits, "labels": self._labels[chunk]}
 
     def _pull_back(self, chunk: slice, x: Tensor, dlogits: Tensor) -> None:
-        sums = self.sums
-        if "dx" in self._results:
-            sums["dx"].view(self._x.shape)[chunk] = dlogits @ self._weight
+        sums, first = self.sums, chunk.start == 0
         if "dbias" in self._results:
             sums["dbias"] = sums.get("dbias", 0) + dlogits.sum(0, dtype=torch.float32)
-        if "dweight" not in self._results:
-            return
-        if len(self.chunks) == 1 and self._results["dweight"].dtype == x.dtype:
-            sums["dweight"] = dlogits.t() @ x
+        steps: list[Callable[[], object]] = []
+        if "dweight" in self._results:
+            if first:
+                whole = len(self.chunks) == 1 and self._results["dweight"].dtype == x.dtype
+                dtype = x.dtype if whole else torch.float32
+                sums["dweight"] = x.new_empty(self._weight.shape, dtype=dtype)
+            steps.append(lambda: _accumulate(sums["dweight"], dlogits.t(), x, first))
+        if "dx" in self._results:
+            dx = sums["dx"].view(self._x.shape)[chunk]
+            steps.append(lambda: _multiply(dx, dlogits, self._weight))
+        if len(steps) == 2 and streams.may_overlap(len(x) * self._weight.numel(), x):
+            with streams.aside(x.device, steps[0]):
+                steps[1]()
         else:
-            sums["dweight"] = _accumulated(sums.get("dweight"), dlogits.t(), x)
+            for step in steps:
+                step()
 
 
-def _accumulated(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right` in float32, in place."""
-    if left.is_cuda or left.dtype == torch.float32:
-        wide: dict[str, Any] = {} if left.dtype == torch.float32 else {"out_dtype": torch.float32}
-        if total is None:
-            return torch.mm(left, right, **wide)
-        return torch.addmm(total, left, right, out=total, **wide)
+def _multiply(target: Tensor, left: Tensor, right: Tensor) -> None:
+    if target.dtype == left.dtype:
+        torch.mm(left, right, out=target)
+    else:
+        target.copy_(left @ right)
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """Add `left @ right` to `total`, which may be wider, or start it with that."""
+    if left.is_cuda or left.dtype == total.dtype:
+        wide: dict[str, Any] = {} if left.dtype == total.dtype else {"out_dtype": total.dtype}
+        if first:
+            torch.mm(left, right, out=total, **wide)
+        else:
+            torch.addmm(total, left, right, out=total, **wide)
+        return
     # The CPU's product does not widen by itself, so it gets pieces that stay in the cache.
     right = right.float()
-    total = right.new_zeros(len(left), right.shape[1]) if total is None else total
     for target, piece in zip(total.split(1024), left.split(1024), strict=True):
-        target.addmm_(piece.float(), right)
-    return total
+        target.addmm_(piece.float(), right, beta=0 if first else 1)
 
 
 def _gradient_results(call: Any, ahead: bool) -> dict[str, Result]:
@@ -128,8 +146,13 @@ def _gradient_results(call: Any, ahead: bool) -> dict[str, Result]:
     return results
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class _Chunked(LossCall):
+    long_chunks: Added[bool] = False
+
+
 @kernel
-class LinearLoss(LossCall):
+class LinearLoss(_Chunked):
     name = "linear_loss"
     outputs = (*OUTPUTS, "dx", "dweight", "dbias")
     composed = True
@@ -182,7 +205,8 @@ class LinearLoss(LossCall):
             return self.token_formula(logits, labels)
 
         eager = internals.is_plain(self.x) and not internals.is_observed()
-        parts = chunks(self.labels.numel(), self.classes(), self.x.device) if eager else []
+        sizes = self.labels.numel(), self.classes()
+        parts = chunks(*sizes, self.x.device, self.long_chunks) if eager else []
         if len(parts) < 2:
             return self.reduced(of(self.x, self.labels, self.weight, self.bias), self.labels)
         x, labels = self.x.flatten(0, -2), self.labels.reshape(-1)
@@ -234,7 +258,7 @@ def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @kernel
-class LinearLossGradients(LossCall, Gradients):
+class LinearLossGradients(_Chunked, Gradients):
     name = "linear_loss_backward"
     outputs = ("dx", "dweight", "dbias")
     composed = True

@@ -13,12 +13,10 @@ from fusenorm._base.formats import Cast, Quantized
 from fusenorm._dispatch.op import operation
 from fusenorm._dispatch.record import Call, Route
 from fusenorm._dispatch.routes import ByFormula
-from fusenorm._ops import moe_products
+from fusenorm._ops import moe_gated, moe_products
 from fusenorm._ops.activation import activation as any_activation
-from fusenorm._ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
+from fusenorm._ops.activation import silu_and_mul
 from fusenorm._ops.moe_kernels import MoeCombine, MoePermute, MoeRoute, Routing, check_choices
-
-_PUBLIC_ACTIVATIONS = (silu_and_mul, gelu_and_mul, gelu_tanh_and_mul)
 
 
 @operation(MoeRoute)
@@ -97,7 +95,7 @@ class Experts(Call):
         dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
         chosen: dict[str, Any] = {"backend": route.backend} if isinstance(route, ByFormula) else {}
         function = activation.func if isinstance(activation, functools.partial) else activation
-        public = function in _PUBLIC_ACTIVATIONS
+        public = any(function is gated for gated, _ in moe_gated.KINDS)
         # Another function may carry what unused rows hold to other rows, or to its own parameters.
         clears = not (public or function is any_activation)
         routing = moe_route(self.expert_ids, self.gate_up.shape[0], **chosen)
@@ -108,18 +106,30 @@ class Experts(Call):
                 rows.to(dtype), weight.to(dtype), bias, routing.offsets, clears, route
             )
 
-        rows = linear(
+        first = linear(
             moe_permute(x.to(dtype), routing, **chosen), self.gate_up, self.gate_up_bias, clears
         )
-        expected = rows.shape[0], self.down.shape[2]
+        down = self.down.to(dtype)
+        gate = None if chosen else self._gate_for_backward(first, down)
+        rows = first if gate is None else first.detach()
         rows = activation(rows, **chosen) if public else activation(rows)
-        if not isinstance(rows, Tensor) or rows.shape != expected:
+        if not isinstance(rows, Tensor) or rows.shape != (first.shape[0], down.shape[2]):
             got = list(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
             raise checks.wrong_value("down", "as many inputs as the activation's result has", got)
-        rows = linear(rows, self.down, self.down_bias, clears or self.finish is not None)
+        if gate is not None and self.weights is not None:
+            y, matrices = linear(rows, down.detach(), None, False), moe_products.oriented(down)
+            return moe_gated.moe_combine(y, routing, self.weights, first, *matrices, *gate)
+        rows = linear(rows, down, self.down_bias, clears or self.finish is not None)
         if self.finish is not None:
             rows = self.finish(rows, moe_products.experts_of_rows(routing.offsets, rows.shape[0]))
         return moe_combine(rows, routing, self.weights, **chosen)
+
+    def _gate_for_backward(self, first: Tensor, down: Tensor) -> tuple[int, float | None] | None:
+        """Where moe_gated.py can take the backward pass of all that follows the first product."""
+        if self.weights is None or self.down_bias is not None or self.finish is not None:
+            return None
+        trains = internals.needs_gradient([first, down, self.weights]) and 0 not in down.shape
+        return moe_gated.usual_gate(self.activation) if trains else None
 
 
 @operation(Experts)

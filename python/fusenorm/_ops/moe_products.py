@@ -17,15 +17,19 @@ from fusenorm._ops.moe_kernels import Indices
 _FEW_ROWS = 16  # so few gather their experts' weights sooner than the host learns the offsets
 
 
+def oriented(weight: Tensor) -> tuple[Tensor, int]:
+    """A transposed view is undone. Its gradient is then laid out as its parameter is."""
+    transposed = weight.stride(-2) == 1 and weight.stride(-1) != 1
+    return weight.mT if transposed else weight, int(transposed)
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor, clears: bool, route: Route
 ) -> Tensor:
     """`weight` is `[experts, outputs, inputs]`. See `GroupedLinear` for `clears`."""
-    # A transposed view's gradient is then laid out as its parameter is, and needs no copy.
-    transposed = weight.stride(-2) == 1 and weight.stride(-1) != 1
-    matrices = weight.mT if transposed else weight
+    matrices, transposed = oriented(weight)
     call = GroupedLinear(
-        x=x, weight=matrices, bias=bias, offsets=offsets, transposed=int(transposed), clears=clears
+        x=x, weight=matrices, bias=bias, offsets=offsets, transposed=transposed, clears=clears
     )
     if isinstance(route, routes.ByFormula):  # compiled, every expert would multiply every row
         return routes.ByFormula().launch(call, {})["y"]
