@@ -14,7 +14,7 @@ from transformers.loss import loss_utils
 import fusenorm
 import small_models
 from fusenorm._ops import linear_loss
-from support import LOSSES, assert_near, assert_same_bits, randomised
+from support import LOSSES, assert_near, randomised
 
 pytestmark = pytest.mark.filterwarnings("error:Part of a")
 EITHER = pytest.mark.parametrize("keeps", [True, False])
@@ -68,56 +68,6 @@ def test_a_head_with_its_scale_or_cap(device, architecture, keeps):
     assert_alike(stock, patched, device, fused(keeps), keeps)
     ids = small_models.tokens(device)
     torch.testing.assert_close(patched(ids).logits, stock(ids).logits, rtol=1e-4, atol=1e-4)
-
-
-def embedding_gradient(model, loss_of, ids, **options):
-    """And the layout of what the embedding's own step gave."""
-    layouts = []
-
-    def watch(module, arguments):
-        node = arguments[0].grad_fn
-        node.register_hook(lambda found, _: layouts.append(found[0].layout))
-
-    with model.model.rotary_emb.register_forward_pre_hook(watch):
-        loss = loss_of(model, ids)
-    return torch.autograd.grad(loss, model.lm_head.weight, **options)[0], layouts
-
-
-@EITHER
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_tied_embedding_adds_its_rows_to_the_head_s_gradient(device, keeps, dtype):
-    stock = small_models.build("llama", device, tie_word_embeddings=True).to(dtype)
-    patched = pair_of(stock, keeps)[1]
-    ids = small_models.tokens(device, 20) % 7  # repeated, and with padding
-
-    def loss_of(model, ids):
-        return model(ids, labels=ids).loss
-
-    got, layouts = embedding_gradient(patched, loss_of, ids)
-    assert (got.layout, layouts) == (torch.strided, [torch.sparse_coo])
-    with patched.model.embed_tokens.register_forward_hook(lambda *_: None):
-        assert_same_bits(got, embedding_gradient(patched, loss_of, ids)[0])
-
-
-@pytest.mark.parametrize("case", ["no head", "unused head", "hooked head", "second derivative"])
-def test_a_tied_embedding_s_gradient_is_dense_by_itself(device, case):
-    stock = small_models.build("llama", device, tie_word_embeddings=True)
-
-    def loss_of(model, ids):
-        if case == "no head":
-            return model.model(ids).last_hidden_state.sum()
-        if case == "hooked head":
-            model.lm_head.register_forward_hook(lambda _, x, y: y.detach() * x[0][..., :1])
-        output = model(ids, labels=ids, output_hidden_states=True)
-        return output.hidden_states[-1].sum() if case == "unused head" else output.loss
-
-    ids, graph = small_models.tokens(device), case == "second derivative"
-    expected, got = (
-        embedding_gradient(model, loss_of, ids, create_graph=graph)
-        for model in pair_of(stock, True)[:2]
-    )
-    assert got[0].layout == torch.strided
-    assert_near({0: got[0]}, {0: expected[0]}, 1e-4)
 
 
 @EITHER

@@ -35,6 +35,11 @@ def as_in_forward(decision: _T) -> _T:
     return decision
 
 
+def has_hooks() -> bool:
+    """Whether saved tensors go through anyone's hooks, a checkpoint's included."""
+    return _autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_checkpointed() -> bool:
     """Whether this is part of a non-reentrant checkpoint, in either of its passes."""
     hooks = _autograd._top_saved_tensors_default_hooks(True)

@@ -38,6 +38,7 @@ share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 reshaped = torch.ops.aten._unsafe_view.default
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # during a backward pass
 backward_pass = torch._C._current_graph_task_id
+will_run = torch._C._will_engine_execute_node  # in this backward pass
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # Lets a `SingleLevelFunction` run in an operator under `torch.func`, as PyTorch's own formulas do.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
@@ -115,11 +116,11 @@ def is_plain(tensor: Tensor) -> bool:
     return not is_dynamo_compiling() and _C.is_plain(tensor)
 
 
-def sparse_rows(indices: Tensor, values: Tensor, rows: int) -> Tensor:
-    """`torch.sparse_coo_tensor` warns of its unchecked invariants, even if told to skip them."""
-    options = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
-    make: Callable[..., Tensor] = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors
-    return make(1, 1, (rows, values.shape[1]), indices[None], values, **options)
+def is_sole_user(tensor: Tensor) -> bool:
+    """Whether no other tensor or array has its memory."""
+    tensors = tensor, torch.empty(1, device="cpu")
+    own, alone = (torch._C._storage_Use_Count(t.untyped_storage()._cdata) for t in tensors)
+    return own == alone
 
 
 def keys_below_autograd(keys: Any) -> Any:
@@ -169,7 +170,7 @@ def autocast_widens(operator: str, device: str) -> bool:
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass() != -1
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """`patch` and `unpatch`. docs/patch.md says what is recognised, and how."""
 
 from fusenorm._base import checks
-from fusenorm._patch import forward, holders, legacy, logits, trl_head
+from fusenorm._patch import forward, holders, keeping, legacy, logits, trl_head
 from fusenorm._patch.examine import examine
 from fusenorm._patch.report import Report
 from fusenorm._patch.rules import loss
@@ -35,6 +35,7 @@ def patch(model: object, *, keep_logits: bool = True) -> Report:
         ):
             found = found.adding(left="its loss is no call of a cross-entropy that we know")
         findings.append((name, module, found))
+    keeping.settle(examined, keep_logits)
     report = Report(
         patched={name: found.fused for name, _, found in findings if found.fused},
         skipped={n: f"{type(m).__name__}: {found.left}" for n, m, found in findings if found.left},
@@ -51,4 +52,5 @@ def unpatch(model: object) -> None:
     for _, module in holders.modules_of(model):
         forward.remove(module)
         trl_head.remove(module)
-        vars(module).pop(logits.DROPS, None)
+        for setting in (logits.DROPS, keeping.KEEPS):
+            vars(module).pop(setting, None)

@@ -14,8 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 from fusenorm._base import internals
 from fusenorm._base.checks import FLOAT_DTYPES
+from fusenorm._dispatch.op import OPS
 from fusenorm._ops.linear_loss import chunks
-from fusenorm._ops.loss import cross_entropy, linear_cross_entropy
+from fusenorm._ops.loss import linear_cross_entropy
+from fusenorm._ops.loss_in_place import cross_entropy
 from fusenorm._patch import forward, products
 from fusenorm._patch.calling import has_hooks
 from fusenorm._patch.rules.embedding import of_head
@@ -23,6 +25,10 @@ from fusenorm._patch.rules.projections import products_of, project
 
 DROPS = "_fusenorm_drops_logits"  # an attribute of the module, for `keep_logits=False`
 WATCHED = "its head has hooks or is offloaded or sharded, so it is called once for the whole logits"
+
+# Each chunk rewrites the weight's gradient. Half as many save 1% of a step with a large head, for
+# memory that is small beside the layers'.
+_in_long_chunks = OPS["linear_cross_entropy"]._variant(long_chunks=True)
 
 
 def is_watched(head: Any) -> bool:
@@ -81,7 +87,10 @@ class _Head:
         found = products_of(self.module, (self.name,))
         if found and not found[0].adapters and type(found[0].weight) in products.ORDINARY:
             weight, bias, _ = found[0]
-            loss = linear_cross_entropy(rows, weight, labels, bias, reduction=reduction, **options)
+            function = (
+                _in_long_chunks if internals.needs_gradient([weight]) else linear_cross_entropy
+            )
+            loss = function(rows, weight, labels, bias, reduction=reduction, **options)
             return of_head(self.module, self.name, loss)  # type: ignore[no-any-return]
         losses = self._losses_in_chunks(rows.reshape(-1, rows.shape[-1]), labels.flatten(), options)
         if reduction == "mean":

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import CrossEntropyLoss, functional
 
 from fusenorm._base import internals
-from fusenorm._ops.loss import cross_entropy
+from fusenorm._ops.loss_in_place import cross_entropy
 from fusenorm._patch import forward, probe
 from fusenorm._patch.calling import has_hooks
 from fusenorm._patch.facts import Facts

@@ -1,11 +1,12 @@
 """An embedding whose weight is also the head's.
 
 Its own gradient would be a whole matrix of zeros with a few rows set, which autograd then adds to
-the head's. Where the head is known to give its gradient in the same backward pass, the embedding
-gives only those rows, as a sparse tensor. The sum is dense, and has the same values.
+the head's. Instead the head hands its gradient to the lookup, where that is still to come in the
+same backward pass, and the lookup adds its rows in place. The sum has the same values.
 """
 
 import ast
+import functools
 import weakref
 from typing import Any
 
@@ -20,16 +21,32 @@ from fusenorm._patch.draft import Draft
 from fusenorm._patch.products import is_linear
 
 _dense_gradient = torch.ops.aten.embedding_dense_backward.default
+# The steps of autograd whose result for a weight is a tensor that nobody else has.
+_GIVERS = ("TBackward0", "ToCopyBackward0", "ProductsBackward", "FusedLinearLossBackward")
 
 
 class _Tie:
     """Between a lookup, which keeps it alive, and the heads that come after."""
 
-    task: int | None = None  # the last backward pass in which one of them got a gradient
+    def __init__(self, lookup: Any) -> None:
+        self._lookup = weakref.ref(lookup)
+        self._held: dict[int, Tensor] = {}  # by backward pass
+        self._finished: int | None = None
 
-    def note(self, gradients: Any) -> None:
-        if any(gradient is not None for gradient in gradients):
-            self.task = internals.backward_pass()
+    def hold(self, place: int, gradients: tuple[Any, ...], _: object) -> tuple[Any, ...] | None:
+        """A hook on the step whose result at `place` goes to the weight."""
+        task, lookup, gradient = internals.backward_pass(), self._lookup(), gradients[place]
+        if gradient is None or lookup is None or task in self._held or task == self._finished:
+            return None
+        watched = torch.is_grad_enabled() or torch.is_anomaly_enabled() or internals.is_observed()
+        if watched or not internals.is_plain(gradient) or not internals.will_run(lookup):
+            return None
+        self._held[task] = gradient
+        return *gradients[:place], None, *gradients[place + 1 :]
+
+    def take(self) -> Tensor | None:
+        self._finished = internals.backward_pass()
+        return self._held.pop(self._finished, None)
 
 
 _ties: weakref.WeakValueDictionary[int, _Tie] = weakref.WeakValueDictionary()  # by a weight's id
@@ -39,23 +56,23 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.tie = _ties[id(weight)] = _Tie()
+        ctx.tie = _ties[id(weight)] = _Tie(ctx)
         ctx.rows, ctx.padding = len(weight), padding
         return functional.embedding(ids, weight).data  # which is no view, and so may be changed
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        (ids,), rows = ctx.saved_tensors, ctx.rows
-        watched = torch.is_grad_enabled() or torch.is_anomaly_enabled() or internals.is_observed()
-        if watched or ctx.tie.task != internals.backward_pass() or not internals.is_plain(dy):
-            return _dense_gradient(dy, ids, rows, ctx.padding, False), None, None
+        (ids,), rows, total = ctx.saved_tensors, ctx.rows, ctx.tie.take()
+        if total is None or not internals.is_plain(dy):
+            own = _dense_gradient(dy, ids, rows, ctx.padding, False)
+            return own if total is None else own + total, None, None
         # One place of each token gets that token's sum, and its others zeros: adding the rows then
         # rounds once, in whatever order.
         ids, count = ids.flatten().long(), ids.numel()
         places = ids.new_empty(rows).scatter_(0, ids, torch.arange(count, device=ids.device))[ids]
         places.masked_fill_(ids == ctx.padding, count)
         sums = _dense_gradient(dy.reshape(count, -1), places, count + 1, count, False)[:count]
-        return internals.sparse_rows(ids, sums, rows), None, None
+        return total.index_add_(0, ids, sums), None, None
 
 
 def look_up(module: Any, name: str, inference: bool, ids: Any) -> Any:
@@ -91,9 +108,21 @@ def of_head(module: Any, name: str, result: Any) -> Any:
     head = getattr(module, name)
     with torch.no_grad():  # or a checkpoint would note the answer
         tie = _ties.get(id(head.weight)) if is_linear(head) and not has_hooks(head) else None
-    if tie is not None:
-        result.grad_fn.register_prehook(tie.note)
+    if tie is not None and (giver := _giver(result.grad_fn, head.weight)):
+        giver[0].register_hook(functools.partial(tie.hold, giver[1]))
     return result
+
+
+def _giver(last: Any, weight: Tensor) -> tuple[Any, int] | None:
+    """The step that gives the weight its gradient, and at which place."""
+    steps = [last]
+    for _ in range(4):  # a view, the product, a transposition and a cast
+        edges = [(s, i, edge[0]) for s in steps for i, edge in enumerate(s.next_functions)]
+        for step, place, following in edges:
+            if getattr(following, "variable", None) is weight and step.name() in _GIVERS:
+                return step, place
+        steps = [following for _, _, following in edges if following is not None]
+    return None
 
 
 def rewrite(draft: Draft) -> None:

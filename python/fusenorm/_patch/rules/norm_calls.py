@@ -17,6 +17,7 @@ from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._patch import forward, products
 from fusenorm._patch.draft import Draft
 from fusenorm._patch.forward import bypassable
+from fusenorm._patch.keeping import KEEPS
 from fusenorm._patch.rules import projections
 from fusenorm._patch.rules.norm import Affine, NormPatch
 
@@ -74,7 +75,7 @@ class Site:
         ):
             x = x.clone()
         affine = self._for_readers(module, affine, x)
-        return self._noted(affine.normalise(x), affine, x)
+        return self._noted(module, affine.normalise(x), affine, x)
 
     def add_ahead(
         self, module: Any, carry: Carry, x: Any, other: Any, scale: Any = None, x2: Any = None
@@ -101,7 +102,7 @@ class Site:
         modes = _modes(x)
         affine = self._for_readers(module, affine, x) if modes[1] else affine
         y, total = affine.add_then_normalise(x, other, x2=x2, x_scale=scale)
-        y = self._noted(y, affine, total) if modes[0] else y
+        y = self._noted(module, y, affine, total) if modes[0] else y
         carry.site, carry.ahead = self, (module, total, y, modes)
         return total
 
@@ -133,9 +134,9 @@ class Site:
                 return affine
         return affine._replace(dtype=torch.get_autocast_dtype(x.device.type))
 
-    def _noted(self, y: Tensor, affine: Affine, x: Tensor) -> Tensor:
+    def _noted(self, module: Any, y: Tensor, affine: Affine, x: Tensor) -> Tensor:
         # Only for readers of the same parent, with which FSDP gathers the norm's weight.
-        if y.requires_grad and self.readers:
+        if y.requires_grad and self.readers and KEEPS not in module.__dict__:
             products.note_recipe(y, affine.again, (x, affine.weight, affine.bias))
         return y
 
