@@ -36,11 +36,11 @@ bool have_dense_rows(Streams streams) {
   });
 }
 
+bool are_vectorisable(Streams streams) { return std::ranges::all_of(streams, is_vectorisable); }
+
 Access access_for(const Extent& extent, DType dtype, Streams rows, Streams others) {
-  if (extent.width % vector_width != 0 || !std::ranges::all_of(rows, is_vectorisable) ||
-      !std::ranges::all_of(others, is_vectorisable)) {
+  if (extent.width % vector_width != 0 || !are_vectorisable(rows) || !are_vectorisable(others))
     return Access::ragged;
-  }
   return are_alike(extent, dtype, rows, others) ? Access::uniform : Access::mixed;
 }
 

@@ -19,6 +19,9 @@ Access access_for(const Extent& extent, DType dtype, Streams rows, Streams other
 // Whether dtypes, strides and sizes suit a uniform kernel, whatever the alignment.
 bool are_alike(const Extent& extent, DType dtype, Streams rows, Streams others);
 
+// Whether each row is dense, and starts where a whole vector can be read.
+bool are_vectorisable(Streams streams);
+
 // Whether the elements of each row are next to each other.
 bool have_dense_rows(Streams streams);
 

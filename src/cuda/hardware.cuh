@@ -204,11 +204,18 @@ FUSENORM_DEVICE Pointer opaque(Pointer address) {
   return address;
 }
 
-// Keeps the work that gives this value in its branch, where the compiler would merge it with
-// another's and hold both branches' inputs in registers.
+// Keeps the work that gives this value where it is written. The compiler would merge it with
+// another branch's, move it out of its branch, or repeat it later.
 FUSENORM_DEVICE float pinned(float value) {
   asm volatile("" : "+f"(value));
   return value;
+}
+
+// Whatever a register holds, which takes no instruction.
+FUSENORM_DEVICE uint32_t anything() {
+  uint32_t word;
+  asm volatile("" : "=r"(word));
+  return word;
 }
 
 // The 32 bits of the pair that start at bit `shift`, which is below 32.

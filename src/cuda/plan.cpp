@@ -45,11 +45,10 @@ int vectors_for(int64_t width, DType dtype, Room room, bool other_format) {
   const int64_t runs = divide_up<int64_t>(width, int64_t{warp_lanes} * vector_width);
   int best = general_vectors;
   for (int vectors = best + 1; vectors <= room.most_vectors; ++vectors) {
-    // Team::reduce has 32 slots for a team of three. One of four fills whole warps, and one of
-    // five a warp or half of one.
+    // Team::reduce has 32 slots for a team of three. One of five is at most a warp.
     const bool suits = vectors == 3   ? runs <= 30 && !other_format
-                       : vectors == 4 ? runs > 2
-                                      : runs <= 5 && width > 5 * (warp_lanes / 4) * vector_width;
+                       : vectors == 4 ? runs > 2 || room.lean
+                                      : runs <= 5;
     if (suits && has_room_for(vectors, room.streams, size_of(dtype)) && cost(vectors) <= cost(best))
       best = vectors;
   }
@@ -87,7 +86,8 @@ Plan plan_forward(const Extent& extent, Access access, DType dtype, const Sink& 
   if (sink.rounding != dtype) access = at_most_mixed(access);
   Plan plan{.choice = choose(access, dtype)};
   const bool other_format = has_other_format(sink);
-  if (access == Access::uniform && !small && (!other_format || room.for_other_formats))
+  if ((access == Access::uniform || room.lean) && !small &&
+      (!other_format || room.for_other_formats))
     plan.choice.vectors = vectors_for(extent.width, dtype, room, other_format);
   const int most_threads =
       std::min(room.most_threads, most_forward_threads(access == Access::ragged, false));

@@ -22,7 +22,7 @@ FUSENORM_INLINE constexpr int most_forward_threads(bool ragged, bool streamed) {
 // A team of lanes * warps * segments threads shares a row. A warp holds an aligned run of
 // `vectors * lanes` vectors, of which lane l has l, l + lanes, and so on.
 struct Geometry {
-  int lanes = warp_lanes;   // a power of two, at least `vectors`; 32 if warps > 1 or vectors is 4
+  int lanes = warp_lanes;   // a power of two, at least `vectors`; 32 if warps > 1
   int warps = 1;            // of one block; a power of two if clustered or streamed
   int segments = 1;         // blocks
   int teams = 1;            // rows that a block works on at once
@@ -59,6 +59,7 @@ struct Room {
   int most_vectors = 4;
   int most_threads = forward_threads;
   bool for_other_formats = false;  // else those have the general number of vectors
+  bool lean = false;  // it has more vectors for ragged rows too, and four in part of a warp
 };
 
 // A team for each row. Only one that `reduces` must be able to talk across its blocks.

@@ -49,13 +49,16 @@ FUSENORM_DEVICE Partials<Variant::vectors> within_vectors(const Tile& tile,
   Partials<Variant::vectors> partials;
   FUSENORM_UNROLL
   for (int j = 0; j < Variant::vectors; ++j) {
-    float held[vector_width];
-    FUSENORM_UNROLL
-    for (int i = 0; i < vector_width; ++i) {
-      held[i] = !Variant::ragged || tile.holds(j, i) ? values.at[j][i] : Operation::identity;
+    const float whole = pairwise<Operation, vector_width>(values.at[j]);
+    partials.at[j] = select(tile.holds(j), whole, Operation::identity);
+    // At most one vector of a row is cut short, so the others branch around its masks.
+    if (Variant::ragged && tile.ends_within(j)) {
+      float held[vector_width];
+      FUSENORM_UNROLL
+      for (int i = 0; i < vector_width; ++i)
+        held[i] = tile.holds(j, i) ? values.at[j][i] : Operation::identity;
+      partials.at[j] = pinned(pairwise<Operation, vector_width>(held));
     }
-    const float total = pairwise<Operation, vector_width>(held);
-    partials.at[j] = Variant::ragged ? total : select(tile.holds(j), total, Operation::identity);
   }
   return partials;
 }

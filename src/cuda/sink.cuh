@@ -88,11 +88,11 @@ FUSENORM_DEVICE void scale_groups(const Scaler<Whole::codes>& scaler, const Team
   using Index = typename Variant::Index;
   const Scales& scales = scaler.scales;
   const int group_lanes = (1 << scales.group_shift) / vector_width;
-  const int lanes = Whole::vectors >= 4 ? group_lanes : smaller(group_lanes, team.lanes());
+  const int lanes = Whole::whole_warps ? group_lanes : smaller(group_lanes, team.lanes());
   float largest =
       across_lanes<Largest>(within_vectors<Largest, Variant>(tile, magnitudes(values)), lanes);
   // In a narrow team, a group covers several of a thread's vectors.
-  if (Whole::vectors < 4 && lanes < group_lanes)
+  if (!Whole::whole_warps && lanes < group_lanes)
     largest = butterfly<Largest>(largest, 2 * lanes < group_lanes ? Variant::leaves : 2);
   const GroupScale mine = scaler.choose(largest);
   const unsigned place = thread_x() & (lanes - 1);
@@ -131,8 +131,8 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
   using Floats = Values<Variant::vectors>;
   constexpr bool fp8 = Variant::codes == Codes::fp8;
   const auto rounded = row.then([&](const Tile&, Floats& values) {
-    if constexpr (Variant::terse && std::is_same_v<typename Variant::Type, BFloat16>) {
-      // Above a zero, a bfloat16 is its own float.
+    if constexpr (Variant::lean && std::is_same_v<typename Variant::Type, BFloat16>) {
+      // Above a zero, a bfloat16 is its own float. That takes more registers than pairs do.
       values.update(
           [](float value) { return reinterpret_bits<float>(pack_pair(BFloat16{}, 0, value)); });
     } else {
@@ -144,8 +144,9 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
   const Scales& scales = scaler.scales;
   float row_multiplier = 0;
   const bool fixed = fp8 && Variant::rarely(scales.fixed);
-  // A ragged row has no whole groups.
-  const bool per_row = fp8 && Variant::usual ? Variant::ragged : scales.per_row;
+  // A ragged row has no whole groups. Of the other usual kernels, only the lean scale rows.
+  const bool per_row =
+      fp8 && Variant::usual ? Variant::ragged || (Variant::lean && scales.per_row) : scales.per_row;
   if (fixed) {
     row_multiplier = 1.0F / scales.fixed_scale();
   } else if (per_row) {

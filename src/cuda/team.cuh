@@ -121,16 +121,26 @@ class Team {
 
   template <class... Streams>
   FUSENORM_DEVICE void prefetch(int64_t row, const Streams&... streams) const {
-    [[maybe_unused]] const Tile ahead = tile(row);
+    prefetch(tile(row), streams...);
+  }
+
+  template <class... Streams>
+  FUSENORM_DEVICE void prefetch([[maybe_unused]] const Tile& ahead,
+                                const Streams&... streams) const {
     (TileAccess<Variant>{extent, ahead}.prefetch(streams), ...);
   }
 
-  // The same for an aligned row, in fewer instructions: one thread calls for all of it.
-  FUSENORM_DEVICE void prefetch_whole(int64_t row, const Stream& stream) const {
-    if (!prefetches_stretches) return prefetch(row, stream);
-    if (!leads() || !has(row)) return;
-    const auto bytes = static_cast<uint32_t>(extent.width) * Variant::element_size;
-    prefetch_stretch(row_start<Variant>(extent, stream, row), bytes);
+  // Prefetches the row `rows_ahead` of each team's, in fewer instructions: one thread calls for
+  // all of the block's. They must be one stretch.
+  FUSENORM_DEVICE void prefetch_for_block(const Stream& stream) const {
+    if (!prefetches_stretches) return prefetch(first_row() + geometry.rows_ahead, stream);
+    if ((thread_x() | thread_y()) != 0) return;
+    const Index first = Index{block} * geometry.teams + geometry.rows_ahead;
+    if (!has(first + geometry.teams - 1)) return;
+    const char* start = row_start<Variant>(extent, stream, first);
+    const auto bytes = static_cast<uint32_t>(extent.width) * Variant::element_size * geometry.teams;
+    const uint32_t head = Variant::ragged ? -reinterpret_cast<std::uintptr_t>(start) % 16 : 0;
+    prefetch_stretch(start + head, (bytes - head) / 16 * 16);
   }
 
   // The pairwise reduction of all the team's tiles, given to every thread.
@@ -141,7 +151,7 @@ class Team {
 
   template <class Operation>
   FUSENORM_DEVICE float reduce(const Tile&, const Partials<Variant::vectors>& partials) {
-    if (has_one_warp()) return in_warp<Operation>(partials, lanes());
+    if (geometry.warps == 1) return in_warp<Operation>(partials, lanes());
     // Three runs of 32 vectors are no whole branch of the tree, so each gets a slot of its own.
     float total = Variant::vectors == 3
                       ? across_warps<Operation, 3>(across_lanes<Operation>(partials, warp_lanes))
@@ -154,7 +164,7 @@ class Team {
   // The same sums as two reductions give, for one wait. For blocks of at most 16 warps.
   FUSENORM_DEVICE TwoSums sum_both(const Partials<Variant::vectors>& first,
                                    const Partials<Variant::vectors>& second) {
-    if (Variant::vectors == 3 || has_one_warp())
+    if (Variant::vectors == 3 || geometry.warps == 1)
       return {in_warp<Sum>(first, lanes()), in_warp<Sum>(second, lanes())};
     // From here on, odd lanes carry the second sum.
     const unsigned lane = thread_x() % warp_lanes, odd = lane % 2;
@@ -181,10 +191,6 @@ class Team {
     alignas(16) float at[2][8][warp_lanes];  // a block has at most 8 teams of several warps
   };
 
-  [[nodiscard]] FUSENORM_DEVICE bool has_one_warp() const {
-    return Variant::vectors == 5 || geometry.warps == 1;
-  }
-
   template <class Operation>
   static FUSENORM_DEVICE float in_warp(const Partials<Variant::vectors>& partials, int lanes) {
     return butterfly<Operation>(across_lanes<Operation>(partials, lanes), Variant::leaves);
@@ -201,17 +207,21 @@ class Team {
   }
 
   // The first `kParts` lanes of each warp bring a total. Each thread adds 8 slots itself, which is
-  // quicker than three more shuffles.
+  // quicker than three more shuffles; but where instructions are the bound, shuffles are fewer.
   template <class Operation, unsigned kParts>
   FUSENORM_DEVICE float across_warps(float total) const {
     constexpr unsigned each = 8;
     const unsigned count = geometry.warps * kParts, lane = thread_x() % warp_lanes;
     float* slots = shared<Slots>().at[round_ & 1][thread_y()];
-    const bool pads = thread_x() - count < warp_lanes - count;  // the first warp fills the rest
-    if (pads || lane < kParts) {
-      const unsigned own = thread_x() / warp_lanes * kParts + (kParts == 1 ? 0 : lane);
-      slots[pads ? thread_x() : own] = pads ? Operation::identity : total;
+    const unsigned own = thread_x() / warp_lanes * kParts + (kParts == 1 ? 0 : lane);
+    if constexpr (Variant::lean) {
+      if (lane < kParts) slots[own] = total;
+      sync_block();
+      total = select(lane < count, slots[lane], Operation::identity);
+      return butterfly<Operation>(total, warp_lanes);
     }
+    const bool pads = thread_x() - count < warp_lanes - count;  // the first warp fills the rest
+    if (pads || lane < kParts) slots[pads ? thread_x() : own] = pads ? Operation::identity : total;
     sync_block();
     const bool many = count > each;
     total = pairwise<Operation, each>(slots + (many ? thread_x() * each % warp_lanes : 0));

@@ -17,10 +17,29 @@ struct Tile {
     return vector * step + element < remaining;
   }
 
+  [[nodiscard]] FUSENORM_DEVICE bool ends_within(int vector) const {
+    return holds(vector) != holds(vector, vector_width - 1);
+  }
+
   [[nodiscard]] FUSENORM_DEVICE Tile from(int vector) const {
     return {row, column + vector * step, step, remaining - vector * step, last_pass};
   }
 };
+
+template <class Variant>
+FUSENORM_DEVICE char* row_start(const Extent& extent, const Stream& stream, int64_t row) {
+  if constexpr (Variant::usual) {
+    return stream.data +
+           uint64_t{static_cast<uint32_t>(row)} * static_cast<uint32_t>(stream.row_stride);
+  } else if constexpr (Variant::uniform) {
+    const auto index = static_cast<uint32_t>(row);
+    const auto middle_steps = static_cast<int>(extent.inner.divide_short(index));
+    return stream.data + uint64_t{index} * static_cast<uint32_t>(stream.row_stride) +
+           int64_t{middle_steps} * static_cast<int>(stream.middle_carry);
+  } else {
+    return extent.row_start(stream, row);
+  }
+}
 
 // Calls function<first vector, count>() for each part of a tile. The last may be shorter.
 template <int kVectors, int kMost, int kFirst = 0, class Function>

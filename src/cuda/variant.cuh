@@ -29,8 +29,9 @@ struct Variant {
   static constexpr bool ragged = kRagged;
   static constexpr bool streamed = kStreamed;
   static constexpr bool small_batch = false;
-  // Whether to take the forms of a step that have fewer instructions, but need more registers.
-  static constexpr bool terse = false;
+  static constexpr bool lean = false;
+  // Four vectors a thread are mostly for wide rows, and their offsets then constants.
+  static constexpr bool whole_warps = kVectors == 4;
   static constexpr Codes codes = kCodes;
   static constexpr int most_threads =
       most_forward_threads(kRagged && (!usual || std::is_same_v<Known, Float32>), kStreamed);
@@ -46,9 +47,8 @@ struct Variant {
     return kForm == Form::layer || rarely(problem.centred);
   }
 
-  // Four vectors a thread are for wide rows only, so their offsets are constants.
   static FUSENORM_DEVICE int lanes(const Geometry& geometry) {
-    return kVectors == 4 ? warp_lanes : geometry.lanes;
+    return whole_warps ? warp_lanes : geometry.lanes;
   }
 
   // Calls `function` with the type of a row stream.

@@ -198,11 +198,16 @@ TEST_P(NormTest, TheUsualCallsAreTheSameEverywhere) {
 
 // PlanTest shows that these reach the lean and the staged kernels.
 TEST_P(NormTest, DenseRowsIn16BitsAreTheSameEverywhere) {
-  expect_same_as_baseline(GetParam(), Match::exact, 80, [](Arena& arena) {
+  // Elements of a batch that is not small. The emulator has one multiprocessor.
+  const int64_t batch = GetParam().name == "gpu" ? 5 << 18 : 1 << 14;
+  expect_same_as_baseline(GetParam(), Match::exact, 240, [&](Arena& arena) {
+    const bool staged = arena.chance(0.15);
     const int64_t width =
-        arena.one_of({33, 67, 100, 127, 131, 515, 1027, 1151, 448, 544, 800, 1056, 1280, 3072});
-    const int64_t staged = (1 << 17) / width + arena.one_of({1, 2, 7});
-    const int64_t rows = width % 8 != 0 ? staged : width < 1000 ? 70 : 21;
+        staged ? arena.one_of({33, 67, 100, 127, 131, 515, 1027, 1151})
+        : arena.chance(0.3)
+            ? arena.one_of({1153, 1279, 1531, 2049, 4095, 4100})
+            : arena.one_of({64, 96, 128, 256, 320, 448, 544, 800, 1056, 1280, 1536, 3072, 8224});
+    const int64_t rows = (staged ? 1 << 17 : batch) / width + arena.one_of({1, 2, 7});
     const DType dtype = arena.one_of({DType::float16, DType::bfloat16});
     const auto make = [&](const char* name, DType type, int64_t count) {
       return dense(arena.allocate(name, type, count * width), type, {count, width});
@@ -214,7 +219,7 @@ TEST_P(NormTest, DenseRowsIn16BitsAreTheSameEverywhere) {
     arena.reshape(rows, width);
     NormInputs in{.kind = arena.one_of({Norm::rms, Norm::layer, Norm::layer}),
                   .x = make("x", dtype, rows)};
-    if (in.kind == Norm::layer && width > 700 && arena.chance(0.4)) {
+    if (in.kind == Norm::layer && width % 8 == 0 && arena.chance(0.4)) {
       in.scale = make("scale", dtype, 1), in.shift = make("shift", dtype, 1);
     } else {
       in.weight = columns("weight");
@@ -222,8 +227,8 @@ TEST_P(NormTest, DenseRowsIn16BitsAreTheSameEverywhere) {
     }
     in.round_before_weight = arena.chance(0.5);
     NormOutputs out{.statistics = arena.statistics(in.kind == Norm::layer ? 2 : 1)};
-    if (width % 8 == 0 || arena.chance(0.5)) {
-      Fp8Options options{.group = width % 8 == 0 ? arena.one_of({32, 64, 128}) : 0};
+    if (!staged || arena.chance(0.5)) {
+      Fp8Options options{.group = width % 8 == 0 ? arena.one_of({0, 32, 64, 128}) : 0};
       options.power_of_two = arena.chance(0.5);
       if (options.power_of_two && options.group == 32) options.layout = ScaleLayout::packed_ue8m0;
       const std::size_t bytes = scale_bytes(rows, width, options);

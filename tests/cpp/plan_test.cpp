@@ -32,11 +32,14 @@ Plan plan_quantising(Norm kind, int64_t rows, int64_t width, int group) {
 }
 
 TEST(PlanTest, Fp8AloneLeavesRoomForMoreVectors) {
-  for (const int64_t width : {448, 544, 800, 1056, 1280, 3072, 8224}) {
-    const Plan plan = plan_quantising(Norm::layer, 64, width, 32);
-    EXPECT_TRUE(norm::is_lean(plan.choice)) << width;
-    EXPECT_EQ(plan.choice.has(norm::half_warp), width <= 544) << width;
+  for (const int64_t width : {64, 96, 128, 320, 448, 544, 800, 1056, 1280, 1536, 3072, 8224}) {
+    for (const int group : {0, 32})
+      EXPECT_TRUE(plan_quantising(Norm::layer, 64, width, group).choice.has(norm::lean)) << width;
   }
+  for (const int64_t width : {1153, 1531, 2049, 4095, 16383})
+    EXPECT_TRUE(plan_quantising(Norm::layer, 64, width, 0).choice.has(norm::lean)) << width;
+  EXPECT_EQ(plan_quantising(Norm::layer, 64, 128, 32).choice.vectors, 4);
+  EXPECT_EQ(plan_quantising(Norm::layer, 64, 320, 32).geometry.lanes, 8);
   EXPECT_EQ(plan_quantising(Norm::rms, 64, 1056, 32).choice.vectors, 5);
 }
 

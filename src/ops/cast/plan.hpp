@@ -12,7 +12,8 @@ inline constexpr int tile_threads = 256;  // 8 by 8 elements each
 enum Option : uint8_t { from_e5m2 = 1, from_int8 = 2, from_fp4 = 3 };
 
 constexpr bool quantize_is_built(Choice choice) {
-  if (choice.is_typed() && choice.vectors > general_vectors) choice.vectors = general_vectors;
+  if (choice.is_typed() && (choice.vectors == 3 || choice.vectors == 4))
+    choice.vectors = general_vectors;
   return is_general(choice);
 }
 

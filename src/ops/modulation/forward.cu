@@ -15,17 +15,18 @@ void modulated_forward_kernel(FUSENORM_PARAMETER ModulatedForward problem,
 }  // namespace
 
 void launch_planned(const ModulatedForward& problem, const Plan& plan, const DeviceScope& device) {
-  with_choice<modulation::forward_is_built, having<norm::with_fp8>>(plan, [&]<class Chosen>(
-                                                                              Chosen) {
-    if constexpr (norm::is_lean(Chosen::choice)) {
-      launch(lean_kernel<LeanVariant<Chosen, modulation::lean_threads>, ModulatedForward>,
-             plan.shape(), device, problem, plan.geometry);
-    } else {
-      launch(modulated_forward_kernel<typename Chosen::Variant, Chosen::has(norm::with_residual),
-                                      Chosen::has(norm::with_fp8)>,
-             plan.shape(), device, problem, plan.geometry);
-    }
-  });
+  with_choice<modulation::forward_is_built, having<norm::with_fp8>>(
+      plan, [&]<class Chosen>(Chosen) {
+        using Variant = typename Chosen::Variant;
+        if constexpr (Chosen::has(norm::lean)) {
+          launch(lean_kernel<LeanVariant<Chosen, modulation::lean_threads>, ModulatedForward>,
+                 plan.shape(), device, problem, plan.geometry);
+        } else {
+          launch(modulated_forward_kernel<Variant, Chosen::has(norm::with_residual),
+                                          Chosen::has(norm::with_fp8)>,
+                 plan.shape(), device, problem, plan.geometry);
+        }
+      });
 }
 
 }  // namespace fusenorm::cuda

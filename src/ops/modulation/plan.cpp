@@ -23,8 +23,8 @@ bool is_lean(const ModulatedForward& p, Access access) {
   };
   return access == Access::uniform && size_of(x.dtype) == 2 && p.centred && is_narrow(p.scale) &&
          is_narrow(p.shift) && !(x2 || residual || p.weight || p.bias || sink.plain) &&
-         x_scale == 1 && p.out_scale == 1 && has_usual_fp8(sink) && !sink.scales.per_row &&
-         sink.rounding == x.dtype && x.middle_carry == 0 && sink.fp8.middle_carry == 0 &&
+         x_scale == 1 && p.out_scale == 1 && has_usual_fp8(sink) && sink.rounding == x.dtype &&
+         x.middle_carry == 0 && sink.fp8.middle_carry == 0 &&
          p.extent.width <= int64_t{modulation::lean_threads} * 4 * vector_width;
 }
 
@@ -41,13 +41,17 @@ Plan plan_for(const ModulatedForward& problem, const Gpu& gpu) {
   const Access access = access_for(
       problem.extent, x.dtype, {&x, &x2, &residual, &problem.new_residual, &sink.plain},
       {&problem.weight, &problem.bias, &problem.scale, &problem.shift, &problem.gate, &sink.fp8});
-  const Room room{residual ? 2 : 1, is_lean(problem, access) ? 4 : modulation::most_vectors};
+  const bool lean = is_lean(problem, access);
+  const Room room{residual ? 2 : 1, lean ? 4 : modulation::most_vectors};
   Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
                            sink.plain || sink.fp8, room, gpu);
-  if (plan.choice.vectors > modulation::most_vectors) plan.choice.form = Form::layer;
+  if (lean && plan.choice.vectors > general_vectors) {
+    plan.choice.form = Form::layer;
+    plan.choice.options = norm::lean;
+  }
   plan.choice.set(norm::with_residual, residual && plan.choice.is_typed());
   plan.choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
-  plan.geometry.rows_ahead = norm::rows_ahead(problem, gpu);
+  plan.geometry.rows_ahead = norm::rows_ahead(problem, plan, gpu);
   return plan;
 }
 

@@ -13,7 +13,9 @@ inline constexpr int most_vectors = 3;
 inline constexpr int lean_threads = 7 * small_block;  // at 72 registers
 
 constexpr bool forward_is_built(Choice choice) {
-  if (norm::is_lean(choice)) return choice.vectors == 4;
+  if (choice.has(norm::lean))
+    return norm::lean_is_built(choice) && choice.form == Form::layer && !choice.ragged &&
+           !choice.has(norm::one_warp);
   constexpr unsigned options = norm::with_residual | norm::with_fp8;
   return norm::forward_is_built(choice) && choice.form == Form::any &&
          choice.vectors <= most_vectors && (choice.options & ~options) == 0;

@@ -7,11 +7,6 @@
 namespace fusenorm::cuda {
 namespace {
 
-template <class Base>
-struct Terse : Base {
-  static constexpr bool terse = true;
-};
-
 template <class Variant, bool kResidual, bool kQuantized>
 FUSENORM_KERNEL(Variant::most_threads)
 void norm_forward_kernel(FUSENORM_PARAMETER NormForward problem,
@@ -37,19 +32,18 @@ void small_batch_kernel(FUSENORM_PARAMETER SmallBatch call) {
 
 void launch_planned(const NormForward& problem, const Plan& plan, const DeviceScope& device) {
   if (plan.choice.has(norm::staged)) return norm::launch_staged(problem, plan, device);
-  with_choice<norm::forward_is_built, having<norm::with_fp8>>(plan, [&]<class Chosen>(Chosen) {
+  with_choice<norm::forward_is_built, norm::takes_any_codes>(plan, [&]<class Chosen>(Chosen) {
     using Variant = typename Chosen::Variant;
     constexpr bool residual = Chosen::has(norm::with_residual), fp8 = Chosen::has(norm::with_fp8);
     if constexpr (Chosen::has(norm::small_batch)) {
       launch(
           small_batch_kernel<typename Variant::Type, residual, fp8, Chosen::has(norm::rounds_sum)>,
           plan.shape(), device, SmallBatch::of(problem));
-    } else if constexpr (norm::is_lean(Chosen::choice)) {
+    } else if constexpr (Chosen::has(norm::lean)) {
       launch(lean_kernel<LeanVariant<Chosen>, NormForward>, plan.shape(), device, problem,
              plan.geometry);
     } else {
-      using Built = std::conditional_t<norm::is_terse(Chosen::choice), Terse<Variant>, Variant>;
-      launch(norm_forward_kernel<Built, residual, fp8>, plan.shape(), device, problem,
+      launch(norm_forward_kernel<Variant, residual, fp8>, plan.shape(), device, problem,
              plan.geometry);
     }
   });

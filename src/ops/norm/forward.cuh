@@ -41,17 +41,18 @@ FUSENORM_DEVICE void normalise(const Problem& problem, const Geometry& geometry)
       }
       // Memory would idle while this block reduces, so it calls for a later block's row.
       if (Variant::streamed || geometry.rows_ahead == 0) return;
-      if constexpr (Variant::terse) {
-        team.prefetch_whole(row + geometry.rows_ahead, problem.terms.x);
+      if constexpr (Variant::lean) {
+        team.prefetch_for_block(problem.terms.x);
       } else {
         team.prefetch(row + geometry.rows_ahead, problem.terms.x,
                       kResidual ? problem.terms.residual : Stream{});
       }
     };
-    const Floats sum =
-        combine<Variant, kResidual>(problem.terms, access, meanwhile, [&](Floats& x) {
-          if constexpr (modulated) weigh_by_row(access, x, problem.gate, Times{});
-        });
+    Floats sum = combine<Variant, kResidual>(problem.terms, access, meanwhile, [&](Floats& x) {
+      if constexpr (modulated) weigh_by_row(access, x, problem.gate, Times{});
+    });
+    // To save registers, the compiler would unpack x again for each pass.
+    if (Variant::lean) sum.update([](float value) { return pinned(value); });
     if ((kResidual || !Variant::uniform) && problem.new_residual && tile.last_pass) {
       access.store(problem.new_residual, sum);
     }
@@ -82,11 +83,13 @@ FUSENORM_DEVICE void normalise(const Problem& problem, const Geometry& geometry)
     const TileAccess<Variant> access{problem.extent, tile};
     values.scale(r);
     if (problem.round_before_weight) round_to<Variant>(problem.terms.x.dtype, values);
-    if constexpr (weight_first) {
+    // With FP8 output, instructions run out before bandwidth does, so no offset is added.
+    if constexpr (weight_first && kQuantized) {
+      values.multiply(early_weight.unpack());
+    } else if constexpr (weight_first) {
       values.update(TimesWeight{problem.weight_offset}, early_weight.unpack());
     } else if (affine && kQuantized &&
                !Variant::rarely(!problem.weight || problem.weight_offset != 0)) {
-      // With FP8 output, instructions run out before bandwidth does: this saves one an element.
       access.weigh(values, problem.weight, Times{});
     } else if (affine && !Variant::rarely(!problem.weight)) {
       access.weigh(values, problem.weight, TimesWeight{problem.weight_offset});

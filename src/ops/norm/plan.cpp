@@ -1,5 +1,7 @@
 #include "ops/norm/plan.hpp"
 
+#include <optional>
+
 #include "cuda/classify.hpp"
 
 namespace fusenorm::cuda {
@@ -16,7 +18,14 @@ Form form_of(const NormProblem& problem, bool biased, Streams rows, Streams othe
   return biased ? Form::any : Form::rms;
 }
 
-// Usual FP8 has a scale for each group, or for each row where the rows are ragged.
+bool is_wider(const Stream& weight, DType dtype) { return weight && weight.dtype != dtype; }
+
+bool has_wide_weight(const NormForward& problem) {
+  const DType dtype = problem.terms.x.dtype;
+  return is_wider(problem.weight, dtype) || is_wider(problem.bias, dtype);
+}
+
+// Usual FP8 has a scale for each group; or for each row, in a ragged or a lean kernel.
 bool has_usual_sink(const NormForward& problem, Access access) {
   const Sink& sink = problem.sink;
   const DType dtype = problem.terms.x.dtype;
@@ -27,10 +36,8 @@ bool has_usual_sink(const NormForward& problem, Access access) {
   if (has_other_format(sink)) return access == Access::uniform;
   if (!has_usual_fp8(sink)) return false;
   if (!sink.scales.per_row) return access == Access::uniform;
-  return access == Access::ragged && size_of(dtype) == 2 && !problem.terms.residual;
+  return access != Access::mixed && size_of(dtype) == 2 && !problem.terms.residual;
 }
-
-bool is_wider(const Stream& weight, DType dtype) { return weight && weight.dtype != dtype; }
 
 // The kernels for usual calls know the dtype even if the rows are ragged.
 void specialise(Choice& choice, Form form, DType dtype, Codes codes = Codes::fp8) {
@@ -86,17 +93,51 @@ Plan plan_staged(const NormForward& problem, Form form, const Gpu& gpu) {
   // Few threads work between the barriers of a reduction, so several blocks must share an SM.
   const int pieces = divide_up(static_cast<int>(problem.extent.width), norm::piece);
   const int rows = std::min(64, norm::staged_threads / (8 * pieces) * 8);
-  return {{.warps = divide_up(rows * pieces, warp_lanes),
-           .row_blocks = divide_up<int64_t>(problem.extent.rows, rows),
-           .rows_ahead = norm::rows_ahead(problem, gpu),
-           .run = static_cast<unsigned>(rows)},
-          choice};
+  Plan plan{{.warps = divide_up(rows * pieces, warp_lanes),
+             .row_blocks = divide_up<int64_t>(problem.extent.rows, rows),
+             .run = static_cast<unsigned>(rows)},
+            choice};
+  plan.geometry.rows_ahead = norm::rows_ahead(problem, plan, gpu);
+  return plan;
+}
+
+// For a usual call. Its team is one block. Beside ragged rows, the weights must be aligned.
+bool suits_lean(const NormForward& problem, Access access) {
+  const Stream& x = problem.terms.x;
+  const int64_t width = problem.extent.width;
+  const bool ragged = access == Access::ragged;
+  if (ragged && (width < norm::staged_width || !have_dense_rows({&x}) ||
+                 !are_vectorisable({&problem.weight, &problem.bias})))
+    return false;
+  return size_of(x.dtype) == 2 && !has_wide_weight(problem) && !problem.terms.residual &&
+         !problem.sink.plain && has_usual_fp8(problem.sink) &&
+         width <= int64_t{most_forward_threads(ragged, false)} * 4 * vector_width;
+}
+
+// None for a small batch, which wants more threads.
+std::optional<Plan> plan_lean(const NormForward& problem, Form form, Access access,
+                              const Gpu& gpu) {
+  const DType dtype = problem.terms.x.dtype;
+  const Room room{.streams = 1, .most_vectors = 5, .lean = true};
+  Plan plan = plan_forward(problem.extent, access, dtype, problem.sink, true, room, gpu);
+  Choice& choice = plan.choice;
+  const bool one_warp = plan.geometry.warps == 1;
+  if (!one_warp && choice.vectors == general_vectors) return {};
+  specialise(choice, form, dtype);
+  choice.options = norm::lean | norm::with_fp8;
+  choice.set(norm::one_warp, one_warp && choice.vectors != 3);
+  plan.geometry.rows_ahead = norm::rows_ahead(problem, plan, gpu);
+  return plan;
 }
 
 }  // namespace
 
-unsigned norm::rows_ahead(const NormForward& problem, const Gpu& gpu) {
+unsigned norm::rows_ahead(const NormForward& problem, const Plan& plan, const Gpu& gpu) {
   const Terms& terms = problem.terms;
+  // A lean block prefetches its rows as one stretch.
+  if (plan.choice.has(lean) && plan.geometry.teams > 1 &&
+      terms.x.row_stride != problem.extent.width * size_of(terms.x.dtype))
+    return 0;
   const int column_bytes =
       size_of(terms.x.dtype) + (terms.residual ? size_of(terms.residual.dtype) : 0);
   return cuda::rows_ahead(problem.extent, column_bytes, gpu);
@@ -109,28 +150,30 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
   const Streams others{&problem.weight, &problem.bias, &sink.fp8};
   const Access access = access_for(problem.extent, x.dtype, rows, others);
   const bool normalises = sink.plain || sink.fp8;
-  const Form form = has_usual_sink(problem, access) && !problem.shift
-                        ? form_of(problem, static_cast<bool>(problem.bias), rows, others)
-                        : Form::any;
-  const bool wide_weight = is_wider(problem.weight, x.dtype) || is_wider(problem.bias, x.dtype);
+  Form form = has_usual_sink(problem, access) && !problem.shift
+                  ? form_of(problem, static_cast<bool>(problem.bias), rows, others)
+                  : Form::any;
+  const bool wide_weight = has_wide_weight(problem);
+  const bool scales_rows = has_usual_fp8(sink) && sink.scales.per_row;
 
   if (form != Form::any && suits_staging(problem)) return plan_staged(problem, form, gpu);
-
-  const bool all_16_bits = form != Form::any && access == Access::uniform &&
-                           size_of(x.dtype) == 2 && !wide_weight && !has_other_format(sink);
-  if (all_16_bits && form == Form::rms && problem.statistics == nullptr &&
+  if (form == Form::rms && access == Access::uniform && size_of(x.dtype) == 2 && !wide_weight &&
+      !has_other_format(sink) && !scales_rows && problem.statistics == nullptr &&
       (!residual || problem.new_residual) && is_small_batch(problem.extent, gpu)) {
     return plan_small_batch(problem);
   }
+  if (form != Form::any && suits_lean(problem, access)) {
+    if (const auto plan = plan_lean(problem, form, access, gpu)) return *plan;
+  }
 
-  const bool lean = all_16_bits && !residual && !sink.plain;
+  if (scales_rows && access == Access::uniform) form = Form::any;
   const bool crowded =
       (wide_weight && !takes_wide_weight(form, 4)) ||
       (sink.fp8 && (problem.centred || !norm::quantizes_four(form, size_of(x.dtype))));
   const Choice widest{
       .element = element_of(x.dtype), .vectors = 4, .form = form, .codes = codes_of(sink.scales)};
   const Room room{.streams = residual ? 2 : 1,
-                  .most_vectors = lean ? 5 : 4 - static_cast<int>(crowded),
+                  .most_vectors = 4 - static_cast<int>(crowded),
                   .for_other_formats = has_codes(widest)};
   Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
                            normalises, room, gpu);
@@ -139,8 +182,7 @@ Plan plan_for(const NormForward& problem, const Gpu& gpu) {
     specialise(choice, form, x.dtype, widest.codes);
   choice.set(norm::with_residual, residual && choice.is_typed());
   choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
-  choice.set(norm::half_warp, choice.vectors == 5 && plan.geometry.lanes < warp_lanes);
-  plan.geometry.rows_ahead = norm::rows_ahead(problem, gpu);
+  plan.geometry.rows_ahead = norm::rows_ahead(problem, plan, gpu);
   return plan;
 }
 

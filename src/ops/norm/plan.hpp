@@ -16,8 +16,9 @@ enum Option : uint8_t {
   with_residual = 1,  // an untyped kernel looks for itself
   with_fp8 = 2,
   small_batch = 4,  // see small_batch.cuh
-  rounds_sum = 8,   // the others look for themselves
-  half_warp = 16,   // the team of a lean kernel
+  rounds_sum = 8,   // of a small batch; the others look for themselves
+  lean = 16,        // see lean.cuh
+  one_warp = 8,     // of a lean kernel: the most that its team has
   staged = 32,      // see staged.cu
 };
 
@@ -31,17 +32,12 @@ constexpr bool is_usual_in_16_bits(Choice choice) {
          !choice.streamed;
 }
 
-// See lean.cuh.
-constexpr bool is_lean(Choice choice) {
-  if (!is_usual_in_16_bits(choice) || choice.ragged) return false;
-  if (choice.vectors == 5) return (choice.options & ~half_warp) == with_fp8;
-  return choice.vectors == 4 && choice.form == Form::layer && choice.options == with_fp8;
-}
-
-// FP8 from one stream of 16 bits is bound by instructions, and leaves some registers free.
-constexpr bool is_terse(Choice choice) {
-  return is_usual_in_16_bits(choice) && choice.vectors > general_vectors &&
-         choice.options == with_fp8 && choice.codes == Codes::fp8;
+// With three vectors, one kernel serves any team. Narrow ragged rows are staged.
+constexpr bool lean_is_built(Choice choice) {
+  if (!is_usual_in_16_bits(choice) || (choice.options & ~one_warp) != (lean | with_fp8))
+    return false;
+  if (!choice.has(one_warp)) return choice.vectors == 3 || choice.vectors == 4;
+  return choice.vectors == 5 || (!choice.ragged && choice.vectors % 2 == 0);
 }
 
 constexpr bool staged_is_built(Choice choice) {
@@ -51,8 +47,8 @@ constexpr bool staged_is_built(Choice choice) {
 
 constexpr bool forward_is_built(Choice choice) {
   if (!choice.is_typed()) return is_general(choice, with_fp8);
-  if (is_lean(choice)) return true;
-  if (choice.vectors > 4 || choice.has(half_warp | staged)) return false;
+  if (choice.has(lean)) return lean_is_built(choice);
+  if (choice.vectors > 4 || choice.has(staged)) return false;
   const bool residual = choice.has(with_residual), fp8 = choice.has(with_fp8);
   const bool narrow = choice.vectors == general_vectors;
   if (choice.streamed || (residual && choice.form == Form::layer)) return false;
@@ -69,6 +65,8 @@ constexpr bool forward_is_built(Choice choice) {
          (!fp8 || choice.vectors < 4 || quantizes_four(choice.form, choice.element_size()));
 }
 
+constexpr bool takes_any_codes(Choice choice) { return choice.has(with_fp8) && !choice.has(lean); }
+
 constexpr bool backward_is_built(Choice choice) {
   if (choice.form == Form::any) return is_general(choice);
   const bool three = choice.vectors == 3 && choice.element_size() == 2 && !choice.ragged;
@@ -77,7 +75,7 @@ constexpr bool backward_is_built(Choice choice) {
 }
 
 // See `Geometry`.
-unsigned rows_ahead(const NormForward& problem, const Gpu& gpu);
+unsigned rows_ahead(const NormForward& problem, const Plan& plan, const Gpu& gpu);
 
 void launch_staged(const NormForward& problem, const Plan& plan, const DeviceScope& device);
 

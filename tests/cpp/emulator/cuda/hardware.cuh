@@ -114,6 +114,8 @@ Pointer opaque(Pointer address) {
 
 inline float pinned(float value) { return value; }
 
+inline uint32_t anything() { return nan_bits; }  // which shows in a result that it reaches
+
 inline uint32_t funnel_shift(uint32_t low, uint32_t high, int shift) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> shift);
 }
