@@ -60,6 +60,12 @@ struct Extent {
     }
     return start;
   }
+
+  // Of a stream with one number a row.
+  template <class Number>
+  [[nodiscard]] FUSENORM_INLINE Number& at(const Stream& stream, int64_t row) const {
+    return *reinterpret_cast<Number*>(row_start(stream, row));
+  }
 };
 
 // Steps 1 and 2 of a norm: the terms that add up to the row that is normalised.

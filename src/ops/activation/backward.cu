@@ -52,17 +52,14 @@ void scaled_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
   Team<Variant> team(geometry, problem.extent, Place{});
   const int64_t row = team.first_row();
   if (!team.has(row)) return;
-  const float scale = problem.number(problem.row_scale, row);
+  const float scale = problem.extent.at<float>(problem.row_scale, row);
   Partials<Variant::vectors> sums{};
   for (int64_t offset = 0; offset < problem.extent.width; offset += team.span()) {
     const Tile tile = team.tile(row, offset);
     const TileAccess<Variant> access{problem.extent, tile};
     if (geometry.rows_ahead != 0) {
-      const Tile later = team.tile(row + geometry.rows_ahead, offset);
-      const TileAccess<Variant> ahead{problem.extent, later};
-      ahead.prefetch(problem.gate);
-      ahead.prefetch(problem.up);
-      ahead.prefetch(problem.dy);
+      team.prefetch(team.tile(row + geometry.rows_ahead, offset), problem.gate, problem.up,
+                    problem.dy);
     }
     Floats unscaled;
     Floats y = pull_back(problem, access, [&](Floats dy) {
@@ -78,7 +75,7 @@ void scaled_backward_kernel(FUSENORM_PARAMETER ActivationBackward problem,
   }
   assume(geometry.warps == 1);
   const float total = team.template reduce<Sum>({}, sums);
-  if (problem.drow_scale && team.leads()) problem.number(problem.drow_scale, row) = total;
+  if (problem.drow_scale && team.leads()) problem.extent.at<float>(problem.drow_scale, row) = total;
 }
 
 template <class Variant>

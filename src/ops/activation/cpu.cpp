@@ -65,7 +65,7 @@ void run_scaled(const ActivationBackward& problem, const Task& task) {
   const Buffer gate{task.buffer(0)}, up{task.buffer(1)}, dy{task.buffer(2)}, y{task.buffer(3)};
   for (int64_t index = task.first_row; index < task.end_row; ++index) {
     const AnyRow row{problem.extent, index};
-    const float scale = cleaned(problem.number(problem.row_scale, index));
+    const float scale = cleaned(problem.extent.at<float>(problem.row_scale, index));
     row.read_into(problem.gate, gate);
     row.read_into(problem.up, up);
     row.read(problem.dy, [=](int64_t column, Floats unscaled) {
@@ -79,7 +79,7 @@ void run_scaled(const ActivationBackward& problem, const Task& task) {
     if (problem.dup) row.write(problem.dup, up);
     if (problem.y) row.write(problem.y, [=](int64_t column) { return y(column) * scale; });
     const float total = row.sum([=](int64_t column) { return dy(column) * y(column); }, gate);
-    if (problem.drow_scale) problem.number(problem.drow_scale, index) = total;
+    if (problem.drow_scale) problem.extent.at<float>(problem.drow_scale, index) = total;
   }
 }
 

@@ -50,10 +50,6 @@ struct ActivationForward : ActivationProblem {
 struct ActivationBackward : ActivationProblem {
   Stream dy, dgate, dup, y, row_scale, drow_scale;
   ColumnSums sums;
-
-  [[nodiscard]] FUSENORM_INLINE float& number(const Stream& stream, int64_t row) const {
-    return *reinterpret_cast<float*>(extent.row_start(stream, row));
-  }
 };
 
 ActivationForward prepare(const ActivationInputs& inputs, const Output& y);

@@ -23,13 +23,9 @@ struct Loss {
   float smoothing = 0, z_loss = 0;
   bool capped = false;
 
-  template <class Value>
-  [[nodiscard]] FUSENORM_INLINE Value& at(const Stream& stream, int64_t row) const {
-    return *reinterpret_cast<Value*>(extent.row_start(stream, row));
-  }
-
   [[nodiscard]] FUSENORM_INLINE int64_t label(int64_t row) const {
-    return labels.dtype == DType::int64 ? at<int64_t>(labels, row) : at<std::int32_t>(labels, row);
+    return labels.dtype == DType::int64 ? extent.at<int64_t>(labels, row)
+                                        : extent.at<std::int32_t>(labels, row);
   }
 
   [[nodiscard]] FUSENORM_INLINE bool selects(int64_t label) const {
@@ -70,7 +66,7 @@ struct LossTotal {
   [[nodiscard]] FUSENORM_INLINE Part part(int64_t first, int64_t step) const {
     Part found;
     for (int64_t row = first; row < tokens.extent.rows; row += step) {
-      found.sum += tokens.at<float>(loss, row);
+      found.sum += tokens.extent.at<float>(loss, row);
       found.count += static_cast<int64_t>(tokens.label(row) != tokens.ignore_index);
     }
     return found;

@@ -65,13 +65,14 @@ FUSENORM_INLINE void write_results(const LossForward& problem, int64_t row, int6
   if (problem.z_loss != 0) loss += problem.z_loss * logsumexp * logsumexp;
 
   const bool ignored = !selects && !problem.is_stray(label);
-  if (problem.loss) problem.at<float>(problem.loss, row) = ignored ? 0 : loss;
-  if (problem.log_prob) problem.at<float>(problem.log_prob, row) = ignored ? 0 : log_prob;
-  if (problem.entropy) problem.at<float>(problem.entropy, row) = entropy;
-  if (problem.logsumexp) problem.at<float>(problem.logsumexp, row) = logsumexp;
-  if (problem.argmax) problem.at<int64_t>(problem.argmax, row) = found.argmax;
-  if (problem.mean_logit) problem.at<float>(problem.mean_logit, row) = mean;
-  if (problem.max_logit) problem.at<float>(problem.max_logit, row) = found.top;
+  const Extent& extent = problem.extent;
+  if (problem.loss) extent.at<float>(problem.loss, row) = ignored ? 0 : loss;
+  if (problem.log_prob) extent.at<float>(problem.log_prob, row) = ignored ? 0 : log_prob;
+  if (problem.entropy) extent.at<float>(problem.entropy, row) = entropy;
+  if (problem.logsumexp) extent.at<float>(problem.logsumexp, row) = logsumexp;
+  if (problem.argmax) extent.at<int64_t>(problem.argmax, row) = found.argmax;
+  if (problem.mean_logit) extent.at<float>(problem.mean_logit, row) = mean;
+  if (problem.max_logit) extent.at<float>(problem.max_logit, row) = found.top;
   if (problem.statistics != nullptr)
     problem.statistics[row] = {finite_top(found.top), rest, entropy};
 }
@@ -103,7 +104,7 @@ struct Slopes {
 };
 
 FUSENORM_INLINE float incoming(const Loss& problem, const Stream& gradient, int64_t row) {
-  return gradient ? problem.at<float>(gradient, row) : 0.0F;
+  return gradient ? problem.extent.at<float>(gradient, row) : 0.0F;
 }
 
 // The gradients of a token's results.

@@ -3,8 +3,6 @@
 //
 // A row is one head of one token. Forward, q's blocks come first and then k's. Backward, each block
 // walks its rows of q and then of k, as in the norms' backward pass.
-#include "cuda/accumulator.cuh"
-#include "cuda/norm.cuh"
 #include "ops/rope/sides.cuh"
 
 namespace fusenorm::cuda {
@@ -186,29 +184,16 @@ FUSENORM_DEVICE Values<Variant::vectors> before_rotation(const RopeBackward& pro
 template <class Variant>
 FUSENORM_DEVICE void side_backward(const RopeBackward& problem, const RopeSide& side,
                                    Team<Variant>& team) {
-  using State = Factors<Variant::vectors>;
   Accumulator<Variant> dweight(side.dweight, problem.sums.pitch, team);
-  team.for_each_row([&](int64_t row, int64_t next_row) {
-    const float r = team.has(row) ? side.statistics[row] : 0.0F;
-    const auto factors = load_row(team, row, [&](const Tile& tile) {
-      const TileAccess<Variant> access{side.extent, tile};
-      const auto x = access.load_when_unpacked(side.terms.x);
-      const auto dy = access.load_when_unpacked(side.dy);
-      if (!Variant::streamed && team.has(next_row)) {
-        team.prefetch(next_row, side.terms.x, side.dy);
-        prefetch_to_l2(side.statistics + next_row);
-      }
-      State state;
-      state.g = before_rotation<Variant>(problem, side, tile, dy);
-      state.n = x.unpack();
-      state.n.scale(r);
-      dweight.add(tile, state.g, state.n);
-      weigh_head<Variant>(side, access, row, state.g);
-      return state;
-    });
-    through_norm(factors, side, false, r).finish([&](const Tile& tile, const State& state) {
-      if (side.out) TileAccess<Variant>{side.extent, tile}.store(side.out, state.g);
-    });
+  const auto load = [&](const TileAccess<Variant>& access, auto meanwhile) {
+    const auto x = access.load_when_unpacked(side.terms.x);
+    const auto dy = access.load_when_unpacked(side.dy);
+    meanwhile();
+    const auto g = before_rotation<Variant>(problem, side, access.tile, dy);
+    return Factors<Variant::vectors>{x.unpack(), g};
+  };
+  through_head_norms(side, team, dweight, load, [&](const TileAccess<Variant>& access, auto& g) {
+    weigh_head<Variant>(side, access, access.tile.row, g);
   });
   if (problem.sums.totals == 1) return dweight.flush();
   dweight.flush_each_team();

@@ -3,8 +3,6 @@
 // The arithmetic is that of kernels.cu, whose addresses, masks and tables cost as much again. Here
 // a thread has every column's partner itself and issues all its loads at once. Unless it sums over
 // rows, it takes a run of one token's heads, which share their tables.
-#include "cuda/accumulator.cuh"
-#include "cuda/norm.cuh"
 #include "ops/rope/sides.cuh"
 
 namespace fusenorm::cuda {
@@ -136,30 +134,18 @@ void run_kernel(FUSENORM_PARAMETER RopeProblem problem, FUSENORM_PARAMETER Geome
 template <class Head>
 FUSENORM_DEVICE void side_backward(const RopeBackward& problem, const RopeSide& side,
                                    Team<Head>& team) {
-  using State = Factors<general_vectors>;
   Accumulator<Head> dweight(side.dweight, problem.sums.pitch, team);
   const Floats weights = weights_of(side, team);
-  team.for_each_row([&](int64_t row, int64_t next_row) {
-    const float r = team.has(row) ? side.statistics[row] : 0.0F;
-    const auto factors = load_row(team, row, [&](const Tile& tile) {
-      const TileAccess<Head> access{side.extent, tile};
-      const auto dy = access.start_load(side.dy);
-      const Angles<Head> angles(side, tile);
-      const auto x = access.start_load(side.terms.x);
-      if (team.has(next_row)) {
-        team.prefetch(next_row, side.terms.x, side.dy);
-        prefetch_to_l2(side.statistics + next_row);
-      }
-      State state{x.unpack(), angles.template turn<true>(dy.unpack(), problem.interleaved)};
-      state.n.scale(r);
-      dweight.add(tile, state.g, state.n);
-      state.g.multiply(weights);
-      return state;
-    });
-    through_norm(factors, side, false, r).finish([&](const Tile& tile, const State& state) {
-      if (side.out) TileAccess<Head>{side.extent, tile}.store(side.out, state.g);
-    });
-  });
+  const auto load = [&](const TileAccess<Head>& access, auto meanwhile) {
+    const auto dy = access.start_load(side.dy);
+    const Angles<Head> angles(side, access.tile);
+    const auto x = access.start_load(side.terms.x);
+    meanwhile();
+    return Factors<general_vectors>{x.unpack(),
+                                    angles.template turn<true>(dy.unpack(), problem.interleaved)};
+  };
+  through_head_norms(side, team, dweight, load,
+                     [&](const TileAccess<Head>&, Floats& g) { g.multiply(weights); });
   dweight.flush();
 }
 
