@@ -2,6 +2,7 @@
 
 import functools
 import io
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import exact
 import fusenorm
 from fusenorm import Fp8, Routing
+from fusenorm._ops import moe_products
 from support import (
     DTYPES,
     assert_near,
@@ -273,6 +275,21 @@ def test_the_gradients_that_keep_less_are_right(kernels, dtype, allowed, name, t
     assert got[4].stride() == call["down"].stride()
     with torch.no_grad():
         assert_same_bits(fusenorm.moe_experts(**call, activation=ours), got[0])
+
+
+def test_inference_frees_the_first_product_before_the_second(device, monkeypatch):
+    linear, results, alive = moe_products.linear, [], []
+
+    def watched(*arguments):
+        alive.append([result() is not None for result in results])
+        rows = linear(*arguments)
+        results.append(weakref.ref(rows))
+        return rows
+
+    monkeypatch.setattr(moe_products, "linear", watched)
+    with torch.no_grad():
+        fusenorm.moe_experts(**block(ROUTINGS["an idle expert"], device, biases=False))
+    assert alive == [[], [False]]
 
 
 @pytest.mark.parametrize("trained", ["x", "weights", "gate_up", "down"])

@@ -149,6 +149,9 @@ def gelu_tanh_and_mul(
     """Return `gelu(gate) * up`, in the tanh form. See `silu_and_mul` for the arguments."""
 
 
+GATED: dict[int, Any] = {SILU: silu_and_mul, GELU: gelu_and_mul, GELU_TANH: gelu_tanh_and_mul}
+
+
 @overload
 def bias_gelu(
     x: Tensor,

@@ -1,7 +1,6 @@
 """Mixtures of experts."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -14,8 +13,8 @@ from fusenorm._dispatch.op import operation
 from fusenorm._dispatch.record import Call, Route
 from fusenorm._dispatch.routes import ByFormula
 from fusenorm._ops import moe_gated, moe_products
+from fusenorm._ops.activation import GATED, silu_and_mul
 from fusenorm._ops.activation import activation as any_activation
-from fusenorm._ops.activation import silu_and_mul
 from fusenorm._ops.moe_kernels import MoeCombine, MoePermute, MoeRoute, Routing, check_choices
 
 
@@ -94,8 +93,8 @@ class Experts(Call):
         autocast = internals.is_autocast(x)
         dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
         chosen: dict[str, Any] = {"backend": route.backend} if isinstance(route, ByFormula) else {}
-        function = activation.func if isinstance(activation, functools.partial) else activation
-        public = any(function is gated for gated, _ in moe_gated.KINDS)
+        function, _ = moe_gated.unbound(activation)
+        public = any(function is gated for gated in GATED.values())
         # Another function may carry what unused rows hold to other rows, or to its own parameters.
         clears = not (public or function is any_activation)
         routing = moe_route(self.expert_ids, self.gate_up.shape[0], **chosen)
@@ -106,30 +105,32 @@ class Experts(Call):
                 rows.to(dtype), weight.to(dtype), bias, routing.offsets, clears, route
             )
 
-        first = linear(
-            moe_permute(x.to(dtype), routing, **chosen), self.gate_up, self.gate_up_bias, clears
-        )
-        down = self.down.to(dtype)
-        gate = None if chosen else self._gate_for_backward(first, down)
-        rows = first if gate is None else first.detach()
-        rows = activation(rows, **chosen) if public else activation(rows)
-        if not isinstance(rows, Tensor) or rows.shape != (first.shape[0], down.shape[2]):
+        def activated(first: Tensor) -> Tensor:
+            rows = activation(first, **chosen) if public else activation(first)
+            if isinstance(rows, Tensor) and rows.shape == (first.shape[0], self.down.shape[2]):
+                return rows
             got = list(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
             raise checks.wrong_value("down", "as many inputs as the activation's result has", got)
-        if gate is not None and self.weights is not None:
-            y, matrices = linear(rows, down.detach(), None, False), moe_products.oriented(down)
-            return moe_gated.moe_combine(y, routing, self.weights, first, *matrices, *gate)
+
+        # One name for each stage's rows, so that inference frees them as it goes.
+        rows = moe_permute(x.to(dtype), routing, **chosen)
+        rows = linear(rows, self.gate_up, self.gate_up_bias, clears)
+        down, weights = self.down.to(dtype), self.weights
+        if weights is not None and not chosen and (gate := self._usual_gate(rows, down, weights)):
+            y = linear(activated(rows.detach()), down.detach(), None, False)
+            matrices = moe_products.oriented(down)
+            return moe_gated.moe_combine(y, routing, weights, rows, *matrices, *gate)
+        rows = activated(rows)
         rows = linear(rows, down, self.down_bias, clears or self.finish is not None)
         if self.finish is not None:
             rows = self.finish(rows, moe_products.experts_of_rows(routing.offsets, rows.shape[0]))
-        return moe_combine(rows, routing, self.weights, **chosen)
+        return moe_combine(rows, routing, weights, **chosen)
 
-    def _gate_for_backward(self, first: Tensor, down: Tensor) -> tuple[int, float | None] | None:
+    def _usual_gate(self, *inputs: Tensor) -> tuple[int, float | None] | None:
         """Where moe_gated.py can take the backward pass of all that follows the first product."""
-        if self.weights is None or self.down_bias is not None or self.finish is not None:
-            return None
-        trains = internals.needs_gradient([first, down, self.weights]) and 0 not in down.shape
-        return moe_gated.usual_gate(self.activation) if trains else None
+        plain = self.down_bias is None and self.finish is None and 0 not in self.down.shape
+        trains = internals.needs_gradient(inputs)
+        return moe_gated.usual_gate(self.activation) if plain and trains else None
 
 
 @operation(Experts)

@@ -14,27 +14,27 @@ from torch import Tensor
 from fusenorm._dispatch.op import is_steered, private_operation
 from fusenorm._dispatch.operators import kernel
 from fusenorm._dispatch.record import Constant, Named, Route, Wanted
-from fusenorm._ops import activation as activations
+from fusenorm._ops.activation import GATED
 from fusenorm._ops.activation_kernels import Activation, ScaledActivationGradients
 from fusenorm._ops.moe_kernels import MoeCombine, MoePermute, Routing
 from fusenorm._ops.moe_products import GroupedLinear, GroupedOuter
 
-KINDS = (
-    (activations.silu_and_mul, activations.SILU),
-    (activations.gelu_and_mul, activations.GELU),
-    (activations.gelu_tanh_and_mul, activations.GELU_TANH),
-)
 _DEFAULTS = {"alpha": 1.0, "up_offset": 0.0, "interleaved": False, "round_activation": False}
+
+
+def unbound(activation: Any) -> tuple[Any, dict[str, Any]]:
+    """The function, and the options that `functools.partial` has given it."""
+    if isinstance(activation, functools.partial) and not activation.args:
+        return activation.func, activation.keywords
+    return activation, {}
 
 
 def usual_gate(activation: Any) -> tuple[int, float | None] | None:
     """The kind and the limit of one of our gated activations, if it has no rarer option."""
-    options = {}
-    if isinstance(activation, functools.partial) and not activation.args:
-        activation, options = activation.func, activation.keywords
+    activation, options = unbound(activation)
     if any(n != "limit" and (n not in _DEFAULTS or v != _DEFAULTS[n]) for n, v in options.items()):
         return None
-    for function, kind in KINDS:
+    for kind, function in GATED.items():
         # Another back end brings its own backward pass.
         if function is activation and not any(map(is_steered, (function.__name__, "moe_combine"))):
             return kind, options.get("limit")

@@ -27,11 +27,6 @@ from fusenorm._patch.region import CASTS, METHODS, Region, is_activation, is_cas
 from fusenorm._patch.report import Mismatch
 from fusenorm._patch.rules import joins
 
-_GATED: dict[int, Any] = {
-    kernels.SILU: kernels.silu_and_mul,
-    kernels.GELU: kernels.gelu_and_mul,
-    kernels.GELU_TANH: kernels.gelu_tanh_and_mul,
-}
 _UNCOVERED = "its activation has operands of shapes or dtypes that we do not take"
 _NAMES = ("silu", "gelu", "gelu_tanh", "relu", "relu_squared")
 
@@ -49,8 +44,8 @@ class Form:
         return parts[0], parts[1] if len(parts) == 2 else None
 
     def apply(self, x: Tensor, up: Tensor | None = None) -> Any:
-        if self.gated and self.kind in _GATED:
-            return _GATED[self.kind](x, up, limit=self.limit)
+        if self.gated and self.kind in kernels.GATED:
+            return kernels.GATED[self.kind](x, up, limit=self.limit)
         if self.kind == kernels.GELU_TANH:
             return kernels.bias_gelu(x)
         return kernels.activation(x, self.kind, self.gated, up, limit=self.limit)

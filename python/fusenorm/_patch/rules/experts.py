@@ -28,7 +28,6 @@ from fusenorm._patch.report import Finding, Mismatch
 
 _HOME = "transformers.integrations.moe"
 _PLAIN = (None, "auto", "eager", "grouped_mm", "batched_mm")
-_GATED = (kernels.silu_and_mul, kernels.gelu_and_mul, kernels.gelu_tanh_and_mul)
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "has_post_expert_norm")
 _UNCOVERED = "its experts have weights or inputs that we do not take, such as quantised ones"
 
@@ -165,6 +164,6 @@ def _gates(gated: bool, numbers: list[float]) -> list[Any]:
         [None, *numbers], (False, True), (0.0, 1.0)
     ):
         options = {"limit": limit, "interleaved": interleaved, "up_offset": offset}
-        gates += [functools.partial(function, **options) for function in _GATED]
+        gates += [functools.partial(function, **options) for function in kernels.GATED.values()]
         gates += [functools.partial(kernels.silu_and_mul, alpha=a, **options) for a in numbers]
     return gates
