@@ -1,8 +1,8 @@
 """Which models keep their norms' results for backward, where others compute them again.
 
 That costs a small model almost 1% of a step. So one that holds its logits keeps the results too, if
-they all are no larger than those: the loss's gradient then takes the logits' place, which wins the
-memory back.
+they all are no larger than those: the loss's gradient then takes the logits' place, which wins back
+all or most of that memory.
 """
 
 import math
