@@ -62,6 +62,7 @@ sys.exit(os.wait()[1] != 0)
 
 def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
     names = ["layer_norm", "add_rms_norm+backward", "silu_and_mul+fp8/32", "rms_norm+call"]
+    names += ["layer_norm+fp8/row"]
     files = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]
     assert main([*SMALL, "--op", *names, *files]) == 0
     rows = json.loads((tmp_path / "r.json").read_text())["rows"]
@@ -174,6 +175,7 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
     [
         ("rms_norm", 4),
         ("add_rms_norm+fp8/128", 7 + 4 / 128),
+        ("layer_norm+fp8/row", 3 + 4 / 256),
         ("rms_norm+backward", 10),
         ("add_rms_norm+backward", 16),
         ("silu_and_mul", 3),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 _OPERATIONS = ("rms_norm", "layer_norm", "add_rms_norm", "quantize", "silu_and_mul")
 _NAME = re.compile(
-    rf"({'|'.join(_OPERATIONS)})(\+fp8/(32|64|128)|\+backward)?(\+decode|\+between|\+call)?"
+    rf"({'|'.join(_OPERATIONS)})(\+fp8/(32|64|128|row)|\+backward)?(\+decode|\+between|\+call)?"
 )
 
 _GPU_SHAPES = {
@@ -60,9 +60,9 @@ class Case:
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name) or (self.operation == "quantize" and not self.group):
             raise ValueError(
-                f"--op: expected one of {', '.join(_OPERATIONS)}, then maybe +fp8/GROUP (which "
-                "quantize needs) or +backward, then maybe +decode, +between or +call; "
-                f"got {self.name}"
+                f"--op: expected one of {', '.join(_OPERATIONS)}, then maybe +fp8/GROUP or "
+                "+fp8/row (which quantize needs) or +backward, then maybe +decode, +between or "
+                f"+call; got {self.name}"
             )
         multiple = (self.group or 1) * (2 if self.operation == "silu_and_mul" else 1)
         if self.width % multiple:
@@ -78,6 +78,9 @@ class Case:
 
     @property
     def group(self) -> int | None:
+        """The columns that share a scale."""
+        if self.has("fp8/row"):
+            return self.out_width
         found = re.search(r"fp8/(\d+)", self.name)
         return int(found[1]) if found else None
 

@@ -163,6 +163,7 @@ def _time_case(case: cases.Case, peers: list[str], device: torch.device) -> repo
     inputs = timing.make_inputs(case, device)
     expected = timing.expected_results(case, inputs[0])
 
+    on_gpu = device.type == "cuda"
     by_wall: dict[str, timing.Step] = {}
     times: dict[str, float] = {}
     failures: dict[str, str] = {}
@@ -170,14 +171,17 @@ def _time_case(case: cases.Case, peers: list[str], device: torch.device) -> repo
     def enter(name: str, function: contenders.Function) -> None:
         steps = [timing.step_of(function, one) for one in inputs]
         timing.check(case, steps[0], expected)
-        if case.has("call"):
+        if case.has("call") or not on_gpu:
             by_wall[name] = steps[0]
         elif case.has("between"):
             times[name] = timing.measure_between_products(steps[0], inputs[0])
         else:
-            times[name] = timing.measure(case, steps, device)
+            times[name] = timing.measure_on_gpu(case, steps)
 
-    copy = timing.measure_copy(case, len(inputs), device)
+    if on_gpu and not case.is_about_latency:
+        times["copy"] = timing.measure_copy_on_gpu(case, len(inputs), device)
+    elif not case.is_about_latency:
+        by_wall["copy"] = timing.to_copy(case, device).clone
     enter("fusenorm", contenders.ours(case))
     for name in peers:
         try:
@@ -186,5 +190,6 @@ def _time_case(case: cases.Case, peers: list[str], device: torch.device) -> repo
         except Exception as error:  # a peer's limits are a result, and no reason to stop
             failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
     times |= timing.wall_times(by_wall, device, turns=31)
-    ours, dtype = times.pop("fusenorm"), str(case.dtype).removeprefix("torch.")
+    ours, copy = times.pop("fusenorm"), times.pop("copy", None)
+    dtype = str(case.dtype).removeprefix("torch.")
     return report.Row(case.name, case.rows, case.width, dtype, ours, copy, times, failures)

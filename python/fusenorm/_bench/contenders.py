@@ -23,7 +23,7 @@ EPS = 1e-6
 def ours(case: Case) -> Function:
     function: Function = getattr(fusenorm, case.operation)
     if case.group:
-        quant = fusenorm.Fp8(case.group)
+        quant = fusenorm.Fp8(None if case.has("fp8/row") else case.group)
         return lambda *tensors: function(*tensors, quant=quant)
     if case.operation == "layer_norm":
         return lambda *tensors: function(*tensors, EPS)

@@ -80,10 +80,8 @@ def _comparable(case: Case, results: Any) -> list[Tensor]:
     return [data * scales.repeat_interleave(case.group, -1), *rest]
 
 
-def measure(case: Case, steps: Sequence[Step], device: torch.device) -> float:
-    if device.type == "cuda":
-        return graph_time(steps, _DECODE_CALLS if case.has("decode") else max(2 * len(steps), 16))
-    return wall_times({case.name: steps[0]}, device)[case.name]
+def measure_on_gpu(case: Case, steps: Sequence[Step]) -> float:
+    return graph_time(steps, _DECODE_CALLS if case.has("decode") else max(2 * len(steps), 16))
 
 
 def measure_between_products(step: Step, inputs: Inputs) -> float:
@@ -101,16 +99,16 @@ def measure_start_up(device: torch.device) -> dict[str, float]:
     return dict(zip(("import", "first call"), map(float, output.split()), strict=True))
 
 
-def measure_copy(case: Case, sets: int, device: torch.device) -> float | None:
-    """A copy of the case's bytes, half of them read and half written."""
-    if case.is_about_latency:
-        return None
-    sources = [torch.rand(case.bytes_moved // 8, device=device) for _ in range(sets)]
-    if device.type != "cuda":
-        return measure(case, [sources[0].clone], device)
+def to_copy(case: Case, device: torch.device) -> Tensor:
+    """Its copy moves the case's bytes, half of them read and half written."""
+    return torch.rand(case.bytes_moved // 8, device=device)
+
+
+def measure_copy_on_gpu(case: Case, sets: int, device: torch.device) -> float:
+    sources = [to_copy(case, device) for _ in range(sets)]
     # Which of the driver's copy and a kernel's is quicker depends on the size.
     return min(
-        measure(case, [functools.partial(copy, source) for source in sources], device)
+        measure_on_gpu(case, [functools.partial(copy, source) for source in sources])
         for copy in (torch.clone, torch.neg)
     )
 
