@@ -1,7 +1,7 @@
 """Write the manual's figures from the benchmark's files in docs/results.
 
-Each `<!-- NAME -->` in the README and in docs/performance.md marks where a table goes. With
---check, fail if a page is out of date. With the name of a result file, print all of it.
+Each `<!-- NAME -->` in one of the PAGES marks where a table goes. With --check, fail if a page is
+out of date. With the name of a result file, print all of it.
 """
 
 import json
@@ -18,6 +18,7 @@ from fusenorm._bench import report
 
 ROOT = Path(__file__).parents[1]
 RESULTS, IMAGES = ROOT / "docs/results", ROOT / "docs/images"
+PAGES = (ROOT / "README.md", ROOT / "docs/performance.md", RESULTS / "README.md")
 PLACE = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 WORKS = {
     "": "Qwen3-1.7B, bfloat16",
@@ -35,6 +36,8 @@ WAYS = {
     "fusenorm.patch": "patch",
     "fusenorm.patch, keep_logits=False": "patch, no logits",
 }
+# Cases that tell the same as a neighbour in the table of kernels.
+REPEATS = re.compile(r".*fp8/32|add_rms_norm\+decode|decoding (4|16)$|.*(MXFP4|all three)")
 
 
 def load(name: str) -> Any:
@@ -77,6 +80,8 @@ def timed_cases() -> Iterator[tuple[str, float, float | None, dict[str, float]]]
 def kernels() -> str:
     lines = [["microseconds", "fusenorm", "floor", "best peer", "which"]]
     for case, ours, floor, peers in timed_cases():
+        if REPEATS.match(case):
+            continue
         best = min(peers, key=peers.__getitem__, default="")
         lines.append([case, *map(report.duration, (ours, floor, peers.get(best))), best])
     return report.markdown(lines)
@@ -87,7 +92,7 @@ def files() -> str:
     for path in sorted(RESULTS.glob("*.json")):
         record = load(path.name)
         command = record["command"].partition(" --json")[0]
-        lines.append(f"| [{path.name}](results/{path.name}) | `{command}` | {record['title']} |")
+        lines.append(f"| [{path.name}]({path.name}) | `{command}` | {record['title']} |")
     return "\n".join(lines)
 
 
@@ -121,7 +126,7 @@ def main(arguments: list[str]) -> int:
         print("\n\n".join(map(whole, arguments)))
         return 0
     tables = {table.__name__: table() for table in (steps, kernels, files)}
-    for page in (ROOT / "README.md", ROOT / "docs/performance.md"):
+    for page in PAGES:
         old = page.read_text()
         new = PLACE.sub(lambda found: f"{found[1]}{tables[found[2]]}\n{found[3]}", old)
         if not arguments:
