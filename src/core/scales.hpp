@@ -161,8 +161,9 @@ class OtherScales {
   static FUSENORM_INLINE float carrying(uint32_t byte) {
     return reinterpret_bits<float>(byte << 23);
   }
+  // By its bits: from a quotient that compares as infinite, GCC 13 infers a divisor of zero.
   static FUSENORM_INLINE float capped(float multiplier) {
-    return multiplier > FLT_MAX ? FLT_MAX : multiplier;
+    return reinterpret_bits<uint32_t>(multiplier) == infinity_bits ? FLT_MAX : multiplier;
   }
 
   Format format_;
