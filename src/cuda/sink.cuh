@@ -80,19 +80,21 @@ FUSENORM_DEVICE void store_fp4(const Extent& extent, const Stream& stream, const
   }
 }
 
-// Writes the scales of the tile's groups and applies them. Each lane does the divisions for one of
-// its vectors only, and gets the others' results from its neighbours.
+// Writes the scales of the tile's groups, and gives each vector's multiplier. Each lane does the
+// divisions for one of its vectors only, and gets the others' results from its neighbours.
 template <class Variant, class Whole>
 FUSENORM_DEVICE void scale_groups(const Scaler<Whole::codes>& scaler, const Team<Whole>& team,
-                                  const Tile& tile, Values<Variant::vectors>& values) {
+                                  const Tile& tile, const Values<Variant::vectors>& values,
+                                  float* multipliers) {
   using Index = typename Variant::Index;
   const Scales& scales = scaler.scales;
   const int group_lanes = (1 << scales.group_shift) / vector_width;
-  const int lanes = Whole::whole_warps ? group_lanes : smaller(group_lanes, team.lanes());
+  constexpr bool wide = Whole::team_lanes * vector_width >= 128;  // as any group
+  const int lanes = wide ? group_lanes : smaller(group_lanes, team.lanes());
   float largest =
       across_lanes<Largest>(within_vectors<Largest, Variant>(tile, magnitudes(values)), lanes);
   // In a narrow team, a group covers several of a thread's vectors.
-  if (!Whole::whole_warps && lanes < group_lanes)
+  if (!wide && lanes < group_lanes)
     largest = butterfly<Largest>(largest, 2 * lanes < group_lanes ? Variant::leaves : 2);
   const GroupScale mine = scaler.choose(largest);
   const unsigned place = thread_x() & (lanes - 1);
@@ -103,26 +105,21 @@ FUSENORM_DEVICE void scale_groups(const Scaler<Whole::codes>& scaler, const Team
     scaler.write(tile.row, group, mine.scale);
   }
   FUSENORM_UNROLL
-  for (int j = 0; j < Variant::vectors; ++j) {
-    const float multiplier = shuffle_from(mine.multiplier, j, Variant::leaves);
-    FUSENORM_UNROLL
-    for (int i = 0; i < vector_width; ++i) values.at[j][i] *= multiplier;
-  }
+  for (int j = 0; j < Variant::vectors; ++j)
+    multipliers[j] = shuffle_from(mine.multiplier, j, Variant::leaves);
 }
 
 // A group's lanes can share the work of as many vectors: two with NVFP4, and else at least four.
 template <class Variant>
 FUSENORM_DEVICE void scale_tile(const Scaler<Variant::codes>& scaler, const Team<Variant>& team,
-                                const Tile& tile, Values<Variant::vectors>& values) {
+                                const Tile& tile, const Values<Variant::vectors>& values,
+                                float* multipliers) {
   constexpr int most = Variant::codes == Codes::nvfp4 ? 2 : 4;
   for_each_part<Variant::vectors, most>([&]<int kFirst, int kCount>() {
     using Part = cuda::Variant<typename Variant::Type, kCount, Form::any, Variant::ragged>;
     Values<kCount> part;
     part.fill([&](int j, int i) { return values.at[kFirst + j][i]; });
-    scale_groups<Part>(scaler, team, tile.from(kFirst), part);
-    values.fill([&](int j, int i) {
-      return j < kFirst || j >= kFirst + kCount ? values.at[j][i] : part.at[j % kCount][i];
-    });
+    scale_groups<Part>(scaler, team, tile.from(kFirst), part, multipliers + kFirst);
   });
 }
 
@@ -160,17 +157,19 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
 
   rounded.finish([&](const Tile& tile, Floats& values) {
     if (sink.plain) TileAccess<Variant>{team.extent, tile}.store(sink.plain, values);
+    float multipliers[Variant::vectors];
+    for (float& multiplier : multipliers) multiplier = row_multiplier;
     if (fixed) {
       // The cast would saturate an infinity.
       values.update([&](float value) {
         const bool finite = Math::absolute(value) < reinterpret_bits<float>(infinity_bits);
-        return finite ? value * row_multiplier : reinterpret_bits<float>(nan_bits);
+        return finite ? value : reinterpret_bits<float>(nan_bits);
       });
-    } else if (per_row) {
-      values.scale(row_multiplier);
-    } else {
-      scale_tile(scaler, team, tile, values);
+    } else if (!per_row) {
+      scale_tile(scaler, team, tile, values, multipliers);
     }
+    // Values that came from several branches would cost a permute for each four that are packed.
+    values.fill([&](int j, int i) { return values.at[j][i] * multipliers[j]; });
     if constexpr (!fp8) {
       if (scaler.is_fp4()) return store_fp4<Variant>(team.extent, sink.fp8, tile, values);
       store_as<Variant, Int8>(team.extent, sink.fp8, tile, values);

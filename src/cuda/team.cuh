@@ -55,7 +55,9 @@ class Team {
   // And coming back from them.
   FUSENORM_DEVICE void go_on_from(const Team& other) { round_ = other.round_; }
 
-  [[nodiscard]] FUSENORM_DEVICE int lanes() const { return Variant::lanes(geometry); }
+  [[nodiscard]] FUSENORM_DEVICE int lanes() const {
+    return Variant::team_lanes != 0 ? Variant::team_lanes : geometry.lanes;
+  }
   [[nodiscard]] FUSENORM_DEVICE int threads() const { return lanes() * geometry.warps; }
   [[nodiscard]] FUSENORM_DEVICE bool leads() const { return (thread_x() | block_x()) == 0; }
 

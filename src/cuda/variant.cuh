@@ -30,8 +30,8 @@ struct Variant {
   static constexpr bool streamed = kStreamed;
   static constexpr bool small_batch = false;
   static constexpr bool lean = false;
-  // Four vectors a thread are mostly for wide rows, and their offsets then constants.
-  static constexpr bool whole_warps = kVectors == 4;
+  // Unless 0, the geometry's lanes, which makes offsets constants. Four vectors are for wide rows.
+  static constexpr int team_lanes = kVectors == 4 ? warp_lanes : 0;
   static constexpr Codes codes = kCodes;
   static constexpr int most_threads =
       most_forward_threads(kRagged && (!usual || std::is_same_v<Known, Float32>), kStreamed);
@@ -45,10 +45,6 @@ struct Variant {
 
   static FUSENORM_DEVICE bool centres(const NormProblem& problem) {
     return kForm == Form::layer || rarely(problem.centred);
-  }
-
-  static FUSENORM_DEVICE int lanes(const Geometry& geometry) {
-    return whole_warps ? warp_lanes : geometry.lanes;
   }
 
   // Calls `function` with the type of a row stream.

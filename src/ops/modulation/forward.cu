@@ -19,8 +19,7 @@ void launch_planned(const ModulatedForward& problem, const Plan& plan, const Dev
       plan, [&]<class Chosen>(Chosen) {
         using Variant = typename Chosen::Variant;
         if constexpr (Chosen::has(norm::lean)) {
-          launch(lean_kernel<LeanVariant<Chosen, modulation::lean_threads>, ModulatedForward>,
-                 plan.shape(), device, problem, plan.geometry);
+          launch_lean<Chosen, modulation::lean_threads>(problem, plan, device);
         } else {
           launch(modulated_forward_kernel<Variant, Chosen::has(norm::with_residual),
                                           Chosen::has(norm::with_fp8)>,

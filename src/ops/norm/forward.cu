@@ -40,8 +40,7 @@ void launch_planned(const NormForward& problem, const Plan& plan, const DeviceSc
           small_batch_kernel<typename Variant::Type, residual, fp8, Chosen::has(norm::rounds_sum)>,
           plan.shape(), device, SmallBatch::of(problem));
     } else if constexpr (Chosen::has(norm::lean)) {
-      launch(lean_kernel<LeanVariant<Chosen>, NormForward>, plan.shape(), device, problem,
-             plan.geometry);
+      launch_lean<Chosen>(problem, plan, device);
     } else {
       launch(norm_forward_kernel<Variant, residual, fp8>, plan.shape(), device, problem,
              plan.geometry);

@@ -16,8 +16,6 @@ struct Head : Chosen::Variant {
   static constexpr int team_lanes = width / (general_vectors * vector_width);
   using Table = std::conditional_t<Chosen::has(rope::wide_tables), Float32, typename Head::Type>;
 
-  static FUSENORM_DEVICE int lanes(const Geometry& /*geometry*/) { return team_lanes; }
-
   // The plan's, with constants for what the width promises.
   static FUSENORM_DEVICE Geometry known(Geometry geometry) {
     geometry.warps = geometry.segments = 1;
