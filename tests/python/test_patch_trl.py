@@ -1,12 +1,14 @@
 """`patch(trainer)` gives TRL's trainers our log-probabilities."""
 
 import collections
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import fusenorm
@@ -99,6 +101,45 @@ def test_a_call_that_asks_for_what_we_lack_warns(make, tokenizer):
     with pytest.warns(match="it asks for support_ids"):
         output = trainer.model(ids, labels=ids, support_ids=ids[..., None], fused_lm_head=True)
     assert not output.log_probs.any()
+
+
+def test_a_padded_head_is_scored_up_to_the_vocabulary(trl, pretrained, device):
+    model = transformers.AutoModelForCausalLM.from_pretrained(pretrained, dtype="float32").to(
+        device
+    )
+    model.config.unpadded_vocab_size = classes = 100
+    trl.trainer.utils.add_fused_lm_head(model, outputs=("log_probs", "entropy"))
+    ids = torch.randint(classes, (2, 9), device=device)
+
+    def step():
+        output = model(ids, labels=ids, fused_lm_head=True)
+        return output.entropy, *torch.autograd.grad(output.loss, model.lm_head.weight)
+
+    expected = step()
+    assert not fusenorm.patch(model).skipped
+    with fusenorm.trace() as calls:
+        got = step()
+    assert "linear_log_probs" in {call.op for call in calls}
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+    assert not got[1][classes:].any()
+
+
+def test_a_release_with_another_option_is_fused(make, trl, monkeypatch):
+    original = trl.trainer.utils._ChunkedLogProbFunction
+    signature = inspect.signature(original.forward)
+    novel = inspect.Parameter("novel", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=False)
+
+    class Later:
+        forward = staticmethod(lambda: None)
+        apply = staticmethod(lambda *given: original.apply(*given[: len(signature.parameters) - 1]))
+
+    Later.forward.__signature__ = signature.replace(
+        parameters=[*signature.parameters.values(), novel]
+    )
+    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", Later)
+    trainer = make("SFT")
+    assert not fusenorm.patch(trainer).skipped
+    assert train(trainer)[1]["linear_log_probs"] == STEPS
 
 
 @pytest.mark.parametrize("change", ["result", "arguments"])

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import inspect
+from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -26,7 +27,8 @@ from fusenorm._patch.report import Finding, Mismatch
 _MARK = "_fusenorm_log_probs"
 _SEAM = "_ChunkedLogProbFunction"
 _PARAMETERS = ("hidden", "weight", "bias", "targets", "temperature", "chunk_size")
-_PARAMETERS += ("final_logit_softcapping", "logit_scale", "outputs", "support_ids", "score_ids")  # type: ignore[assignment]
+_PARAMETERS += ("final_logit_softcapping", "logit_scale", "outputs")  # type: ignore[assignment]
+_CLASSES = "vocab_size"  # of TRL's further parameters, the one that we take
 _OUTPUTS = ("log_probs", "entropy", "mean_logits", "is_top1")
 _UNKNOWN = "this release of TRL is not one whose head we know"
 
@@ -35,8 +37,9 @@ _codes: dict[CodeType, CodeType] = {}  # TRL's and ours, to ours
 
 
 class _StandIn:
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, further: dict[str, Any]) -> None:
         self._original = original
+        self._further = further  # their defaults
 
     def __deepcopy__(self, _: object) -> "_StandIn":
         return self
@@ -51,10 +54,16 @@ class _StandIn:
         return function
 
     def apply(self, *args: Any) -> Any:
-        given = dict(zip(_PARAMETERS, args, strict=True))
-        if (cause := _lacking(**given)) is not None:
+        given = dict(zip((*_PARAMETERS, *self._further), args, strict=False))
+        classes = given.pop(_CLASSES, None)
+        asked = [
+            name for name, usual in self._further.items() if given.get(name, usual) is not usual
+        ]
+        if cause := _lacking(given["outputs"], given["weight"], given["hidden"], asked):
             forward.warn_of_fallback("TRL trainer", f"it keeps its own head, since {cause}")
             return self._original.apply(*args)
+        if classes is not None:
+            given |= {n: given[n][:classes] for n in ("weight", "bias") if given[n] is not None}
         inputs = tuple(given[name] for name in ("hidden", "weight", "targets", "bias"))
         options = {name: given[name] for name in ("temperature", "logit_scale")}
         found = _summary(*inputs, softcap=given["final_logit_softcapping"], **options)
@@ -69,10 +78,10 @@ class _StandIn:
         )
 
 
-def _lacking(outputs: Any, weight: Any, hidden: Any = None, **given: Any) -> str | None:
-    asked = [name for name in outputs if name not in _OUTPUTS]
-    asked += [name for name in ("support_ids", "score_ids") if given.get(name) is not None]
-    if asked:
+def _lacking(
+    outputs: Any, weight: Any, hidden: Any = None, options: Sequence[str] = ()
+) -> str | None:
+    if asked := [*(name for name in outputs if name not in _OUTPUTS), *options]:
         return f"it asks for {' and '.join(asked)}"
     if hasattr(weight, "ds_id"):
         return "ZeRO-3 would not gather the weight for our backward pass"
@@ -107,16 +116,20 @@ def remove(module: Module) -> None:
 
 @functools.cache
 def _probed(original: Any) -> _StandIn:
-    names = list(inspect.signature(getattr(original, "forward", lambda: None)).parameters)
-    stand_in = _StandIn(original)
+    parameters = inspect.signature(getattr(original, "forward", lambda: None)).parameters
+    names = tuple(parameters)[1:]
+    further = {name: parameters[name].default for name in names[len(_PARAMETERS) :]}
+    stand_in = _StandIn(original, further)
     with probe.isolated(), contextlib.suppress(Mismatch):
-        tensors = probe.random("x", (5, 8)), probe.random("w", (3, 8)), probe.random("b", (3,))
+        tensors = probe.random("x", (5, 8)), probe.random("w", (4, 8)), probe.random("b", (4,))
         start = *tensors, torch.tensor([0, 1, 2, 1, 0])
-        calls = [(1.0, 2, None, 1.0, _OUTPUTS[:1]), (0.7, 2, 3.0, 1.5, _OUTPUTS)]
-        if names[1:] == list(_PARAMETERS) and all(
-            probe.agree(
-                *[probe.attempt(f.apply, *start, *c, None, None) for f in (stand_in, original)]
-            )
+        padded = [3 if name == _CLASSES else usual for name, usual in further.items()]
+        calls = [
+            (1.0, 2, None, 1.0, _OUTPUTS[:1], *further.values()),
+            (0.7, 2, 3.0, 1.5, _OUTPUTS, *padded),
+        ]
+        if names[: len(_PARAMETERS)] == _PARAMETERS and all(
+            probe.agree(*[probe.attempt(f.apply, *start, *c) for f in (stand_in, original)])
             for c in calls
         ):
             return stand_in
@@ -132,7 +145,7 @@ def _asking(function: FunctionType) -> CodeType:
         for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)]:
             if ast.unparse(call.func) != f"{_SEAM}.apply":
                 continue
-            if len(call.args) != len(_PARAMETERS) or call.keywords:
+            if len(call.args) < len(_PARAMETERS) or call.keywords:
                 raise Mismatch(_UNKNOWN)
             new = ast.parse(f"({asking}).apply", mode="eval").body
             for node in ast.walk(new):
