@@ -162,7 +162,7 @@ def seconds_a_call(step: Step, calls: int, device: torch.device) -> float:
 def wall_times(
     steps: Mapping[str, Step],
     device: torch.device,
-    turns: int = 11,
+    turns: int,
     contexts: Mapping[str, Any] | None = None,
 ) -> dict[str, float]:
     """Medians of batches of about 20 ms. The steps take turns, since a host's speed drifts."""
