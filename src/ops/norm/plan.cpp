@@ -56,6 +56,14 @@ bool is_small_batch(const Extent& extent, const Gpu& gpu) {
              int64_t{gpu.multiprocessors} * forward_threads;
 }
 
+// For a usual RMSNorm.
+bool suits_small_batch(const NormForward& problem, Access access, const Gpu& gpu) {
+  const Terms& terms = problem.terms;
+  return access == Access::uniform && size_of(terms.x.dtype) == 2 && !has_wide_weight(problem) &&
+         !has_other_format(problem.sink) && problem.statistics == nullptr &&
+         (!terms.residual || problem.new_residual) && is_small_batch(problem.extent, gpu);
+}
+
 Plan plan_small_batch(const NormForward& problem) {
   Geometry geometry = cover(problem.extent.width, general_vectors, warp_lanes, 0);
   geometry.row_blocks = std::max(problem.extent.rows, problem.sink.scales.padded_rows);
@@ -84,7 +92,7 @@ bool suits_staging(const NormForward& problem) {
          (!sink.fp8 || sink.scales.padded_rows == rows);
 }
 
-Plan plan_staged(const NormForward& problem, Form form, const Gpu& gpu) {
+Plan plan_staged(const NormForward& problem, Form form) {
   Choice choice{.element = element_of(problem.terms.x.dtype),
                 .form = form,
                 .ragged = true,
@@ -93,12 +101,10 @@ Plan plan_staged(const NormForward& problem, Form form, const Gpu& gpu) {
   // Few threads work between the barriers of a reduction, so several blocks must share an SM.
   const int pieces = divide_up(static_cast<int>(problem.extent.width), norm::piece);
   const int rows = std::min(64, norm::staged_threads / (8 * pieces) * 8);
-  Plan plan{{.warps = divide_up(rows * pieces, warp_lanes),
-             .row_blocks = divide_up<int64_t>(problem.extent.rows, rows),
-             .run = static_cast<unsigned>(rows)},
-            choice};
-  plan.geometry.rows_ahead = norm::rows_ahead(problem, plan, gpu);
-  return plan;
+  return {{.warps = divide_up(rows * pieces, warp_lanes),
+           .row_blocks = divide_up<int64_t>(problem.extent.rows, rows),
+           .run = static_cast<unsigned>(rows)},
+          choice};
 }
 
 // For a usual call. Its team is one block. Beside ragged rows, the weights must be aligned.
@@ -126,8 +132,52 @@ std::optional<Plan> plan_lean(const NormForward& problem, Form form, Access acce
   specialise(choice, form, dtype);
   choice.options = norm::lean | norm::with_fp8;
   choice.set(norm::one_warp, one_warp && choice.vectors != 3);
-  plan.geometry.rows_ahead = norm::rows_ahead(problem, plan, gpu);
   return plan;
+}
+
+// The kernel of forward.cu that takes whatever the others do not.
+Plan plan_ordinary(const NormForward& problem, Form form, Access access, const Gpu& gpu) {
+  const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
+  const Sink& sink = problem.sink;
+  const bool wide_weight = has_wide_weight(problem);
+  const bool crowded =
+      (wide_weight && !takes_wide_weight(form, 4)) ||
+      (sink.fp8 && (problem.centred || !norm::quantizes_four(form, size_of(x.dtype))));
+  const Choice widest{
+      .element = element_of(x.dtype), .vectors = 4, .form = form, .codes = codes_of(sink.scales)};
+  const Room room{.streams = residual ? 2 : 1,
+                  .most_vectors = 4 - static_cast<int>(crowded),
+                  .for_other_formats = has_codes(widest)};
+  Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
+                           sink.plain || sink.fp8, room, gpu);
+  Choice& choice = plan.choice;
+  if (!choice.streamed && (!wide_weight || takes_wide_weight(form, choice.vectors)))
+    specialise(choice, form, x.dtype, widest.codes);
+  choice.set(norm::with_residual, residual && choice.is_typed());
+  choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
+  return plan;
+}
+
+// The first kernel that suits the call, from the most special on.
+Plan plan_threads(const NormForward& problem, const Gpu& gpu) {
+  const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
+  const Sink& sink = problem.sink;
+  const Streams rows{&x, &x2, &residual, &problem.shift, &problem.new_residual, &sink.plain};
+  const Streams others{&problem.weight, &problem.bias, &sink.fp8};
+  const Access access = access_for(problem.extent, x.dtype, rows, others);
+  const Form form = has_usual_sink(problem, access) && !problem.shift
+                        ? form_of(problem, static_cast<bool>(problem.bias), rows, others)
+                        : Form::any;
+  // Of the usual kernels for uniform rows, only the lean ones can scale a whole row.
+  const bool lean_only = access == Access::uniform && has_usual_fp8(sink) && sink.scales.per_row;
+
+  if (form != Form::any && suits_staging(problem)) return plan_staged(problem, form);
+  if (form == Form::rms && !lean_only && suits_small_batch(problem, access, gpu))
+    return plan_small_batch(problem);
+  if (form != Form::any && suits_lean(problem, access)) {
+    if (const auto plan = plan_lean(problem, form, access, gpu)) return *plan;
+  }
+  return plan_ordinary(problem, lean_only ? Form::any : form, access, gpu);
 }
 
 }  // namespace
@@ -144,44 +194,7 @@ unsigned norm::rows_ahead(const NormForward& problem, const Plan& plan, const Gp
 }
 
 Plan plan_for(const NormForward& problem, const Gpu& gpu) {
-  const auto& [x, x2, residual, x_scale, round_sum] = problem.terms;
-  const Sink& sink = problem.sink;
-  const Streams rows{&x, &x2, &residual, &problem.shift, &problem.new_residual, &sink.plain};
-  const Streams others{&problem.weight, &problem.bias, &sink.fp8};
-  const Access access = access_for(problem.extent, x.dtype, rows, others);
-  const bool normalises = sink.plain || sink.fp8;
-  Form form = has_usual_sink(problem, access) && !problem.shift
-                  ? form_of(problem, static_cast<bool>(problem.bias), rows, others)
-                  : Form::any;
-  const bool wide_weight = has_wide_weight(problem);
-  const bool scales_rows = has_usual_fp8(sink) && sink.scales.per_row;
-
-  if (form != Form::any && suits_staging(problem)) return plan_staged(problem, form, gpu);
-  if (form == Form::rms && access == Access::uniform && size_of(x.dtype) == 2 && !wide_weight &&
-      !has_other_format(sink) && !scales_rows && problem.statistics == nullptr &&
-      (!residual || problem.new_residual) && is_small_batch(problem.extent, gpu)) {
-    return plan_small_batch(problem);
-  }
-  if (form != Form::any && suits_lean(problem, access)) {
-    if (const auto plan = plan_lean(problem, form, access, gpu)) return *plan;
-  }
-
-  if (scales_rows && access == Access::uniform) form = Form::any;
-  const bool crowded =
-      (wide_weight && !takes_wide_weight(form, 4)) ||
-      (sink.fp8 && (problem.centred || !norm::quantizes_four(form, size_of(x.dtype))));
-  const Choice widest{
-      .element = element_of(x.dtype), .vectors = 4, .form = form, .codes = codes_of(sink.scales)};
-  const Room room{.streams = residual ? 2 : 1,
-                  .most_vectors = 4 - static_cast<int>(crowded),
-                  .for_other_formats = has_codes(widest)};
-  Plan plan = plan_forward(problem.extent, x2 ? at_most_mixed(access) : access, x.dtype, sink,
-                           normalises, room, gpu);
-  Choice& choice = plan.choice;
-  if (!choice.streamed && (!wide_weight || takes_wide_weight(form, choice.vectors)))
-    specialise(choice, form, x.dtype, widest.codes);
-  choice.set(norm::with_residual, residual && choice.is_typed());
-  choice.set(norm::with_fp8, static_cast<bool>(sink.fp8));
+  Plan plan = plan_threads(problem, gpu);
   plan.geometry.rows_ahead = norm::rows_ahead(problem, plan, gpu);
   return plan;
 }

@@ -18,8 +18,9 @@ enum Option : uint8_t {
   small_batch = 4,  // see small_batch.cuh
   rounds_sum = 8,   // of a small batch; the others look for themselves
   lean = 16,        // see lean.cuh
-  one_warp = 8,     // of a lean kernel: the most that its team has
   staged = 32,      // see staged.cu
+  // Of a lean kernel: the most that its team has. `Choice::option_bits` has no bit to spare.
+  one_warp = rounds_sum,
 };
 
 // Whether a norm has the registers for FP8 beside four vectors, without being lean.
