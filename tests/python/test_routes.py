@@ -163,6 +163,16 @@ def test_training_replays_a_plan_in_both_directions(device, name):
         assert_same_bits(got, outputs_and_gradients(function, second))
 
 
+def test_the_parts_of_a_composed_call_skip_the_dispatcher(device):
+    call = sample_call("moe_experts", device, gradients=True)
+    with python_run() as entered:
+        got = outputs_and_gradients(fusenorm.moe_experts, call)
+    assert "compute" in entered
+    assert "autograd" not in entered
+    with Recorder():
+        assert_same_bits(got, outputs_and_gradients(fusenorm.moe_experts, call))
+
+
 def test_a_plan_serves_every_value_of_a_float(device):
     call = sample_call("add_rms_norm", device, gradients=True)
     half = 0.5

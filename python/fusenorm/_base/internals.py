@@ -42,6 +42,7 @@ will_run = torch._C._will_engine_execute_node  # in this backward pass
 below_autograd = torch._C._AutoDispatchBelowAutograd
 # Lets a `SingleLevelFunction` run in an operator under `torch.func`, as PyTorch's own formulas do.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+without_autocast = torch._C._DisableAutocast
 without_modes = torch.utils._python_dispatch._disable_current_modes
 single_level = enable_single_level_autograd_function
 

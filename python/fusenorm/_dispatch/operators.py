@@ -15,7 +15,6 @@ from fusenorm._base.scales import ScaleLayout
 from fusenorm._dispatch import batching, numbers, routes, sharding, tidy
 from fusenorm._dispatch.plans import Plans, Recorder, learn
 from fusenorm._dispatch.record import Call, Named, Parameter, parameters_of
-from fusenorm._dispatch.tape import Tape
 
 _Record = TypeVar("_Record", bound=type[Call])
 _Function = Callable[..., Any]
@@ -41,6 +40,7 @@ def fields(record: _Record) -> _Record:
     record.parameters = parameters_of(record)
     record.names = tuple(parameter.name for parameter in record.parameters)
     record.all_names = tuple(field.name for field in dataclasses.fields(record))  # type: ignore[arg-type]
+    record.tensor_names = tuple(p.name for p in record.parameters if p.kind is Tensor)
     record.floats = tuple(p.name for p in record.parameters if p.kind is float)
     return record
 
@@ -59,7 +59,7 @@ def kernel(record: _Record) -> _Record:
     returns = ", ".join(f"Tensor {name}" for name in record.outputs)
     operator = _Operator(record, record.names)
     schema = f"{record.name}({', '.join(declared)}) -> ({returns})"
-    record.operator = define(schema, operator.real, operator.fake)
+    record.operator, record.body = define(schema, operator.real, operator.fake), operator.real
     _LIBRARY.impl(record.operator, operator.autograd, "Autograd", with_keyset=True)
     torch.library.register_vmap(
         record.operator, functools.partial(batching.rule, record), lib=_LIBRARY
@@ -95,7 +95,7 @@ class _Operator:
         if len(values) > self._numbers and values[self._numbers] is not None:
             values = numbers.resolved(values, self._numbers)
         if self._record.composed:
-            with torch.no_grad(), torch.autocast(values[0].device.type, enabled=False):
+            with torch.no_grad(), internals.without_autocast():
                 outputs = self._unpack(values)[0].compute()
             return self._pack(outputs, lambda: _PLACEHOLDER.empty(values[0]))
         result = _C.replay_in_operator(self._plans, values, None)
@@ -136,11 +136,7 @@ class _Operator:
             computed = call.formula() if results else {}
             outputs |= {name: routes.finished(computed[name], r) for name, r in results.items()}
             return self._pack(outputs, None)
-        if routes.is_differentiated(call):
-            present = {name: outputs[name] for name in call.results()}
-            attach, *arguments = Tape(call, present, _run_unplanned).attachment(call, present)
-            with internals.single_level():
-                attach(*arguments)
+        routes.attach_history(call, {name: outputs[name] for name in call.results()})
         return returned
 
     def _unpack(self, values: Sequence[Any]) -> tuple[Call, Named]:
@@ -160,8 +156,3 @@ class _Operator:
 
 
 _REAL = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-
-
-def _run_unplanned(_: Plans, function: _Function, arguments: tuple[Any, ...]) -> Any:
-    """An operator's tape serves one call, so a plan would never be replayed."""
-    return function(routes.ByOperator(), *arguments)

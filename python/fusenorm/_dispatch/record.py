@@ -106,8 +106,10 @@ class Call:
     names: ClassVar[tuple[str, ...]]
     all_names: ClassVar[tuple[str, ...]]  # with the local ones
     into_names: ClassVar[tuple[str, ...]]
+    tensor_names: ClassVar[tuple[str, ...]]
     floats: ClassVar[tuple[str, ...]]
     operator: ClassVar[Any]
+    body: ClassVar[Any]  # the operator's, below autograd
     operator_into: ClassVar[Any]
 
     @classmethod
@@ -162,8 +164,7 @@ class Call:
         return getattr(self, self.names[0])  # type: ignore[no-any-return]
 
     def tensors(self) -> Named:
-        found = {p.name: getattr(self, p.name) for p in self.parameters if p.kind is Tensor}
-        return {name: tensor for name, tensor in found.items() if tensor is not None}
+        return {n: t for n in self.tensor_names if (t := getattr(self, n)) is not None}
 
     def marked(self, mark: str) -> set[str]:
         return {parameter.name for parameter in self.parameters if mark in parameter.marks}

@@ -55,6 +55,8 @@ class ByFormula(_AtOnce):
 
 class ByOperator(_AtOnce):
     def launch(self, call: Call, given: Named) -> Named:
+        if not given and _is_unseen(call):
+            return _past_dispatcher(call)
         sharding.register_if_needed()
         results = call.results()
         fields = {name: getattr(call, name) for name in call.names}
@@ -67,10 +69,38 @@ class ByOperator(_AtOnce):
                 fields[name] = results[name].empty(call.first()) if new else given.get(name)
             call.operator_into(*[fields[name] for name in call.into_names])
             return {name: fields[name] for name in call.writable if name in results}
-        returned = call.operator(*fields.values())
-        named = zip(call.outputs, returned if len(call.outputs) > 1 else [returned], strict=True)
-        outputs = {name: tensor for name, tensor in named if name in results}
+        outputs = _named(call, call.operator(*fields.values()))
         return outputs | fill(given, outputs, results)
+
+
+def _named(call: Call, returned: Any) -> Named:
+    """An operator's outputs, without the empty booleans that stand for absent ones."""
+    listed = zip(call.outputs, returned if len(call.outputs) > 1 else [returned], strict=True)
+    return {name: tensor for name, tensor in listed if tensor.dtype is not torch.bool}
+
+
+def _is_unseen(call: Call) -> bool:
+    return not internals.is_observed() and all(map(_C.is_plain, call.tensors().values()))
+
+
+def _past_dispatcher(call: Call) -> Named:
+    """What the operator does, for a composed call or its parts, without entering Python twice."""
+    with internals.below_autograd():
+        outputs = _named(call, call.body(*[getattr(call, name) for name in call.names]))
+    attach_history(call, outputs)
+    return outputs
+
+
+def attach_history(call: Call, outputs: Named) -> None:
+    if is_differentiated(call):
+        attach, *arguments = Tape(call, outputs, _run_unplanned).attachment(call, outputs)
+        with internals.single_level():
+            attach(*arguments)
+
+
+def _run_unplanned(_: Plans, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """An operator's tape serves one call, so a plan would never be replayed."""
+    return function(ByOperator(), *arguments)
 
 
 def _can_write(x: Tensor, given: Named) -> bool:

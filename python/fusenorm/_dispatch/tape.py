@@ -15,9 +15,10 @@ from fusenorm._dispatch.record import Call, Named, Route
 
 def wanted_by(call: Call) -> Named:
     """The fields that need a gradient now."""
+    if not internals.records_gradients():
+        return {}
     constant = call.marked("constant")
-    tensors = call.tensors().items()
-    return {n: t for n, t in tensors if n not in constant and internals.needs_gradient([t])}
+    return {n: t for n, t in call.tensors().items() if t.requires_grad and n not in constant}
 
 
 class Tape:
