@@ -89,8 +89,14 @@ def measure_between_products(step: Step, inputs: Inputs) -> float:
     x = inputs.tensors["x"].detach()
     source, identity = x.clone(), torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
     product = functools.partial(torch.mm, source, identity.t(), out=x)
-    both = graph_time([lambda: (product(), step())], _DECODE_CALLS)
-    return both - graph_time([product], _DECODE_CALLS)
+
+    def difference() -> float:
+        both = _captured([lambda: (product(), step())], _DECODE_CALLS)
+        alone = _captured([product], _DECODE_CALLS)
+        return statistics.median(both() - alone() for _ in range(11))
+
+    # The products take several times as long as the step, so their drift must cancel.
+    return statistics.median(difference() for _ in range(9))
 
 
 def measure_start_up(device: torch.device) -> dict[str, float]:
@@ -115,6 +121,12 @@ def measure_copy_on_gpu(case: Case, sets: int, device: torch.device) -> float:
 
 def graph_time(steps: Sequence[Step], calls: int) -> float:
     """The median replay of a CUDA graph that takes the steps in turn."""
+    replay = _captured(steps, calls)
+    return statistics.median(replay() for _ in range(11))
+
+
+def _captured(steps: Sequence[Step], calls: int) -> Callable[[], float]:
+    """A function that replays the graph once, and returns its time."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -124,15 +136,16 @@ def graph_time(steps: Sequence[Step], calls: int) -> float:
     with torch.cuda.graph(graph, stream=stream):
         for index, step in itertools.islice(itertools.cycle(enumerate(steps)), calls):
             kept[index] = step()
-    times = []
-    for _ in range(11):
+
+    def replay() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / calls)
-    return float(statistics.median(times))
+        return float(start.elapsed_time(end)) * 1e3 / calls
+
+    return replay
 
 
 def peak_bytes(step: Step, device: torch.device) -> int:
