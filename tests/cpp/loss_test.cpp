@@ -17,6 +17,11 @@ LossInputs random_inputs(Arena& arena) {
   return in;
 }
 
+// To rows whose gradient takes several blocks, the last of which may be nearly empty.
+void sometimes_widen(Arena& arena) {
+  if (arena.chance(0.15)) arena.reshape(4, arena.one_of({16385, 32000, 50257}));
+}
+
 View scalar(Arena& arena, const std::string& name) {
   return dense(arena.allocate(name, DType::float32, 1), DType::float32, {1});
 }
@@ -26,6 +31,7 @@ FUSENORM_ON_EVERY_TARGET(LossTest);
 
 TEST_P(LossTest, BothDirectionsAgreeEverywhere) {
   expect_same_as_baseline(GetParam(), Match::rounded, 150, [](Arena& arena) {
+    sometimes_widen(arena);
     const LossInputs in = random_inputs(arena);
     const auto numbers = [&](const char* name) { return arena.numbers(name, DType::float32); };
     LossOutputs out{.loss = numbers("loss"),
@@ -81,6 +87,7 @@ TEST_P(LossTest, OnePassAgreesWithTwo) {
 TEST_P(LossTest, TheGradientMayTakeTheLogitsPlace) {
   for (const unsigned seed : GetParam().seeds(60)) {
     Arena arena(GetParam(), seed);
+    sometimes_widen(arena);
     LossInputs in = random_inputs(arena);
     const View logits = arena.rows("place", arena.dtype), statistics = arena.statistics(3);
     const View apart = arena.rows("dlogits", arena.dtype);

@@ -107,7 +107,7 @@ void forward_kernel(FUSENORM_PARAMETER LossForward problem) {
   }
 
   Share share;
-  for_each_stretch(problem, [&](int start) {
+  for_each_stretch(0, static_cast<int>(problem.extent.width), [&](int start) {
     share.add(load_z<Variant, kCapped>(problem, tile_at(problem, row, start), found.total), start);
   });
   found.top = across_block<Largest, 0>(share.top);

@@ -24,8 +24,14 @@ Plan plan_for(const LossForward& problem, const Gpu& /*gpu*/) {
   return one_block_a_row(problem, {&problem.logits});
 }
 
+// Nothing is summed, so a row may have many blocks. One that walked all of it would be 5% slower.
 Plan plan_for(const LossBackward& problem, const Gpu& /*gpu*/) {
-  return one_block_a_row(problem, {&problem.logits, &problem.dlogits});
+  Plan plan = one_block_a_row(problem, {&problem.logits, &problem.dlogits});
+  Geometry& geometry = plan.geometry;
+  geometry.warps = smaller(geometry.warps, loss::backward_warps);
+  geometry.segments =
+      static_cast<int>(divide_up<int64_t>(problem.extent.width, loss::backward_columns(geometry)));
+  return plan;
 }
 
 // The order of the sums depends on the classes and the card, and not on the layout.

@@ -11,7 +11,11 @@ inline constexpr int vectors = 4;     // that a thread loads at once
 inline constexpr int most_warps = 8;  // four blocks share an SM, so three load while one reduces
 inline constexpr int stretch = vectors * vector_width * warp_lanes;  // of a warp, at each step
 inline constexpr int held_stretches = 2;                             // by a warp of both.cu
+inline constexpr int backward_warps = 4;
 inline constexpr int total_threads = 256;
+
+// Those of one block: two stretches for each warp.
+constexpr int backward_columns(const Geometry& geometry) { return geometry.warps * 2 * stretch; }
 
 enum Option : uint8_t { capped = 1 };
 

@@ -1,4 +1,4 @@
-// How the losses' kernels cover a row: one block takes it, and its warps take stretches in turn.
+// How the losses' kernels cover a row: the warps of a block take its stretches in turn.
 // Which thread meets which class does not depend on the row's alignment, strides or dtype.
 #pragma once
 
@@ -12,10 +12,9 @@ using Floats = Values<vectors>;
 
 // The whole of a warp takes the same steps. `step` gets the column at which each stretch starts.
 template <class Step>
-FUSENORM_DEVICE void for_each_stretch(const Loss& problem, Step step) {
-  const int width = static_cast<int>(problem.extent.width);
+FUSENORM_DEVICE void for_each_stretch(int begin, int end, Step step) {
   const int round = static_cast<int>(threads_x()) / warp_lanes * stretch;
-  for (int start = static_cast<int>(thread_x()) / warp_lanes * stretch; start < width;
+  for (int start = begin + static_cast<int>(thread_x()) / warp_lanes * stretch; start < end;
        start += round) {
     step(start);
   }
@@ -28,6 +27,11 @@ FUSENORM_DEVICE Tile tile_at(const Loss& problem, int64_t row, int start) {
           .step = warp_lanes * vector_width,
           .remaining = static_cast<int>(problem.extent.width) - column,
           .last_pass = true};
+}
+
+// The thread that meets this column, counted from its block's first.
+FUSENORM_DEVICE unsigned thread_of(unsigned column) {
+  return column / stretch * warp_lanes % threads_x() + column / vector_width % warp_lanes;
 }
 
 FUSENORM_DEVICE int column_of(const Tile& tile, int vector, int element) {
