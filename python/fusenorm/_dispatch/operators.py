@@ -129,14 +129,13 @@ class _Operator:
         with internals.below_autograd():
             returned = self._record.operator.redispatch(below, *values)
         call = self._unpack(values)[0]
-        listed = [returned] if isinstance(returned, Tensor) else returned
-        outputs = dict(zip(call.outputs, listed, strict=True))
+        outputs = call.named(returned)
         if forward_mode:  # the formula carries the tangents
             results = {name: r for name, r in call.results().items() if r.differentiable}
             computed = call.formula() if results else {}
             outputs |= {name: routes.finished(computed[name], r) for name, r in results.items()}
-            return self._pack(outputs, None)
-        routes.attach_history(call, {name: outputs[name] for name in call.results()})
+            return self._pack(outputs, lambda: _PLACEHOLDER.empty(values[0]))
+        routes.attach_history(call, outputs)
         return returned
 
     def _unpack(self, values: Sequence[Any]) -> tuple[Call, Named]:

@@ -166,6 +166,11 @@ class Call:
     def tensors(self) -> Named:
         return {n: t for n in self.tensor_names if (t := getattr(self, n)) is not None}
 
+    def named(self, returned: Any) -> Named:
+        """The operator's outputs, without the empty booleans that stand for absent ones."""
+        listed = zip(self.outputs, returned if len(self.outputs) > 1 else [returned], strict=True)
+        return {name: tensor for name, tensor in listed if tensor.dtype is not torch.bool}
+
     def marked(self, mark: str) -> set[str]:
         return {parameter.name for parameter in self.parameters if mark in parameter.marks}
 

@@ -69,14 +69,8 @@ class ByOperator(_AtOnce):
                 fields[name] = results[name].empty(call.first()) if new else given.get(name)
             call.operator_into(*[fields[name] for name in call.into_names])
             return {name: fields[name] for name in call.writable if name in results}
-        outputs = _named(call, call.operator(*fields.values()))
+        outputs = call.named(call.operator(*fields.values()))
         return outputs | fill(given, outputs, results)
-
-
-def _named(call: Call, returned: Any) -> Named:
-    """An operator's outputs, without the empty booleans that stand for absent ones."""
-    listed = zip(call.outputs, returned if len(call.outputs) > 1 else [returned], strict=True)
-    return {name: tensor for name, tensor in listed if tensor.dtype is not torch.bool}
 
 
 def _is_unseen(call: Call) -> bool:
@@ -86,7 +80,7 @@ def _is_unseen(call: Call) -> bool:
 def _past_dispatcher(call: Call) -> Named:
     """What the operator does, for a composed call or its parts, without entering Python twice."""
     with internals.below_autograd():
-        outputs = _named(call, call.body(*[getattr(call, name) for name in call.names]))
+        outputs = call.named(call.body(*[getattr(call, name) for name in call.names]))
     attach_history(call, outputs)
     return outputs
 

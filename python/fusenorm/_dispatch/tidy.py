@@ -32,10 +32,7 @@ def launch(call: Call) -> Named:
     for name, layout in flat.buffers().items():
         setattr(flat, name, layout.empty(x).copy_(getattr(flat, name)))
 
-    returned = call.operator(*[getattr(flat, name) for name in call.names])
-    outputs = dict(
-        zip(call.outputs, [returned] if isinstance(returned, Tensor) else returned, strict=True)
-    )
+    outputs = call.named(call.operator(*[getattr(flat, name) for name in call.names]))
     return {
         name: internals.reshaped(outputs[name], result.shape)
         if result.layout is None or result.role is Role.ROWS
