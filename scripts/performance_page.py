@@ -1,4 +1,4 @@
-"""Write the manual's figures from the benchmark's files in docs/results.
+"""Write the manual's figures from the benchmark's files in benchmarks.
 
 Each `<!-- NAME -->` in one of the PAGES marks where a table goes. With --check, fail if a page is
 out of date. With the name of a result file, print all of it.
@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from fusenorm._bench import report
 
 ROOT = Path(__file__).parents[1]
-RESULTS, IMAGES = ROOT / "docs/results", ROOT / "docs/images"
+RESULTS, IMAGES = ROOT / "benchmarks", ROOT / "docs/images"
 PAGES = (ROOT / "README.md", ROOT / "docs/performance.md", RESULTS / "README.md")
 PLACE = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 WORKS = {

@@ -8,16 +8,26 @@ import torch as _torch  # noqa: F401 (first: it brings the OpenMP runtime that t
 from fusenorm import _C
 from fusenorm._base.formats import Fp8, Int8, MxFp4, NvFp4, Quantized
 from fusenorm._dispatch.steering import trace
-from fusenorm._ops.activation import bias_gelu, gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
-from fusenorm._ops.cast import dequantize, quantize
-from fusenorm._ops.gated_norm import gated_rms_norm
-from fusenorm._ops.loss import cross_entropy, linear_cross_entropy, linear_log_probs, log_probs
-from fusenorm._ops.loss_formulas import LogProbs
-from fusenorm._ops.modulation import gated_add
-from fusenorm._ops.moe import moe_combine, moe_experts, moe_permute, moe_route
-from fusenorm._ops.moe_kernels import Routing
-from fusenorm._ops.norm import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
-from fusenorm._ops.rope import qk_norm_rope, rope
+from fusenorm._ops.activation.functions import (
+    bias_gelu,
+    gelu_and_mul,
+    gelu_tanh_and_mul,
+    silu_and_mul,
+)
+from fusenorm._ops.cast.functions import dequantize, quantize
+from fusenorm._ops.gated_norm.functions import gated_rms_norm
+from fusenorm._ops.loss.formulas import LogProbs
+from fusenorm._ops.loss.functions import (
+    cross_entropy,
+    linear_cross_entropy,
+    linear_log_probs,
+    log_probs,
+)
+from fusenorm._ops.moe.functions import moe_combine, moe_experts, moe_permute, moe_route
+from fusenorm._ops.moe.kernels import Routing
+from fusenorm._ops.norm.functions import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
+from fusenorm._ops.norm.modulation import gated_add
+from fusenorm._ops.rope.functions import qk_norm_rope, rope
 
 # isort: split
 from fusenorm import nn, ops

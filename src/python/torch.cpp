@@ -11,7 +11,7 @@ const DLPackExchangeAPI* exchange = nullptr;
 
 // These live as long as the process, as PyTorch does.
 struct Internals {
-  PyObject* module = checked(PyImport_ImportModule("fusenorm._base.internals"));
+  PyObject* module = checked(PyImport_ImportModule("fusenorm._torch.internals"));
 
   [[nodiscard]] PyObject* get(const char* name, PyObject* owner = nullptr) const {
     return checked(PyObject_GetAttrString(owner == nullptr ? module : owner, name));

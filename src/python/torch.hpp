@@ -1,5 +1,5 @@
 // What the binding asks of PyTorch. Tensors come through DLPack's C exchange table and all else
-// through fusenorm._base.internals, so nothing here depends on PyTorch's version.
+// through fusenorm._torch.internals, so nothing here depends on PyTorch's version.
 #pragma once
 
 #include <dlpack/dlpack.h>

@@ -13,8 +13,8 @@ import fusenorm
 import promises
 import small_models
 from fusenorm import Fp8, nn
-from fusenorm._ops.activation import gated_backward
-from fusenorm._ops.norm import norm_then_add
+from fusenorm._ops.activation.functions import gated_backward
+from fusenorm._ops.norm.functions import norm_then_add
 from fusenorm.compat import transformer_engine as te
 from support import randomised
 

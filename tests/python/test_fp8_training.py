@@ -18,8 +18,8 @@ import fusenorm
 import plain_layers as plain
 from fusenorm import Fp8, nn
 from fusenorm._dispatch.op import OPS
-from fusenorm._ops import cast
-from fusenorm.nn import _fp8_gemm
+from fusenorm._ops.cast import functions as cast
+from fusenorm._ops.products import fp8 as _fp8_gemm
 from support import assert_near, assert_same_bits, bits, dtypes, module_results, randomised, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:fp8_autocast")

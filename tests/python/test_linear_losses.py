@@ -12,7 +12,7 @@ import exact
 import fusenorm
 from fusenorm._base import streams
 from fusenorm._bench.timing import peak_bytes
-from fusenorm._ops import linear_loss
+from fusenorm._ops.loss import linear_loss
 from support import assert_near, assert_same_bits, outputs_and_gradients, trainable
 
 BOTH = ["linear_cross_entropy", "linear_log_probs"]

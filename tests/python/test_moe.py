@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import exact
 import fusenorm
 from fusenorm import Fp8, Routing
-from fusenorm._ops import moe_products
+from fusenorm._ops.products import grouped as moe_products
 from support import (
     DTYPES,
     assert_near,

@@ -11,7 +11,19 @@ import pytest
 import fusenorm
 
 PACKAGE = Path(fusenorm.__file__).parent
-LAYERS = ["_C", "_base", "_dispatch", "_ops", "nn", "_patch", "compat", "_engines", "_bench"]
+LAYERS = [
+    "_C",
+    "_torch",
+    "_base",
+    "_dispatch",
+    "_ops",
+    "_linear",
+    "nn",
+    "_patch",
+    "compat",
+    "_engines",
+    "_bench",
+]
 
 
 def imported_by(file):

@@ -13,7 +13,7 @@ from transformers.loss import loss_utils
 
 import fusenorm
 import small_models
-from fusenorm._ops import linear_loss
+from fusenorm._ops.loss import linear_loss
 from support import LOSSES, assert_near, randomised
 
 pytestmark = pytest.mark.filterwarnings("error:Part of a")

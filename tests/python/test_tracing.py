@@ -13,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 import exact
 import fusenorm
 from fusenorm import Fp8
-from fusenorm._ops import activation, cast, norm
+from fusenorm._ops.activation import functions as activation
+from fusenorm._ops.cast import functions as cast
+from fusenorm._ops.norm import functions as norm
 from support import (
     DIFFERENTIABLE,
     INDICES,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusenorm import _C
-from fusenorm._base import internals
+from fusenorm._torch import internals
 
 FLOAT_DTYPES = internals.DTYPES
 _FLOAT32_MAX = 3.4028234663852886e38

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fusenorm._base import checks, internals
+from fusenorm._base import checks
+from fusenorm._torch import internals
 
 Format = Literal["e4m3", "e5m2"]
 Layout = Literal["row", "column", "column_aligned", "packed_ue8m0", "mx"]

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from fusenorm import _C
-from fusenorm._base import internals
 from fusenorm._base.formats import CASTS, Quantized, settings
 from fusenorm._dispatch.record import Call, Named
 from fusenorm._dispatch.routes import ByFormula, ByOperator
+from fusenorm._torch import internals
 
 Arguments = dict[str, Any]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusenorm._base import internals
 from fusenorm._dispatch.record import Call, Named, Route, Wanted
+from fusenorm._torch import internals
 
 
 class Gradients(Call):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusenorm._base.internals import fixed_when_traced
 from fusenorm._dispatch.record import Call
+from fusenorm._torch.internals import fixed_when_traced
 
 _PLACE = 2.0**200
 _first_seen: dict[tuple[object, str], float | None] = {}  # None once it has changed

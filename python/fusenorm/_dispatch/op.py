@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from fusenorm import _C
-from fusenorm._base import checks, internals
+from fusenorm._base import checks
 from fusenorm._base.formats import Quantized
-from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._dispatch import backends, routes, steering
 from fusenorm._dispatch.backends import Arguments, Backend
 from fusenorm._dispatch.plans import Plans
 from fusenorm._dispatch.record import Call, Route
 from fusenorm._dispatch.steering import thread
+from fusenorm._torch import internals
+from fusenorm._torch.internals import is_dynamo_compiling
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from typing_extensions import dataclass_transform
 
 from fusenorm import _C
-from fusenorm._base import internals
 from fusenorm._base.scales import ScaleLayout
 from fusenorm._dispatch import batching, numbers, routes, sharding, tidy
 from fusenorm._dispatch.plans import Plans, Recorder, learn
 from fusenorm._dispatch.record import Call, Named, Parameter, parameters_of
+from fusenorm._torch import internals
 
 _Record = TypeVar("_Record", bound=type[Call])
 _Function = Callable[..., Any]

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fusenorm import _C
-from fusenorm._base import checks, internals
+from fusenorm._base import checks
 from fusenorm._base.scales import ScaleLayout
 from fusenorm._dispatch.record import BROADCAST, PER_ROW, Call, Named, Spec
+from fusenorm._torch import internals
 
 Plans = dict[bytes, object]  # None for a signature that has no plan
 _MOST_PLANS = 4096

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from fusenorm import _C
-from fusenorm._base import internals
 from fusenorm._base.scales import ScaleLayout
 from fusenorm._dispatch import numbers, sharding
 from fusenorm._dispatch.plans import Plans, Recorder, learn
 from fusenorm._dispatch.record import Call, Named, Result
 from fusenorm._dispatch.tape import Tape, wanted_by
+from fusenorm._torch import internals
 
 _Result = TypeVar("_Result")
 

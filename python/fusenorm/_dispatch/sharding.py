@@ -9,8 +9,8 @@ import functools
 import threading
 from typing import Any
 
-from fusenorm._base import internals
 from fusenorm._dispatch.record import Call, Role, Spec
+from fusenorm._torch import internals
 
 _waiting: list[type[Call]] = []
 _lock = threading.Lock()

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from fusenorm import _C
-from fusenorm._base import internals
-from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._dispatch.plans import Plans
 from fusenorm._dispatch.record import Call, Named, Route
+from fusenorm._torch import internals
+from fusenorm._torch.internals import is_dynamo_compiling
 
 
 def wanted_by(call: Call) -> Named:

@@ -4,9 +4,10 @@ import math
 
 from torch import Tensor
 
-from fusenorm._base import checks, internals
+from fusenorm._base import checks
 from fusenorm._dispatch.plans import MOST_STRIDES
 from fusenorm._dispatch.record import BROADCAST, PER_ROW, Call, Named, Role
+from fusenorm._torch import internals
 
 
 def launch(call: Call) -> Named:

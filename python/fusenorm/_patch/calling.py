@@ -11,8 +11,8 @@ import torch
 from torch.nn.modules import module as everyone
 
 from fusenorm import _C
-from fusenorm._base.checkpoints import as_in_forward
-from fusenorm._base.internals import is_dynamo_compiling
+from fusenorm._torch.checkpoints import as_in_forward
+from fusenorm._torch.internals import is_dynamo_compiling
 
 
 def has_hooks(*modules: Any) -> bool:

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.nn import Module
 
-from fusenorm._base import internals
 from fusenorm._patch.calling import has_hooks
 from fusenorm._patch.wrappers import function_of, places
+from fusenorm._torch import internals
 
 _MARK = "_fusenorm"
 _COPYING = ("__reduce_ex__", "_replicate_for_data_parallel")

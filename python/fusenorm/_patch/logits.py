@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fusenorm._base import internals
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._dispatch.op import OPS
-from fusenorm._ops.linear_loss import chunks
-from fusenorm._ops.loss import linear_cross_entropy
-from fusenorm._ops.loss_in_place import cross_entropy
-from fusenorm._patch import forward, products
+from fusenorm._linear import products
+from fusenorm._ops.loss.functions import linear_cross_entropy
+from fusenorm._ops.loss.in_place import cross_entropy
+from fusenorm._ops.loss.linear_loss import chunks
+from fusenorm._patch import forward
 from fusenorm._patch.calling import has_hooks
 from fusenorm._patch.rules.embedding import of_head
 from fusenorm._patch.rules.projections import products_of, project
+from fusenorm._torch import internals
 
 DROPS = "_fusenorm_drops_logits"  # an attribute of the module, for `keep_logits=False`
 WATCHED = "its head has hooks or is offloaded or sharded, so it is called once for the whole logits"

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import CrossEntropyLoss, functional
 
-from fusenorm._base import internals
-from fusenorm._ops.loss_in_place import cross_entropy
+from fusenorm._ops.loss.in_place import cross_entropy
 from fusenorm._patch import forward, probe
 from fusenorm._patch.calling import has_hooks
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.logits import DROPS, Logits, is_ordinary, whole
 from fusenorm._patch.report import Mismatch
+from fusenorm._torch import internals
 
 _PARAMETERS = (
     "logits",

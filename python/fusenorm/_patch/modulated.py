@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._ops.modulation import gated_add
+from fusenorm._ops.norm.modulation import gated_add
 from fusenorm._patch import forward, wrappers
 from fusenorm._patch.pending import Pending, settle
 from fusenorm._patch.rules.norm import Affine

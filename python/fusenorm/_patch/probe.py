@@ -18,10 +18,10 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusenorm._base import internals
 from fusenorm._dispatch.steering import unsteered
 from fusenorm._patch import forward
 from fusenorm._patch.report import Mismatch
+from fusenorm._torch import internals
 
 Log = dict[str, list[Any]]
 

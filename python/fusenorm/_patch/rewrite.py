@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module, ModuleList
 
-from fusenorm._base import internals
 from fusenorm._patch import forward, probe, rehearsal, source, wrappers
 from fusenorm._patch.draft import Draft, settings
 from fusenorm._patch.report import Finding, Mismatch
@@ -27,6 +26,7 @@ from fusenorm._patch.rules import (
     stack,
     sublayers,
 )
+from fusenorm._torch import internals
 
 # For each function and kind of module: what was found, and what else that depended on.
 _findings: dict[object, list[tuple[list[Any], Finding]]] = {}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._ops.rope import qk_norm_rope, rope, rope_into
+from fusenorm._ops.rope.functions import qk_norm_rope, rope, rope_into
 from fusenorm._patch import probe
 from fusenorm._patch.report import Mismatch
 

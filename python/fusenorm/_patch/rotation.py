@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusenorm._base import internals
 from fusenorm._patch import forward
 from fusenorm._patch.calling import is_plain_inference
 from fusenorm._patch.facts import Facts
@@ -14,6 +13,7 @@ from fusenorm._patch.pending import Pending, settle
 from fusenorm._patch.rules import joins
 from fusenorm._patch.rules.norm import Affine
 from fusenorm._patch.rules.norm_calls import Carry, Site
+from fusenorm._torch import internals
 
 _UNCOVERED = "its RoPE has tables that need a gradient, or shapes or dtypes that we do not take"
 

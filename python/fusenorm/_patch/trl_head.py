@@ -18,10 +18,10 @@ import torch
 from torch.nn import Module
 
 from fusenorm._dispatch.op import OPS
-from fusenorm._ops.loss_formulas import SUMMARY
+from fusenorm._linear.products import ORDINARY
+from fusenorm._ops.loss.formulas import SUMMARY
 from fusenorm._patch import forward, probe, source, wrappers
 from fusenorm._patch.logits import is_ordinary
-from fusenorm._patch.products import ORDINARY
 from fusenorm._patch.report import Finding, Mismatch
 
 _MARK = "_fusenorm_log_probs"

@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.nn.functional import scaled_dot_product_attention
 
 from fusenorm._base import checks
-from fusenorm._ops.rope import rope
+from fusenorm._ops.rope.functions import rope
 from fusenorm.nn._linear import LayerNormLinear, Linear
 
 Rotary = Tensor | tuple[Tensor, Tensor] | None

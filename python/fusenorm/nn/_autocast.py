@@ -7,8 +7,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from fusenorm._base import checkpoints, checks
-from fusenorm._base.internals import is_dynamo_compiling
+from fusenorm._base import checks
+from fusenorm._torch import checkpoints
+from fusenorm._torch.internals import is_dynamo_compiling
 
 
 @dataclasses.dataclass(eq=False)

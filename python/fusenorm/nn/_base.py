@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fusenorm._base import checks, internals
+from fusenorm._base import checks
+from fusenorm._torch import internals
 from fusenorm.nn._norms import Device
 from fusenorm.nn._projection import NormStage, Staged, wanted_cast
 

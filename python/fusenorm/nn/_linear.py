@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fusenorm._base import checks
-from fusenorm._ops import activation as kinds
+from fusenorm._ops.activation import functions as kinds
 from fusenorm.nn import _base
 from fusenorm.nn._base import Initializer, Layer
 from fusenorm.nn._norms import Device

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fusenorm._base import checks
-from fusenorm._ops.norm import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
+from fusenorm._ops.norm.functions import add_layer_norm, add_rms_norm, l2_norm, layer_norm, rms_norm
 
 Device = torch.device | str | int | None
 

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusenorm._base import checks, internals
+from fusenorm._base import checks
 from fusenorm._base.formats import Fp8, Quantized
-from fusenorm._ops import norm as norms
-from fusenorm._ops.activation import activation
-from fusenorm._ops.cast import quantize
-from fusenorm.nn import _autocast, _fp8_gemm
+from fusenorm._ops.activation.functions import activation
+from fusenorm._ops.cast.functions import quantize
+from fusenorm._ops.norm import functions as norms
+from fusenorm._ops.products import fp8 as _fp8_gemm
+from fusenorm._torch import internals
+from fusenorm.nn import _autocast
 
 
 class NormStage(NamedTuple):

@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.nn.functional import dropout
 
 from fusenorm._base import checks
-from fusenorm._ops.norm import add
+from fusenorm._ops.norm.functions import add
 from fusenorm.nn import _base
 from fusenorm.nn._attention import Rotary, SelfAttention, Window, check_masking
 from fusenorm.nn._base import Initializer, LoadsTransformerEngine

@@ -17,12 +17,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._ops import activation as kernels
-from fusenorm._patch import forward, pending, probe, products
+from fusenorm._linear import products
+from fusenorm._linear.step import Recipe
+from fusenorm._ops.activation import functions as kernels
+from fusenorm._patch import forward, pending, probe
 from fusenorm._patch.calling import is_plain_inference
 from fusenorm._patch.draft import Draft
 from fusenorm._patch.facts import Facts
-from fusenorm._patch.product_step import Recipe
 from fusenorm._patch.region import CASTS, METHODS, Region, is_activation, is_cast
 from fusenorm._patch.report import Mismatch
 from fusenorm._patch.rules import joins

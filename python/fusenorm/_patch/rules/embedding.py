@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import Embedding, functional
 
-from fusenorm._base import internals
-from fusenorm._base.checkpoints import as_in_forward
+from fusenorm._linear.products import is_linear
 from fusenorm._patch.calling import has_hooks, own_forward
 from fusenorm._patch.draft import Draft
-from fusenorm._patch.products import is_linear
+from fusenorm._torch import internals
+from fusenorm._torch.checkpoints import as_in_forward
 
 _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 # The steps of autograd whose result for a weight is a tensor that nobody else has.

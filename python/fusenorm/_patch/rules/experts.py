@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusenorm._base import internals
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._dispatch.routes import ByOperator
-from fusenorm._ops import activation as kernels
-from fusenorm._ops.moe import Experts, moe_experts
+from fusenorm._linear.products import ORDINARY
+from fusenorm._ops.activation import functions as kernels
+from fusenorm._ops.moe.functions import Experts, moe_experts
 from fusenorm._patch import forward, probe, wrappers
 from fusenorm._patch.facts import Facts
-from fusenorm._patch.products import ORDINARY
 from fusenorm._patch.report import Finding, Mismatch
+from fusenorm._torch import internals
 
 _HOME = "transformers.integrations.moe"
 _PLAIN = (None, "auto", "eager", "grouped_mm", "batched_mm")

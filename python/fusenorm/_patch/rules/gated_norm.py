@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._ops.gated_norm import gated_rms_norm
+from fusenorm._ops.gated_norm.functions import gated_rms_norm
 from fusenorm._patch import forward, probe
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.report import Finding, Mismatch

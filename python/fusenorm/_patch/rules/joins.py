@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusenorm._base import internals
 from fusenorm._patch.calling import is_plain_inference
 from fusenorm._patch.draft import Draft
 from fusenorm._patch.pending import Pending, settle
+from fusenorm._torch import internals
 
 
 def concatenate(parts: Any, dim: int) -> Tensor:

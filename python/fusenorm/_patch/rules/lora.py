@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Dropout, Identity, Linear, ModuleDict
 
-from fusenorm._base import internals
-from fusenorm._base.checkpoints import as_in_forward
-from fusenorm._patch import forward, probe, products, wrappers
+from fusenorm._linear import products
+from fusenorm._linear.products import Adapter, Product
+from fusenorm._patch import forward, probe, wrappers
 from fusenorm._patch.calling import has_hooks, parameter
-from fusenorm._patch.products import Adapter, Product
 from fusenorm._patch.report import Finding, Mismatch
+from fusenorm._torch import internals
+from fusenorm._torch.checkpoints import as_in_forward
 
 _HOME = "peft.tuners.lora.layer"
 _patches: dict[Any, Any] = {}  # by the class's `forward`; None if that is not plain LoRA

@@ -12,15 +12,21 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from fusenorm._base import internals
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._ops.norm import add_layer_norm, add_rms_norm, layer_norm, norm_then_add, rms_norm
-from fusenorm._ops.norm_formulas import LAYER, RMS
+from fusenorm._ops.norm.formulas import LAYER, RMS
+from fusenorm._ops.norm.functions import (
+    add_layer_norm,
+    add_rms_norm,
+    layer_norm,
+    norm_then_add,
+    rms_norm,
+)
 from fusenorm._patch import forward, probe
 from fusenorm._patch.calling import parameter
 from fusenorm._patch.facts import Facts
 from fusenorm._patch.formulas import Formula
 from fusenorm._patch.report import Finding, Mismatch
+from fusenorm._torch import internals
 
 _USUAL_EPS = (1e-5, 1e-6, *(torch.finfo(dtype).eps for dtype in FLOAT_DTYPES))
 _ANY_WIDTH = (48, 80)  # for a norm that states none

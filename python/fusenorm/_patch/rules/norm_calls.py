@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusenorm._base import checkpoints, internals
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._base.internals import is_dynamo_compiling
-from fusenorm._patch import forward, products
+from fusenorm._linear import products
+from fusenorm._patch import forward
 from fusenorm._patch.draft import Draft
 from fusenorm._patch.forward import bypassable
 from fusenorm._patch.keeping import KEEPS
 from fusenorm._patch.rules import projections
 from fusenorm._patch.rules.norm import Affine, NormPatch
+from fusenorm._torch import checkpoints, internals
+from fusenorm._torch.internals import is_dynamo_compiling
 
 # A projection's name, with None; or another child's, with the place or name of its parameter.
 _Readers = tuple[tuple[str, int | str | None], ...]

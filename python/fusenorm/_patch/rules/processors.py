@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._patch import probe, source
 from fusenorm._patch.draft import Draft
 from fusenorm._patch.report import Mismatch
 from fusenorm._patch.rules import projections, rope
 from fusenorm._patch.rules.norm_calls import Norms
+from fusenorm._torch.internals import is_dynamo_compiling
 
 
 class _Found(NamedTuple):

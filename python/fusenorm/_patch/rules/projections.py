@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Linear, functional
 
-from fusenorm._base import internals
-from fusenorm._base.checkpoints import as_in_forward
-from fusenorm._patch import products
+from fusenorm._linear import products
+from fusenorm._linear.products import Product
+from fusenorm._linear.step import Recipe
 from fusenorm._patch.calling import bare_parameters, has_hooks, parameter
 from fusenorm._patch.draft import Draft, store
 from fusenorm._patch.flow import position
-from fusenorm._patch.product_step import Recipe
-from fusenorm._patch.products import Product
 from fusenorm._patch.rules import lora
+from fusenorm._torch import internals
+from fusenorm._torch.checkpoints import as_in_forward
 
 
 def products_of(module: Any, names: Sequence[str]) -> list[Product] | None:

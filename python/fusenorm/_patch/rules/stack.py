@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.nn import ModuleList
 
-from fusenorm._base.internals import is_dynamo_compiling
 from fusenorm._patch import forward
 from fusenorm._patch.draft import Draft, store
 from fusenorm._patch.flow import in_order
 from fusenorm._patch.rules.norm_calls import Carry, Norms, Site, thread
+from fusenorm._torch.internals import is_dynamo_compiling
 
 
 class Stack(Carry):

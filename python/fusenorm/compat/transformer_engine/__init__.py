@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fusenorm import nn
-from fusenorm._base import checks, internals
+from fusenorm._base import checks
+from fusenorm._torch import internals
 from fusenorm.compat.transformer_engine import common, jit
 from fusenorm.compat.transformer_engine._arguments import (
     norm_arguments,

@@ -9,9 +9,9 @@ import torch.utils.checkpoint
 
 import fusenorm
 from fusenorm._base import checks
+from fusenorm._ops.products import fp8 as _fp8_gemm
 from fusenorm.compat.transformer_engine._arguments import supported
 from fusenorm.compat.transformer_engine.common.recipe import Format
-from fusenorm.nn import _fp8_gemm
 
 # What our block scaling does. Transformer Engine's own recipe objects pass too.
 _BLOCK_SCALING = {

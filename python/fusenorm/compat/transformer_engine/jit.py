@@ -10,9 +10,9 @@ import fusenorm
 from fusenorm._base import checks
 from fusenorm._dispatch.record import Route
 from fusenorm._dispatch.routes import planned
-from fusenorm._ops.activation_kernels import GELU_TANH, ActivationGradients
-from fusenorm._ops.norm_formulas import L2
-from fusenorm._ops.norm_kernels import Norm, NormGradients
+from fusenorm._ops.activation.kernels import GELU_TANH, ActivationGradients
+from fusenorm._ops.norm.formulas import L2
+from fusenorm._ops.norm.kernels import Norm, NormGradients
 
 __all__ = [
     "bgrad_dgelu_fused",

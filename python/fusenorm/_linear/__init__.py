@@ -1,0 +1,1 @@
+"""The one autograd step of linear layers, for `fusenorm.nn` and for `patch`."""

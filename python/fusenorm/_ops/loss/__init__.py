@@ -1,0 +1,1 @@
+"""Cross-entropy and log-probabilities."""

@@ -1,0 +1,297 @@
+"""The losses of a linear layer's logits, which exist for one chunk of tokens at a time.
+
+A sum or a mean has one upstream gradient, so its gradients are computed with the loss and only
+scaled later: three products. Any other call makes the logits again in backward: four. Both passes
+cut the same chunks, so that the products round alike.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from typing_extensions import Self
+
+from fusenorm._base import checks, streams
+from fusenorm._dispatch.gradients import Gradients, by_formula, of_fields
+from fusenorm._dispatch.operators import kernel
+from fusenorm._dispatch.record import (
+    Added,
+    Constant,
+    Local,
+    Named,
+    Result,
+    Role,
+    Route,
+    Rows,
+    Statistics,
+    Wanted,
+)
+from fusenorm._dispatch.routes import ByOperator
+from fusenorm._ops.loss import ranks as loss_ranks
+from fusenorm._ops.loss.formulas import MEAN, NONE, OUTPUTS, LossCall
+from fusenorm._ops.loss.kernels import Loss, LossAndGradient, LossGradients, incoming_of, upstream
+from fusenorm._ops.moe.kernels import combine_into
+from fusenorm._torch import internals
+
+_INPUTS = ("x", "weight", "bias")
+# The most tokens in a chunk: this many, or as many as have this many logits. Each chunk reads and
+# writes the weight's whole gradient, which a GPU's product hides only from 2048 tokens on.
+_CHUNKS = {"cpu": (512, 1 << 24), "other": (2048, 1 << 28)}
+
+
+def chunks(tokens: int, classes: int, device: torch.device, long: bool = False) -> list[slice]:
+    """At least one, and all of about one size. `long` doubles the least."""
+    least, logits = _CHUNKS.get(device.type, _CHUNKS["other"])
+    least *= 1 + long
+    count = max(1, -(-tokens // max(least, logits // classes // 128 * 128)))
+    size = -(-tokens // (count * 128)) * 128
+    return [slice(index * size, (index + 1) * size) for index in range(count)]
+
+
+def _bits(names: Sequence[str]) -> int:
+    return sum([1 << _INPUTS.index(name) for name in names])
+
+
+def _names(bits: int) -> list[str]:
+    return [name for place, name in enumerate(_INPUTS) if bits >> place & 1]
+
+
+class _Head:
+    """One pass over the chunks: their logits, and the sums of the wanted gradients."""
+
+    def __init__(self, call: Any, results: dict[str, Result]) -> None:
+        self._call, self._results = call, results
+        tokens = call.labels.numel()
+        self._x, self._labels = call.x.reshape(tokens, call.x.shape[-1]), call.labels.reshape(-1)
+        self._weight = call.weight.to(call.dtype)
+        self._bias = None if call.bias is None else call.bias.to(call.dtype)
+        self.chunks = chunks(tokens, len(self._weight), call.x.device, call.long_chunks)
+        self.sums: Named = {"dx": results["dx"].empty(call.x)} if "dx" in results else {}
+
+    def forward(self, chunk: slice, count: Tensor | None, one: Tensor | None) -> Named:
+        """The chunk's results. With `one`, the loss's gradient, it pulls that back too."""
+        x, fields = self._project(chunk)
+        if one is None:
+            kind = NONE if self._call.reduces() else self._call.kind
+            return ByOperator().launch(Loss.like(self._call, kind=kind, **fields), {})
+        found = LossAndGradient.like(self._call, count=count, dloss=one, **fields).run()
+        self._pull_back(chunk, x, fields["logits"])
+        return found
+
+    def backward(self, chunk: slice, rows: Named) -> None:
+        """`rows` are the chunk's statistics and upstream gradients."""
+        x, fields = self._project(chunk)
+        call = LossGradients.like(self._call, **fields, **rows)
+        place = {} if internals.in_forward_mode() else {"dlogits": fields["logits"]}
+        self._pull_back(chunk, x, ByOperator().launch(call, place)["dlogits"])
+
+    def _project(self, chunk: slice) -> tuple[Tensor, dict[str, Any]]:
+        x = self._x[chunk].to(self._call.dtype).contiguous()
+        logits = functional.linear(x, self._weight, self._bias)
+        return x, {"logits": logits, "labels": self._labels[chunk]}
+
+    def _pull_back(self, chunk: slice, x: Tensor, dlogits: Tensor) -> None:
+        sums, first = self.sums, chunk.start == 0
+        if "dbias" in self._results:
+            sums["dbias"] = sums.get("dbias", 0) + dlogits.sum(0, dtype=torch.float32)
+        steps: list[Callable[[], object]] = []
+        if "dweight" in self._results:
+            if first:
+                whole = len(self.chunks) == 1 and self._results["dweight"].dtype == x.dtype
+                dtype = x.dtype if whole else torch.float32
+                sums["dweight"] = x.new_empty(self._weight.shape, dtype=dtype)
+            steps.append(lambda: _accumulate(sums["dweight"], dlogits.t(), x, first))
+        if "dx" in self._results:
+            dx = sums["dx"].view(self._x.shape)[chunk]
+            steps.append(lambda: _multiply(dx, dlogits, self._weight))
+        if len(steps) == 2 and streams.may_overlap(len(x) * self._weight.numel(), x):
+            with streams.aside(x.device, steps[0]):
+                steps[1]()
+        else:
+            for step in steps:
+                step()
+
+
+def _multiply(target: Tensor, left: Tensor, right: Tensor) -> None:
+    if target.dtype == left.dtype:
+        torch.mm(left, right, out=target)
+    else:
+        target.copy_(left @ right)
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """Add `left @ right` to `total`, which may be wider, or start it with that."""
+    if left.is_cuda or left.dtype == total.dtype:
+        wide: dict[str, Any] = {} if left.dtype == total.dtype else {"out_dtype": total.dtype}
+        if first:
+            torch.mm(left, right, out=total, **wide)
+        else:
+            torch.addmm(total, left, right, out=total, **wide)
+        return
+    # The CPU's product does not widen by itself, so it gets pieces that stay in the cache.
+    right = right.float()
+    for target, piece in zip(total.split(1024), left.split(1024), strict=True):
+        target.addmm_(piece.float(), right, beta=0 if first else 1)
+
+
+def _gradient_results(call: Any, ahead: bool) -> dict[str, Result]:
+    results = {}
+    for name in _names(call.wanted):
+        tensor, role = getattr(call, name), Role.ROWS if name == "x" else Role.SUM
+        dtype = torch.float32 if ahead and name != "x" else tensor.dtype
+        results[f"d{name}"] = Result(role, tensor.shape, dtype, not ahead)
+    return results
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class _Chunked(LossCall):
+    long_chunks: Added[bool] = False
+
+
+@kernel
+class LinearLoss(_Chunked):
+    name = "linear_loss"
+    outputs = (*OUTPUTS, "dx", "dweight", "dbias")
+    composed = True
+
+    x: Rows
+    weight: Tensor
+    labels: Constant[Rows]
+    bias: Tensor | None
+    wanted: int = 0  # the gradients to compute ahead: a bit for each of x, weight and bias
+    dtype: torch.dtype = None  # type: ignore[assignment]  # of the products
+    converts: Local[bool] = False  # the weight and the bias to that, even without autocast
+
+    def classes(self) -> int:
+        return self.weight.shape[0]
+
+    def check(self) -> None:
+        x, weight = self.x, self.weight
+        checks.tensor("x", x)
+        autocast = internals.is_autocast(x)
+        self.dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+        dtypes = checks.FLOAT_DTYPES if autocast or self.converts else (x.dtype,)
+        checks.tensor("weight", weight, dtypes=dtypes, device=x.device)
+        if weight.dim() != 2 or weight.shape[1] != x.shape[-1] or weight.shape[0] == 0:
+            expected = f"shape [classes, {x.shape[-1]}] with at least one class"
+            raise checks.wrong_value("weight", expected, list(weight.shape))
+        if self.bias is not None:
+            checks.tensor("bias", self.bias, dtypes=dtypes, shape=weight.shape[:1], device=x.device)
+        self.check_options(self.labels)
+
+    def results(self) -> dict[str, Result]:
+        return self.loss_results() | _gradient_results(self, ahead=True)
+
+    def prepared(self) -> Self:
+        """In float16, a gradient that lacks the loss's scale would underflow."""
+        inputs = [self.x, self.weight, self.bias]
+        if not self.reduces() or self.dtype == torch.float16:
+            return self
+        if not internals.is_plain_training(inputs):
+            return self
+        needed = [n for n, t in zip(_INPUTS, inputs, strict=True) if internals.needs_gradient([t])]
+        return self.replaced(wanted=_bits(needed))
+
+    def execute(self, route: Route) -> Any:
+        return loss_ranks.execute(self, route)
+
+    def formula(self) -> Named:
+        def of(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Named:
+            bias = None if bias is None else bias.to(self.dtype)
+            logits = functional.linear(x.to(self.dtype), weight.to(self.dtype), bias)
+            return self.token_formula(logits, labels)
+
+        eager = internals.is_plain(self.x) and not internals.is_observed()
+        sizes = self.labels.numel(), self.classes()
+        parts = chunks(*sizes, self.x.device, self.long_chunks) if eager else []
+        if len(parts) < 2:
+            return self.reduced(of(self.x, self.labels, self.weight, self.bias), self.labels)
+        x, labels = self.x.flatten(0, -2), self.labels.reshape(-1)
+        wide = self.weight.float(), None if self.bias is None else self.bias.float()
+        found = [
+            checkpoint(of, x[part], labels[part], *wide, use_reentrant=False) for part in parts
+        ]
+        return self.reduced(self._joined(found), self.labels)
+
+    def compute(self) -> Named:
+        head = _Head(self, self.results())
+        count = {"count": self.count_of(self.labels)} if self.kind == MEAN else {}
+        one = self.x.new_ones((), dtype=torch.float32) if self.wanted else None
+        found = self._joined(
+            [head.forward(chunk, count.get("count"), one) for chunk in head.chunks]
+        )
+        return found | self.reduced(found, self.labels) | count | head.sums
+
+    def _joined(self, parts: list[Named]) -> Named:
+        whole = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        tokens = self.labels.shape
+        return {name: internals.reshaped(t, (*tokens, *t.shape[1:])) for name, t in whole.items()}
+
+    def kept(self) -> Sequence[str]:
+        return *_INPUTS, "labels", "statistics", "count", "dx", "dweight", "dbias"
+
+    def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
+        # A second derivative needs gradients that have a history.
+        if all(f"d{name}" in kept for name in wanted) and not torch.is_grad_enabled():
+            return {n: _scaled(kept[f"d{n}"], incoming["loss"], wanted[n]) for n in wanted}
+        fields = upstream(kept, incoming)
+        call = LinearLossGradients.like(self, wanted=_bits(list(wanted)), **fields)
+        return of_fields(route.launch(call, {}))
+
+
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Without a float32 copy; and in its own place, if no other backward pass can follow."""
+    factor = factor.reshape(1)  # a scalar would be rounded to the gradient's dtype
+    if internals.is_observed() or not (internals.is_plain(gradient) and internals.is_plain(factor)):
+        return (gradient * factor).to(dtype)
+    reused = gradient.dtype == dtype and not internals.keeps_graph()
+    target = gradient if reused else torch.empty_like(gradient, dtype=dtype)
+    if reused or gradient.dim() != 2 or gradient.numel() == 0:
+        return torch.mul(gradient, factor, out=target)
+    # PyTorch's product with a broadcast is not vectorised. A weighted gather of each row is.
+    own = torch.arange(len(gradient) + 1, dtype=torch.int32, device=gradient.device)
+    combine_into(gradient, own[:-1, None], own[-1:], factor.repeat(len(gradient), 1), target)
+    return target
+
+
+@kernel
+class LinearLossGradients(_Chunked, Gradients):
+    name = "linear_loss_backward"
+    outputs = ("dx", "dweight", "dbias")
+    composed = True
+
+    x: Rows
+    weight: Tensor
+    labels: Constant[Rows]
+    bias: Tensor | None
+    statistics: Statistics
+    count: Constant[Tensor | None]
+    dloss: Rows | None  # a scalar, for a sum or a mean
+    dlog_prob: Rows | None
+    dentropy: Rows | None
+    dlogsumexp: Rows | None
+    dmean_logit: Rows | None
+    wanted: int
+    dtype: torch.dtype
+
+    def results(self) -> dict[str, Result]:
+        return _gradient_results(self, ahead=False)
+
+    def formula(self) -> Named:
+        return by_formula(LinearLoss.like(self), incoming_of(self))
+
+    def compute(self) -> Named:
+        results, roles, tensors = self.results(), self.roles(), self.tensors()
+        head, leading = _Head(self, results), self.labels.dim()
+        rows = {
+            name: tensor.reshape(self.labels.numel(), *tensor.shape[leading:])
+            for name, tensor in tensors.items()
+            if roles[name] is Role.ROWS and name not in ("x", "labels")
+        }
+        for chunk in head.chunks:
+            head.backward(chunk, {name: tensor[chunk] for name, tensor in rows.items()})
+        return {name: total.to(results[name].dtype) for name, total in head.sums.items()}

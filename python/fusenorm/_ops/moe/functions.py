@@ -1,0 +1,162 @@
+"""Mixtures of experts."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from fusenorm._base import checks
+from fusenorm._base.formats import Cast, Quantized
+from fusenorm._dispatch.op import operation
+from fusenorm._dispatch.record import Call, Route
+from fusenorm._dispatch.routes import ByFormula
+from fusenorm._ops.activation.functions import GATED, silu_and_mul
+from fusenorm._ops.activation.functions import activation as any_activation
+from fusenorm._ops.moe import gated as moe_gated
+from fusenorm._ops.moe.kernels import MoeCombine, MoePermute, MoeRoute, Routing, check_choices
+from fusenorm._ops.products import grouped as moe_products
+from fusenorm._torch import internals
+
+
+@operation(MoeRoute)
+def moe_route(expert_ids: Tensor, num_experts: int, *, backend: str | None = None) -> Routing:
+    """Sort the tokens' choices by expert.
+
+    Args:
+        expert_ids: int64 or int32 `[..., k]`. An id outside `0 .. num_experts - 1` is skipped.
+        backend: Use this back end, or raise ValueError if it cannot take the call.
+    """
+
+
+@overload
+def moe_permute(
+    x: Tensor, routing: Routing, *, quant: None = None, backend: str | None = ...
+) -> Tensor: ...
+@overload
+def moe_permute(
+    x: Tensor, routing: Routing, *, quant: Cast, backend: str | None = ...
+) -> Quantized: ...
+@operation(MoePermute)
+def moe_permute(
+    x: Tensor, routing: Routing, *, quant: Cast | None = None, backend: str | None = None
+) -> Any:
+    """Return `[tokens * k, width]`: each token at its choices' rows, and zeros after the last."""
+
+
+@operation(MoeCombine)
+def moe_combine(
+    y: Tensor, routing: Routing, weights: Tensor | None = None, *, backend: str | None = None
+) -> Tensor:
+    """Return for each token the sum of its choices' rows of y, times their `weights`."""
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Experts(Call):
+    """No kernel of its own: it calls the other operations."""
+
+    names = ("x",)
+    composed = True
+
+    x: Tensor
+    expert_ids: Tensor
+    weights: Tensor | None
+    gate_up: Tensor
+    down: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: Any
+    finish: Any = None  # of the second product's result and each row's expert
+
+    def check(self) -> None:
+        x, gate_up, down = self.x, self.gate_up, self.down
+        checks.tensor("x", x)
+        check_choices("expert_ids", self.expert_ids, (torch.int64, torch.int32), x)
+        if self.weights is not None:
+            checks.tensor("weights", self.weights, shape=self.expert_ids.shape, device=x.device)
+        dtypes = checks.FLOAT_DTYPES if internals.is_autocast(x) else (x.dtype,)
+        checks.tensor("gate_up", gate_up, dtypes=dtypes, device=x.device)
+        if gate_up.dim() != 3 or gate_up.shape[0] == 0 or gate_up.shape[2] != x.shape[-1]:
+            expected = f"shape [experts, outputs, {x.shape[-1]}]"
+            raise checks.wrong_value("gate_up", expected, list(gate_up.shape))
+        checks.tensor("down", down, dtypes=dtypes, device=x.device)
+        if down.dim() != 3 or down.shape[0] != gate_up.shape[0]:
+            expected = f"shape [{gate_up.shape[0]}, outputs, inputs]"
+            raise checks.wrong_value("down", expected, list(down.shape))
+        for name, matrices in (("gate_up_bias", gate_up), ("down_bias", down)):
+            if (bias := getattr(self, name)) is not None:
+                checks.tensor(name, bias, dtypes=dtypes, shape=matrices.shape[:2], device=x.device)
+        if not callable(self.activation):
+            raise checks.wrong_type("activation", "a function", self.activation)
+
+    def execute(self, route: Route) -> Any:
+        x, activation = self.x, self.activation
+        autocast = internals.is_autocast(x)
+        dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+        chosen: dict[str, Any] = {"backend": route.backend} if isinstance(route, ByFormula) else {}
+        function, _ = moe_gated.unbound(activation)
+        public = any(function is gated for gated in GATED.values())
+        # Another function may carry what unused rows hold to other rows, or to its own parameters.
+        clears = not (public or function is any_activation)
+        routing = moe_route(self.expert_ids, self.gate_up.shape[0], **chosen)
+
+        def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, clears: bool) -> Tensor:
+            bias = None if bias is None else bias.to(dtype)
+            return moe_products.linear(
+                rows.to(dtype), weight.to(dtype), bias, routing.offsets, clears, route
+            )
+
+        def activated(first: Tensor) -> Tensor:
+            rows = activation(first, **chosen) if public else activation(first)
+            if isinstance(rows, Tensor) and rows.shape == (first.shape[0], self.down.shape[2]):
+                return rows
+            got = list(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
+            raise checks.wrong_value("down", "as many inputs as the activation's result has", got)
+
+        # One name for each stage's rows, so that inference frees them as it goes.
+        rows = moe_permute(x.to(dtype), routing, **chosen)
+        rows = linear(rows, self.gate_up, self.gate_up_bias, clears)
+        down, weights = self.down.to(dtype), self.weights
+        if weights is not None and not chosen and (gate := self._usual_gate(rows, down, weights)):
+            y = linear(activated(rows.detach()), down.detach(), None, False)
+            matrices = moe_products.oriented(down)
+            return moe_gated.moe_combine(y, routing, weights, rows, *matrices, *gate)
+        rows = activated(rows)
+        rows = linear(rows, down, self.down_bias, clears or self.finish is not None)
+        if self.finish is not None:
+            rows = self.finish(rows, moe_products.experts_of_rows(routing.offsets, rows.shape[0]))
+        return moe_combine(rows, routing, weights, **chosen)
+
+    def _usual_gate(self, *inputs: Tensor) -> tuple[int, float | None] | None:
+        """Where moe_gated.py can take the backward pass of all that follows the first product."""
+        plain = self.down_bias is None and self.finish is None and 0 not in self.down.shape
+        trains = internals.needs_gradient(inputs)
+        return moe_gated.usual_gate(self.activation) if plain and trains else None
+
+
+@operation(Experts)
+def moe_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Callable[[Tensor], Tensor] = silu_and_mul,
+    backend: str | None = None,
+) -> Tensor:
+    """Return for each token the weighted sum of its experts' MLPs. It follows autocast.
+
+    Args:
+        x: `[..., H]`.
+        expert_ids: int64 or int32 `[..., k]`. An id that names no expert is skipped.
+        weights: Their shape, in any of the three dtypes.
+        gate_up: `[E, 2I, H]`, or a transposed view.
+        down: `[E, H, I]`, or a transposed view.
+        gate_up_bias: `[E, 2I]`.
+        down_bias: `[E, H]`.
+        activation: Any function from `[rows, 2I]` to `[rows, I]`.
+    """

@@ -1,0 +1,1 @@
+"""The norms, with their residual adds and modulation."""

@@ -1,0 +1,1 @@
+"""Matmuls in 16 bits or FP8, plain or grouped."""

@@ -1,0 +1,1 @@
+"""What several operations use: rounding, and results in a narrow format."""

@@ -1,0 +1,89 @@
+"""Lets a checkpointed region's recomputation follow its forward pass.
+
+PyTorch restores autocast and the random state there, and offers no place for anyone else's. So we
+find the object that stands for the region, and leave notes on it: the frame of a non-reentrant
+checkpoint, or the `ctx` of a reentrant one, which may be any library's autograd function.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from fusenorm._torch.internals import is_dynamo_compiling
+
+_T = TypeVar("_T")
+_autograd = torch._C._autograd
+
+
+def as_in_forward(decision: _T) -> _T:
+    """This decision; or during a recomputation, the one that was made at this point before.
+
+    For whatever changes which tensors are saved: a non-reentrant checkpoint demands the same ones.
+    """
+    hooks = None if is_dynamo_compiling() else _autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None:
+        return decision
+    if (frame := _captured(hooks[0], "frame")) is not None:
+        vars(frame).setdefault("fusenorm_decisions", []).append(decision)
+    elif (reference := _captured(hooks[0], "target_frame_ref")) is not None:
+        # Each recomputation has its own hook.
+        made = iter(getattr(reference(), "fusenorm_decisions", ()))
+        return next(vars(hooks[0]).setdefault("fusenorm_decisions", made), decision)
+    return decision
+
+
+def has_hooks() -> bool:
+    """Whether saved tensors go through anyone's hooks, a checkpoint's included."""
+    return _autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_checkpointed() -> bool:
+    """Whether this is part of a non-reentrant checkpoint, in either of its passes."""
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and any(_captured(hooks[0], n) for n in ("frame", "target_frame_ref"))
+
+
+def regions() -> tuple[list[Any], Any]:
+    """Those whose forward pass this is part of, and the one that it may be recomputing."""
+    running, recomputed = list(_enclosing_functions()), torch._C._current_autograd_node()
+    for pack in _pack_hooks():
+        if (frame := _captured(pack, "frame")) is not None:
+            running.append(frame)
+        elif (reference := _captured(pack, "target_frame_ref")) is not None:
+            return running, reference()
+    return running, recomputed
+
+
+def _captured(pack: Any, name: str) -> Any:
+    function = inspect.unwrap(pack)
+    if getattr(function, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return cells[name].cell_contents if name in cells else None
+
+
+def _pack_hooks() -> list[Any]:
+    """The innermost first. PyTorch shows only the top of the stack."""
+    stack = []
+    while (hooks := _autograd._top_saved_tensors_default_hooks(True)) is not None:
+        stack.append(hooks)
+        _autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        _autograd._push_saved_tensors_default_hooks(*hooks)
+    return [pack for pack, _ in stack]
+
+
+def _enclosing_functions() -> Iterator[Any]:
+    # An autograd function's `forward` runs with both kinds of gradient off.
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            first = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(first, torch.autograd.function.FunctionCtx):
+                yield first
