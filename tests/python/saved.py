@@ -1,6 +1,7 @@
-"""Exported programs and pickles as users saved them, and the script that stored them.
+"""Programs, pickles, state dicts and quantised data as users saved them, and the script for that.
 
 `python tests/python/saved.py` adds what is missing from `stored/`, and never changes what is there.
+When what a release writes changes, raise the number in `TODAY` and run it.
 """
 
 import functools
@@ -10,16 +11,18 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 import fusenorm
+import own_models
 import promises
 import small_models
-from fusenorm import Fp8, nn
+from fusenorm import Fp8, Int8, MxFp4, NvFp4, nn
 from fusenorm._ops.activation.functions import gated_backward
 from fusenorm._ops.norm.functions import norm_then_add
 from fusenorm.compat import transformer_engine as te
 from support import randomised
 
 PROGRAMS = promises.STORED / "programs-1"
-PICKLES = promises.STORED / "pickles-2"  # the version that is written today
+TODAY = promises.STORED / "version-4"
+FOR_EACH_VERSION = ["functions", "in-place", "layer", "fp8", "losses", "experts", "modulated"]
 
 
 def functions(x, residual, weight):
@@ -169,19 +172,77 @@ def _pickles():
     layers["patched"] = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.RMSNorm(8)), (x,)
     fusenorm.patch(layers["patched"][0])
     found = {"layers": {name: (randomised(m).eval(), args) for name, (m, args) in layers.items()}}
-    for name in ("qwen3", "gemma2", "mamba2"):
-        sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
-        model = small_models.build(name, "cpu", **sizes)
-        fusenorm.patch(model)
-        found[name] = {name: (model, (small_models.tokens("cpu"),))}
+    ids = small_models.tokens("cpu")
+    labelled = {"input_ids": ids, "labels": ids}
+    lora = {"target_modules": ["q", "k", "down"], "r": 2}
+    found["own"] = {
+        "with logits": (_patched(own()), labelled),  # its vocabulary is wider than all its norms
+        "without logits": (_patched(own(), keep_logits=False), labelled),
+        "small vocabulary": (_patched(own(vocab_size=40)), (ids % 40,)),
+    }
+    found["own-lora"] = {"lora": (_patched(small_models.adapted(own(), **lora).eval()), labelled)}
+    for name in ("qwen3", "gemma2", "mamba2", "qwen3_moe"):
+        found[name] = {name: (_patched(hosted(name)), (ids,))}
+    found["qwen3-without-logits"] = {"qwen3": (_patched(hosted(), keep_logits=False), labelled)}
+    found["qwen3-lora"] = {"lora": (_patched(small_models.adapted(hosted(), r=1).eval()), labelled)}
     return found
+
+
+def own(**sizes):
+    return randomised(own_models.LanguageModel(**sizes)).eval()
+
+
+def hosted(name="qwen3"):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    sizes |= {"moe_intermediate_size": 8} if "moe" in name else {}
+    return small_models.build(name, "cpu", **sizes)
+
+
+def _patched(model, **options):
+    fusenorm.patch(model, **options)
+    return model
+
+
+def stateful():
+    """By name: modules as a later release builds them, to load a stored state dict into."""
+    modules = {name: build() for name, build in promises.MODULES.items()}
+    modules |= {
+        "te.LayerNorm": te.LayerNorm(8),
+        "te.TransformerLayer": te.TransformerLayer(8, 4, 2),
+    }
+    found = {name: (module.eval(), (torch.randn(3, 2, 8),)) for name, module in modules.items()}
+    return found | {"patched": (_patched(own()), (small_models.tokens("cpu"),))}
+
+
+def _states():
+    found = {}
+    for name, (module, arguments) in stateful().items():
+        found[name] = randomised(module).state_dict(), arguments, run(module, arguments)[0]
+    return found
+
+
+def _quantised():
+    specs = [*promises.SPECS.values(), Fp8(scale=torch.tensor([0.01]), keep_unquantized=True)]
+    specs += [Int8(), Int8(32), NvFp4(torch.tensor([500.0])), NvFp4(torch.ones(1), layout="mx")]
+    specs += [MxFp4(), MxFp4(rule="floor", layout="mx"), MxFp4(rule="even")]
+    x = torch.randn(2, 128)
+    return x, [(q := fusenorm.quantize(x, spec), fusenorm.dequantize(q)) for spec in specs]
+
+
+def call(module, arguments):
+    """The tensors that it returns. Arguments in a dict are keywords."""
+    arguments = pytree.tree_map_only(torch.Tensor, torch.clone, arguments)
+    result = module(**arguments) if isinstance(arguments, dict) else module(*arguments)
+    if isinstance(result, dict):
+        result = [result[key] for key in ("loss", "logits") if result.get(key) is not None]
+    return pytree.tree_leaves(result)
 
 
 def run(module, arguments):
     """Its output tensors, and the operations that it called."""
     with torch.no_grad(), fusenorm.trace() as calls:
-        result = module(*pytree.tree_map_only(torch.Tensor, torch.clone, arguments))
-    return pytree.tree_leaves(getattr(result, "logits", result)), sorted({c.op for c in calls})
+        outputs = call(module, arguments)
+    return outputs, sorted({c.op for c in calls})
 
 
 def _export(module, arguments, functional):
@@ -197,16 +258,27 @@ def _export(module, arguments, functional):
     return program
 
 
-def record():
-    for folder in (PROGRAMS, PICKLES):
-        folder.mkdir(exist_ok=True)
-    for name, (module, arguments, functional) in _programs().items():
-        if not (file := PROGRAMS / f"{name}.pt2").exists():
+def _store_programs(folder, programs):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, (module, arguments, functional) in programs.items():
+        if not (file := folder / f"{name}.pt2").exists():
             torch.export.save(_export(module, arguments, functional), file)
             torch.save((arguments, run(module, arguments)[0]), file.with_suffix(".pt"))
+
+
+def record():
+    programs, ids = _programs(), small_models.tokens("cpu")
+    _store_programs(PROGRAMS, programs)
+    programs = {name: programs[name] for name in FOR_EACH_VERSION}
+    programs["patched"] = _patched(own(layers=1)), (ids, ids), False
+    _store_programs(TODAY / "programs", programs)
+    (TODAY / "pickles").mkdir(exist_ok=True)
     for name, modules in _pickles().items():
-        if not (file := PICKLES / f"{name}.pt").exists():
+        if not (file := TODAY / f"pickles/{name}.pt").exists():
             torch.save({key: (*entry, *run(*entry)) for key, entry in modules.items()}, file)
+    for name, make in (("states", _states), ("quantised", _quantised)):
+        if not (file := TODAY / f"{name}.pt").exists():
+            torch.save(make(), file)
 
 
 if __name__ == "__main__":
