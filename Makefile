@@ -120,7 +120,7 @@ test-arm: build
 	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_BUILD_TYPE=Release \
 	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	$(BIN)/cmake --build build/arm --parallel $(JOBS) --target replay
-	PYTHONPATH=tests/python $(call PYTEST,$(BIN)) tests/arm
+	$(call PYTEST,$(BIN)) tests/arm
 
 # Each engine pins its own PyTorch, so it gets an environment of its own.
 test-vllm test-sglang: test-%: .venv-%/ready build

@@ -161,7 +161,7 @@ def test_quantized_is_a_pytree_that_torch_load_reads(spec):
 
 
 def test_data_stored_in_format_1_still_opens():
-    stored = torch.load(Path(__file__).parent / "stored/fp8-format-1.pt", weights_only=True)
+    stored = torch.load(Path(__file__).parents[1] / "stored/fp8-format-1.pt", weights_only=True)
     assert len(stored["quantized"]) == 7
     for quantized, values in zip(stored["quantized"], stored["dequantized"], strict=True):
         assert_quantized(quantized, stored["x"], quantized.spec)

@@ -161,7 +161,7 @@ def test_another_release_of_trl_keeps_its_head(make, trl, monkeypatch, change):
 
 
 def test_the_example_runs(trl, pretrained):
-    example = Path(__file__).parents[2] / "examples/trl_sft.py"
+    example = Path(__file__).parents[3] / "examples/trl_sft.py"
     output = subprocess.check_output([sys.executable, example, pretrained], text=True)
     assert "linear_log_probs for the trainer" in output
     stock, patched = map(float, re.search(r"loss of step 4 +(\S+) +(\S+)", output).groups())

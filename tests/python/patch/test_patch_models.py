@@ -308,6 +308,6 @@ def test_a_pretrained_model_keeps_its_perplexity_and_its_greedy_output(device):
 
 @pytest.mark.parametrize("subject", ["norms", "models"])
 def test_the_survey_passes(subject):
-    script = Path(__file__).parents[2] / f"scripts/survey_{subject}.py"
+    script = Path(__file__).parents[3] / f"scripts/survey_{subject}.py"
     result = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

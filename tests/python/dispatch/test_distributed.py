@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-HERE = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 def torchrun(script, gpus=0):
@@ -39,10 +39,10 @@ def test_sharded_results_match_one_process(script, checks, backend):
     gpus = min(torch.cuda.device_count(), 2) if backend == "nccl" else 0
     if backend == "nccl" and not gpus:
         pytest.skip("there is no GPU")
-    assert torchrun(HERE / f"{script}.py", gpus).count(f"passed over {backend}: ") == checks
+    assert torchrun(TESTS / f"{script}.py", gpus).count(f"passed over {backend}: ") == checks
 
 
 def test_the_example_trains():
-    output = torchrun(HERE.parents[1] / "examples/sequence_parallel.py")
+    output = torchrun(TESTS.parents[1] / "examples/sequence_parallel.py")
     losses = [float(loss) for loss in re.findall(r"loss (\S+), norm on the cpu", output)]
     assert losses[-1] < losses[0] / 2

@@ -162,7 +162,7 @@ def test_feature_counts_must_be_multiples_of_16():
 
 
 def test_the_example_trains_and_plots(tmp_path):
-    example = Path(__file__).parents[2] / "examples/train_fp8.py"
+    example = Path(__file__).parents[3] / "examples/train_fp8.py"
     command = [sys.executable, example, "--steps", "12", "--plot", tmp_path / "losses.png"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
