@@ -46,7 +46,7 @@ def is_checkpointed() -> bool:
     return hooks is not None and any(_captured(hooks[0], n) for n in ("frame", "target_frame_ref"))
 
 
-def regions() -> tuple[list[Any], Any]:
+def regions() -> tuple[list[object], object]:
     """Those whose forward pass this is part of, and the one that it may be recomputing."""
     running, recomputed = list(_enclosing_functions()), torch._C._current_autograd_node()
     for pack in _pack_hooks():

@@ -5,10 +5,9 @@ import dataclasses
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from fusenorm._base import checks
-from fusenorm._torch import checkpoints
+from fusenorm._torch import checkpoints, threads
 from fusenorm._torch.internals import is_dynamo_compiling
 
 
@@ -16,15 +15,15 @@ from fusenorm._torch.internals import is_dynamo_compiling
 class _Block:
     enabled: bool
     thread: int
-    running: list[Any]  # the checkpointed regions that it lies within, and will open it again
-    recomputed: Any
+    running: list[object]  # the checkpointed regions that it lies within, and will open it again
+    recomputed: object
 
 
 class _InGraph:
     enabled: bool | None = None  # by a block within a function that is being compiled
 
 
-# For the process, not the thread: `DataParallel` runs layers on threads of its own.
+# Those of all threads, since PyTorch hands some of a thread's work to others.
 _open: list[_Block] = []
 _in_graph = _InGraph()
 _this_module = sys.modules[__name__]
@@ -34,7 +33,8 @@ _this_module = sys.modules[__name__]
 def fp8_autocast(enabled: bool = True) -> Iterator[None]:
     """Within the `with`, the linear layers of `fusenorm.nn` multiply in FP8.
 
-    A layer's backward pass follows its forward pass wherever it runs, and so does a checkpoint's
+    It holds for this thread, and for the workers of a `DataParallel` that this thread calls. A
+    layer's backward pass follows its forward pass wherever it runs, and so does a checkpoint's
     recomputation.
     """
     checks.flag("enabled", enabled)
@@ -63,15 +63,16 @@ def __getattr__(name: str) -> bool:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     running, recomputed = _regions()
     blocks = [block for block in tuple(_open) if block.recomputed is recomputed]
-    blocks = [block for block in blocks if block.thread == threading.get_ident()] or blocks
+    own = [block for block in blocks if block.thread == threading.get_ident()]
+    blocks = own or [block for block in blocks if threads.works_for(block.thread)]
     enabled = blocks[-1].enabled if blocks else getattr(recomputed, "fusenorm_fp8", False)
     for region in running:
         if not (blocks and region in blocks[-1].running):
-            region.fusenorm_fp8 = enabled
+            vars(region)["fusenorm_fp8"] = enabled
     return enabled
 
 
-def _regions() -> tuple[list[Any], Any]:
+def _regions() -> tuple[list[object], object]:
     """Only a region that ran one of our layers counts as recomputed."""
     running, recomputed = checkpoints.regions()
     return running, recomputed if hasattr(recomputed, "fusenorm_fp8") else None

@@ -48,20 +48,19 @@ def test_a_llama_with_its_layers_replaced_takes_a_padded_batch(device):
     assert {call.backend for call in traced} == {device}
 
 
-def test_the_third_positional_argument_has_two_meanings(device):
+def test_the_third_positional_argument_is_the_mask_type(device):
     layer = te.TransformerLayer(32, 48, 2, **STILL)
     x, angles = torch.randn(7, 3, 32, device=device), RotaryPositionEmbedding(16)(7)
     mask = torch.rand(7, 7, device=device).tril(-1) > 0.5
     plain = nn.TransformerLayer.forward
     for given in (angles, (angles, 2 * angles)):
-        assert_same_bits(layer(x, None, given), plain(layer, x, None, given))
+        assert_same_bits(layer(x, rotary_pos_emb=given), plain(layer, x, None, given))
+        with pytest.raises(TypeError, match="keyword rotary_pos_emb="):
+            layer(x, None, given)
     expected = plain(layer, x, mask[None, None], angles, self_attn_mask_type="arbitrary")
     assert_same_bits(layer(x, mask, "arbitrary", rotary_pos_emb=angles), expected)
-    assert_same_bits(layer(x, mask, angles, self_attn_mask_type="arbitrary"), expected)
     assert_same_bits(layer(x, mask, None, (2, 0)), plain(layer, x, window_size=(2, 0)))
     assert not torch.equal(plain(layer, x, mask[None, None]), layer(x, mask))
-    with pytest.raises(TypeError, match="self_attn_mask_type: given both"):
-        layer(x, mask, "causal", self_attn_mask_type="no_mask")
     with pytest.raises(ValueError, match="encoder_output: expected None"):
         layer(x, encoder_output=x)
 
@@ -110,15 +109,16 @@ def test_multihead_attention_is_a_layer_s_first_half(device):
 def test_block_scaling_under_a_checkpoint(device):
     layer = te.TransformerLayer(64, 80, 2, **STILL)
     x, angles = torch.randn(8, 2, 64, device=device), RotaryPositionEmbedding(32)(8)
+    named = dict(layer.named_parameters())
 
     def checkpointed(x):
         with te.autocast(recipe=recipe.Float8BlockScaling(fp8_format=recipe.Format.E4M3)):
             return te.checkpoint(layer, x, rotary_pos_emb=angles, use_reentrant=True, tp_group=None)
 
     with fusenorm.fp8_autocast():
-        expected = module_results(layer, x, None, angles)
-    assert not torch.equal(expected["y"], layer(x, None, angles))
-    got = module_results(checkpointed, x, parameters=dict(layer.named_parameters()))
+        expected = module_results(lambda x: layer(x, rotary_pos_emb=angles), x, parameters=named)
+    assert not torch.equal(expected["y"], layer(x, rotary_pos_emb=angles))
+    got = module_results(checkpointed, x, parameters=named)
     assert_near(got, expected, 1e-6)
 
 
@@ -136,3 +136,21 @@ def test_fp8_is_not_available_without_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert te.is_fp8_available() is False
     assert "Hopper" in te.is_fp8_available(return_reason=True)[1]
+
+
+@pytest.mark.parametrize("mask_type", ["padding", "padding_causal"])
+@pytest.mark.parametrize("kind", ["layer", "multihead", "dot product"])
+def test_a_padding_mask_that_could_be_by_batch_or_by_query_is_refused(device, kind, mask_type):
+    layer = te.TransformerLayer(16, 16, 2, self_attn_mask_type=mask_type, **STILL)
+    multihead = te.MultiheadAttention(16, 2, None, 0.0, attn_mask_type=mask_type)
+    product = te.DotProductAttention(2, 8, attn_mask_type=mask_type)
+    module = {
+        "layer": layer,
+        "multihead": multihead,
+        "dot product": lambda x, mask: product(*[x.unflatten(2, (2, 8))] * 3, mask),
+    }[kind]
+    x, mask = torch.randn(4, 4, 16, device=device), torch.ones(4, 4, device=device).triu(1).bool()
+    with pytest.raises(ValueError, match=r"attention_mask: .*mask\[:, None, None\] for \[batch"):
+        module(x, mask)
+    assert_same_bits(module(x[:, :3], mask), module(x[:, :3], mask[None, None]))
+    assert_same_bits(module(x, mask[1:2]), module(x, mask[1:2, None, None]))

@@ -28,6 +28,7 @@ from fusenorm.compat.transformer_engine._training import (
     fp8_autocast,
     is_fp8_available,
 )
+from fusenorm.nn._attention import Rotary, Window
 from fusenorm.nn._base import LoadsTransformerEngine
 
 __all__ = [
@@ -119,24 +120,29 @@ class TransformerLayer(nn.TransformerLayer):
         sizes = hidden_size, ffn_hidden_size, num_attention_heads, num_gqa_groups
         super().__init__(*sizes, **translated(nn.TransformerLayer, options))
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
-        *rest: Any,
-        **options: Any,
+        self_attn_mask_type: str | None = None,
+        window_size: Window = None,
+        *,
+        rotary_pos_emb: Rotary = None,
+        **options: object,
     ) -> Tensor:
-        """After the mask come `self_attn_mask_type` and `window_size`, or `rotary_pos_emb`."""
-        names = ("self_attn_mask_type", "window_size")
-        angles = bool(rest) and isinstance(rest[0], (Tensor, tuple))
-        if len(rest) > (1 if angles else 2):
-            raise TypeError("forward: expected its later arguments by keyword")
-        for name, value in zip(("rotary_pos_emb",) if angles else names, rest, strict=False):
-            if value is not None and options.setdefault(name, value) is not value:
-                raise TypeError(f"{name}: given both by position and by keyword")
-        options = supported(options, (*names, "rotary_pos_emb"))
-        mask_type = options.get("self_attn_mask_type") or self.self_attn_mask_type
-        return super().forward(hidden_states, used_mask(attention_mask, mask_type), **options)
+        supported(options, ())
+        if not isinstance(self_attn_mask_type, (str, type(None))):
+            expected = "a str or None (angles go by the keyword rotary_pos_emb=)"
+            raise checks.wrong_type("self_attn_mask_type", expected, self_attn_mask_type)
+        checks.tensor("input", hidden_states)
+        mask_type = self_attn_mask_type or self.self_attn_mask_type
+        return super().forward(
+            hidden_states,
+            used_mask(attention_mask, mask_type, hidden_states),
+            rotary_pos_emb,
+            self_attn_mask_type=mask_type,
+            window_size=window_size,
+        )
 
 
 def _frequencies(width: int, base: float, device: torch.device | str | None) -> Tensor:

@@ -71,11 +71,22 @@ def supported(options: dict[str, Any], known: Collection[str]) -> dict[str, Any]
     return {name: value for name, value in options.items() if name in known}
 
 
-def used_mask(mask: Tensor | None, mask_type: str) -> Tensor | None:
-    """Only the mask types that need a mask look at one, which may be `[queries, keys]`."""
+def used_mask(mask: Tensor | None, mask_type: str, x: Tensor) -> Tensor | None:
+    """Only the mask types that need a mask look at one, which may be `[queries, keys]`.
+
+    The first two dimensions of x are the batch and the sequence, in either order.
+    """
     if "padding" not in mask_type and mask_type != "arbitrary":
         return None
-    return mask[None, None] if isinstance(mask, Tensor) and mask.dim() == 2 else mask
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        return mask
+    if "padding" in mask_type and len(mask) > 1 and x.shape[:2] == (len(mask), len(mask)):
+        expected = (
+            "4 dimensions, since the batch size equals the length: mask[:, None, None] for "
+            "[batch, keys], or mask[None, None] for [queries, keys]"
+        )
+        raise checks.wrong_value("attention_mask", expected, list(mask.shape))
+    return mask[None, None]
 
 
 def translated(module: type | Collection[str], options: dict[str, Any]) -> dict[str, Any]:

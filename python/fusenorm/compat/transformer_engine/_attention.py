@@ -67,7 +67,7 @@ class DotProductAttention(LoadsTransformerEngine):
         check_masking(*masking)
         return attend(
             (query_layer, key_layer, value_layer),
-            used_mask(attention_mask, masking[0]),
+            used_mask(attention_mask, masking[0], query_layer),
             *masking,
             _sequence_dim(qkv_format or self.qkv_format),
             self.attention_dropout if self.training else 0.0,
@@ -150,4 +150,5 @@ class MultiheadAttention(LoadsTransformerEngine, SelfAttention):
         qkv = (self.layernorm_qkv if self.input_layernorm else self.qkv)(hidden_states)
         if qkv.dim() != 3:
             raise checks.wrong_value("hidden_states", "3 dimensions", list(hidden_states.shape))
-        return self._attended(qkv, used_mask(attention_mask, masking[0]), rotary_pos_emb, *masking)
+        mask = used_mask(attention_mask, masking[0], qkv)
+        return self._attended(qkv, mask, rotary_pos_emb, *masking)
