@@ -61,7 +61,7 @@ class Tape:
 
 def _forward(ctx: Any, *inputs: Any) -> Any:
     ctx.tape, kept, ctx.floats, outputs = inputs[-1]
-    ctx.save_for_backward(*kept)
+    ctx.save_for_backward(*internals.savable(kept))
     ctx.set_materialize_grads(False)
     return outputs
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,11 +10,14 @@ from torch.nn import Linear, functional
 
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._dispatch.steering import thread
-from fusenorm._linear import step as product_step
-from fusenorm._linear.step import Recipe, as_rows, cast
+from fusenorm._linear import matmuls, step
+from fusenorm._linear.matmuls import Layer, as_rows, cast
+from fusenorm._linear.step import Recipe, Step
 from fusenorm._torch import checkpoints, internals
 from fusenorm._torch.checkpoints import as_in_forward
 from fusenorm._torch.internals import is_dynamo_compiling
+
+_T = TypeVar("_T")
 
 
 def own_forward(kind: type[torch.nn.Module]) -> object:
@@ -31,7 +34,7 @@ class Adapter(NamedTuple):
     down: Tensor
     up: Tensor
     scale: float
-    dropout: Any
+    dropout: Callable[[Tensor], Tensor] | None
 
 
 class Product(NamedTuple):
@@ -40,10 +43,10 @@ class Product(NamedTuple):
     adapters: tuple[Adapter, ...] = ()
 
 
-_recipes: dict[int, tuple[object, int, Recipe]] = {}  # by a tensor's id, for as long as it lives
+_recipes: dict[int, tuple[object, tuple[int, int], Recipe]] = {}  # by a living tensor's id
 
 
-def is_linear(layer: Any) -> bool:
+def is_linear(layer: object) -> bool:
     """Whether its `forward` is `torch.nn.Linear`'s."""
     return getattr(type(layer), "forward", None) is LINEAR and "forward" not in layer.__dict__
 
@@ -51,6 +54,9 @@ def is_linear(layer: Any) -> bool:
 def may_recompute(sources: Sequence[Tensor | None]) -> bool:
     if not internals.needs_gradient(sources) or is_dynamo_compiling() or thread.priorities:
         return False
+    for source in sources:
+        if source is not None and source.is_inference():  # which cannot be saved
+            return False
     # A checkpoint keeps nothing anyway, and can skip a last product only if that is PyTorch's own.
     return not (checkpoints.is_checkpointed() or internals.is_observed())
 
@@ -59,58 +65,101 @@ def note_recipe(y: Tensor, function: Callable[..., Tensor], sources: tuple[Any, 
     """Let products of y keep the sources, which y's own backward pass keeps already."""
     if may_recompute(sources):
         key = id(y)
-        _recipes[key] = (
-            weakref.ref(y, lambda _: _recipes.pop(key)),
-            y._version,
-            Recipe(function, sources),
-        )
+        reference = weakref.ref(y, lambda _: _recipes.pop(key))
+        _recipes[key] = reference, (y._version, sources[0]._version), Recipe(function, sources)
     return y
 
 
-def settle(x: Any) -> Any:
-    return x.function(*x.sources) if type(x) is Recipe else x
+def settle(x: _T | Recipe) -> _T | Tensor:
+    return x.function(*x.sources) if isinstance(x, Recipe) else x
 
 
-def multiply(x: Any, products: Sequence[Product]) -> Sequence[Tensor]:
-    """Each product's result; or none, with nothing run, for tensors that we do not take."""
-    recipe = x if type(x) is Recipe else None
-    first = x if recipe is None else recipe.sources[0]
+def multiply(
+    x: Tensor | Recipe, products: Sequence[Product], *, copy_input: bool = False
+) -> Sequence[Tensor]:
+    """Each product's result; or none, with nothing run, for tensors that we do not take.
+
+    With `copy_input`, the caller may overwrite x before the backward pass.
+    """
+    first: Tensor = x.sources[0] if isinstance(x, Recipe) else x
     autocast = internals.is_autocast(first)
     dtype = torch.get_autocast_dtype(first.device.type) if autocast else first.dtype
-    adapters = [adapter for product in products for adapter in product.adapters]
     if not _takes(first, products, dtype, autocast):
         return []
 
-    folds = len(adapters) > 0 and _can_fold(products, adapters)
-    flat: list[Any] = []
-    for weight, bias, own in products:
-        flat += (weight, bias, *own[0][:2]) if folds and own else (weight, bias, None, None)
-    keeps = internals.needs_gradient(flat[::2])
-    if recipe is None or not keeps or first.dtype != dtype or (adapters and not folds):
+    layers, scale, adapted, keeps = _folded(products)
+    trains, compiling = internals.records_gradients(), is_dynamo_compiling()
+    keeps, alone = keeps and trains, len(products) == 1
+    recipe = x if isinstance(x, Recipe) else None
+    if not (recipe and keeps and alone and first.dtype == dtype and layers):
         x = cast(settle(x), dtype)
         # With adapters the host bounds a step, and a norm that runs again would add 1% to it.
-        recipe = _recipe_of(x) if keeps and not adapters else None
+        recipe = _recipe_of(x) if keeps and not adapted and not compiling else None
+        if keeps and x is first and not recipe:
+            x = x.clone() if copy_input or (not compiling and x.is_inference()) else x
+        layers = layers or [_unfolded(x, product) for product in products]
 
-    shares = len(products) > 1 and first.requires_grad and torch.is_grad_enabled()
-    if is_dynamo_compiling():
-        together = folds or shares
-    else:
+    together = scale is not None or (not alone and trains and first.requires_grad)
+    if not compiling:
         widens = autocast and keeps and first.is_cuda and not checkpoints.is_checkpointed()
         # A mode may keep a product's result, which must then not be changed in place.
-        together = (folds or shares or widens or recipe) and not as_in_forward(
-            internals.is_observed()
+        together = bool(together or widens or recipe) and not as_in_forward(internals.is_observed())
+    if together:
+        return step.run(Step(dtype, scale, recipe), x, layers)
+    x = settle(x)
+    layers = layers if scale is None else [_unfolded(x, product) for product in products]
+    return [_plain(x, *layer) for layer in layers]
+
+
+def _plain(
+    x: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor | None, up: Tensor | None
+) -> Tensor:
+    """A layer that PyTorch's autograd differentiates."""
+    if up is None:
+        return functional.linear(x, weight, bias)
+    y = matmuls.output(as_rows(x), weight, bias, low, cast(up, x.dtype), differentiable=True)
+    return y.view(*x.shape[:-1], y.shape[1])
+
+
+def _folded(products: Sequence[Product]) -> tuple[list[Layer], float | None, bool, bool]:
+    """The layers and their adapters' one scale, if the step can run the adapters' first matmuls.
+
+    Then whether there are adapters, and whether any gradient needs the input.
+    """
+    layers: list[Layer] = []
+    scale, folds, keeps = None, True, False
+    for weight, bias, adapters in products:
+        keeps = keeps or weight.requires_grad
+        if not adapters:
+            layers.append((weight, bias, None, None))
+        for down, up, own, dropout in adapters:
+            layers.append((weight, bias, down, up))
+            folds = folds and dropout is None and len(adapters) == 1 and scale in (None, own)
+            # With A frozen the step keeps no x, which a second derivative of B's gradient needs.
+            folds = folds and (down.requires_grad or not up.requires_grad)
+            scale, keeps = own, keeps or down.requires_grad
+    return (layers, scale, scale is not None, keeps) if folds else ([], None, True, keeps)
+
+
+def _unfolded(x: Tensor, product: Product) -> Layer:
+    """With `scale * dropout(x) A^T` in place of A, and several adapters side by side as one."""
+    weight, bias, adapters = product
+    if not adapters:
+        return weight, bias, None, None
+    lows = [
+        matmuls.scaled(
+            as_rows(x if dropout is None else dropout(x)), cast(down, x.dtype).t(), scale
         )
-    if not together:
-        return [_adapted(functional.linear(x, *p[:2]), x, p.adapters) for p in products]
-    results = product_step.run(dtype, adapters[0].scale if folds else 1.0, recipe, x, flat)
-    if folds or not adapters:
-        return results
-    return [_adapted(y, x, product.adapters) for y, product in zip(results, products, strict=True)]
+        for down, _, scale, dropout in adapters
+    ]
+    return weight, bias, matmuls.joined(lows, 1), matmuls.joined([a.up for a in adapters], 1)
 
 
-def _recipe_of(x: Tensor) -> Any:
-    noted = None if is_dynamo_compiling() else _recipes.get(id(x))
-    return noted[2] if noted is not None and noted[1] == x._version else None
+def _recipe_of(x: Tensor) -> Recipe | None:
+    """The one that was noted for x, unless x or the first source has been overwritten since."""
+    noted = _recipes.get(id(x))
+    current = noted is not None and noted[1] == (x._version, noted[2].sources[0]._version)
+    return noted[2] if noted is not None and current else None
 
 
 def _takes(x: Tensor, products: Sequence[Product], dtype: torch.dtype, autocast: bool) -> bool:
@@ -128,22 +177,5 @@ def _takes(x: Tensor, products: Sequence[Product], dtype: torch.dtype, autocast:
     return True
 
 
-def _is_dense(tensor: Any, dtypes: Sequence[torch.dtype]) -> bool:
+def _is_dense(tensor: Tensor, dtypes: Sequence[torch.dtype]) -> bool:
     return type(tensor) in ORDINARY and tensor.dtype in dtypes and tensor.layout is torch.strided
-
-
-def _can_fold(products: Sequence[Product], adapters: list[Adapter]) -> bool:
-    """Whether the adapters' first products can be one."""
-    for _, _, own in products:
-        if own and (
-            len(own) > 1 or own[0].dropout is not None or own[0].scale != adapters[0].scale
-        ):
-            return False
-    return True
-
-
-def _adapted(y: Tensor, x: Tensor, adapters: Sequence[Adapter]) -> Tensor:
-    for down, up, scale, dropout in adapters:
-        low = functional.linear(x if dropout is None else dropout(x), down.to(y.dtype))
-        y = torch.addmm(as_rows(y), as_rows(low), up.to(y.dtype).t(), alpha=scale).view(y.shape)
-    return y

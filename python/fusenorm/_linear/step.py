@@ -1,12 +1,17 @@
-"""Linear maps of one input, with their LoRA adapters, as one step of autograd.
+"""The autograd function of linear layers that have one input.
 
-    y = x W^T + b + scale * (x A^T) B^T      for each map, where the As of all maps are one matrix
+    y = x W^T + b + scale * (x A^T) B^T      for each layer, where A and B are a LoRA adapter
 
-The products are PyTorch's. What this saves is the passes between them: they accumulate the input's
-gradient and the adapters' results themselves, write float32 gradients under autocast without a
-cast, and compute their input again in backward where that is cheaper than keeping it.
+The matmuls are PyTorch's, in the step's dtype or in FP8. What this saves is the passes between
+them: they accumulate the input's gradient and the adapters' results themselves, write float32
+gradients under autocast without a cast, and compute their input again in backward where that is
+cheaper than keeping it.
+
+The layers are computed together, but each gets its own node in the graph, as it would in PyTorch.
+So a layer that is not in the loss takes no part in the backward pass.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +19,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fusenorm._base.formats import Quantized
 from fusenorm._dispatch.steering import unsteered
-from fusenorm._ops.products.sums import sum_of_products
+from fusenorm._linear import matmuls
+from fusenorm._linear.matmuls import Layer, as_rows, cast
+from fusenorm._linear.sharing import InputGradient, Siblings, TracedInputGradient
+from fusenorm._ops.products import fp8
 from fusenorm._torch import internals
 from fusenorm._torch.internals import is_dynamo_compiling
 
@@ -31,189 +40,191 @@ class Recipe(NamedTuple):
     pull_back: Callable[..., tuple[Tensor, ...]] | None = None
 
 
-class _Parameters(NamedTuple):
-    """With None for what a map lacks."""
+class Step(NamedTuple):
+    """The ways in which one call differs from another."""
 
-    weights: Sequence[Any]
-    biases: Sequence[Any]
-    downs: Sequence[Any]
-    ups: Sequence[Any]
-
-    @staticmethod
-    def of(flat: Sequence[Any]) -> "_Parameters":
-        return _Parameters(flat[::4], flat[1::4], flat[2::4], flat[3::4])
-
-    def matrices(self, dtype: torch.dtype) -> list[Any]:
-        """In the products' dtype: the As as one, the weights, and then the Bs."""
-        downs = [down for down in self.downs if down is not None]
-        if len(downs) < 2 or torch.is_grad_enabled() or is_dynamo_compiling():
-            down = None if not downs else downs[0] if len(downs) == 1 else torch.cat(downs)
-            return [cast(matrix, dtype) for matrix in (down, *self.weights, *self.ups)]
-        # One kernel for them all: the host's time bounds a forward pass with adapters.
-        ranks, sources = (
-            [down.shape[0] for down in downs],
-            [up for up in self.ups if up is not None],
-        )
-        down = downs[0].new_empty((sum(ranks), downs[0].shape[1]), dtype=dtype)
-        ups = [up if up is None else torch.empty_like(up, dtype=dtype) for up in self.ups]
-        targets = [*down.split_with_sizes(ranks), *[up for up in ups if up is not None]]
-        torch._foreach_copy_(targets, downs + sources)
-        return [down, *[cast(weight, dtype) for weight in self.weights], *ups]
+    dtype: torch.dtype  # of the matmuls
+    scale: float | None = None  # without one, each layer brings `scale * x A^T` in place of A
+    recipe: Recipe | None = None  # its sources are kept in place of x
+    quantized: Quantized | None = None  # x in FP8, in which W's three matmuls then run
+    pieces: Sequence[Tensor] = ()  # a lone layer's W is these, joined. They are kept in its place
 
 
-def run(dtype: torch.dtype, scale: float, recipe: Any, x: Any, flat: list[Any]) -> Sequence[Tensor]:
-    """`flat` is W, b, A and B of each map in turn. x may be the recipe, if that has `pull_back`."""
+# A layer's result, what its backward pass needs apart from tensors, and what it saves. `_computed`
+# writes them and `_gradients` reads them. They are plain tuples, since the host bounds a step.
+_Computed = tuple[Tensor, tuple[Any, ...], tuple[Any, ...]]
+_Gradients = tuple[Tensor | None, ...]
+
+
+def run(step: Step, x: Tensor | Recipe, layers: Sequence[Layer]) -> Sequence[Tensor]:
+    """Each layer's result. For a lone layer, x may be the step's recipe if that has `pull_back`."""
+    first, second = x.sources if isinstance(x, Recipe) else (x, None)
     if not torch.is_grad_enabled():
-        return _multiplied(x, _Parameters.of(flat), dtype, scale)[0]
-    inputs = x.sources if x is recipe else (x, None)
-    apply: Any = Products.apply if is_dynamo_compiling() else _apply
-    return apply(dtype, scale, recipe, *inputs, *flat)  # type: ignore[no-any-return]
+        return [y for y, _, _ in _computed(step, first, second, layers, False)]
+    if is_dynamo_compiling():
+        flat = [tensor for layer in layers for tensor in layer]
+        return _Traced.apply(step, first, second, *flat)  # type: ignore[no-any-return, no-untyped-call]
+    siblings = Siblings() if len(layers) > 1 and first.requires_grad else None
+    call: tuple[object, ...] = step, layers, [], siblings
+    return [_apply(call, first, second, *layer) for layer in layers]
 
 
-def _multiplied(
-    x: Tensor, parameters: _Parameters, dtype: torch.dtype, scale: float
-) -> tuple[list[Tensor], Any, list[Any]]:
-    """The results, `scale * x A^T`, and the matrices that were used."""
-    count = len(parameters.weights)
-    down, *others = matrices = parameters.matrices(dtype)
-    weights, ups, rows = others[:count], others[count:], as_rows(x)
-    low = None if down is None else _scaled_product(rows, down.t(), scale)
-    results, leading = [], x.shape[:-1]
-    for weight, bias, up, part in zip(
-        weights, parameters.biases, ups, _parts(low, ups, 1), strict=True
-    ):
-        bias = cast(bias, dtype)
-        if up is None and bias is None:
-            results.append(functional.linear(x, weight))
-            continue
-        if up is None:
-            y = functional.linear(rows, weight, bias)
-        elif is_dynamo_compiling():
-            y = sum_of_products([part, rows], [up.t(), weight.t()])
-            y = y if bias is None else y + bias
+class FusedLinear(torch.autograd.Function):
+    """One layer. It takes x and None, or the two sources of a recipe with `pull_back`."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, x: Tensor, second: Tensor | None, *_: object) -> Tensor:
+        step, layers, waiting, siblings = call
+        if not waiting:  # the first layer computes them all
+            waiting += _computed(step, x, second, layers, True)
+        y: Tensor
+        y, ctx.notes, saved = waiting.pop(0)
+        ctx.siblings = siblings
+        if siblings is not None:
+            siblings.nodes.append(weakref.ref(ctx))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> _Gradients:
+        siblings = ctx.siblings
+        dx = InputGradient(1) if siblings is None else siblings.gradient_for(ctx)
+        return _gradients(dy, dx, ctx.needs_input_grad, ctx.notes, ctx.saved_tensors)
+
+
+_apply = internals.direct_apply(FusedLinear)
+
+
+class _Traced(torch.autograd.Function):
+    """All the layers, for `torch.compile`, whose whole graph is one node anyway."""
+
+    @staticmethod
+    def forward(ctx: Any, step: Step, x: Tensor, second: Tensor | None, *flat: Any) -> _Gradients:
+        layers = [flat[start : start + 4] for start in range(0, len(flat), 4)]
+        computed = _computed(step, x, second, layers, True)
+        ctx.notes = [(notes, len(saved)) for _, notes, saved in computed]
+        ctx.save_for_backward(*[tensor for _, _, saved in computed for tensor in saved])
+        return tuple([y for y, _, _ in computed])
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> _Gradients:
+        dx, saved, wanted = TracedInputGradient(len(dys)), ctx.saved_tensors, ctx.needs_input_grad
+        parameters: _Gradients = ()
+        for dy, (notes, count) in zip(dys, ctx.notes, strict=True):
+            own = *wanted[:3], *wanted[3 + len(parameters) :][:4]
+            found = _gradients(dy, dx, own, notes, saved[:count])
+            saved, parameters = saved[count:], parameters + found[3:]
+        return found[:3] + parameters
+
+
+def _computed(
+    step: Step, x: Tensor, second: Tensor | None, layers: Sequence[Layer], trains: bool
+) -> list[_Computed]:
+    dtype, scale, recipe, quantized, pieces = step
+    keeps_weight = not pieces and (x.requires_grad or (second is not None and second.requires_grad))
+    sources = (x,)
+    if recipe is not None:
+        x = x if recipe.pull_back is None else recipe.function(x, second)
+        sources, recipe = recipe.sources, Recipe(recipe.function, (), recipe.pull_back)
+    shape, rows = x.shape, None
+    common = dtype, scale, recipe, quantized is not None, len(pieces), shape
+    adapters = iter(
+        () if scale is None else matmuls.adapters(rows := as_rows(x), layers, dtype, scale)
+    )
+    computed: list[_Computed] = []
+    for weight, bias, down, up in layers:
+        keeps_input, cast_weight = weight.requires_grad, cast(weight, dtype)
+        # A parameter is kept beside its copy for a second derivative, which needs its history.
+        own_weight = weight if keeps_input and weight is not cast_weight and not pieces else None
+        saved: tuple[object, ...] = cast_weight if keeps_weight else None, own_weight
+        low = cast_up = start = None
+        if down is not None and up is not None:
+            if scale is None:
+                low, cast_up, down, downs = down, cast(up, dtype), None, None
+            else:
+                low, downs, start, cast_up = next(adapters)
+                keeps_input = keeps_input or down.requires_grad
+            saved += (
+                low,
+                downs,
+                None if down is downs else down,
+                cast_up,
+                None if up is cast_up else up,
+            )
+        if bias is None and up is None and quantized is None:
+            y = functional.linear(x, cast_weight)
         else:
-            # The small product goes first, since the large one hides reading it back.
-            y = functional.linear(part, up, bias).addmm_(rows, weight.t())
-        y = y.view(*leading, y.shape[-1])
-        # An autograd function's result may be changed in place only if it is no view.
-        results.append(y if is_dynamo_compiling() else y.data)
-    return results, low, matrices
+            rows = as_rows(x) if rows is None else rows
+            y = matmuls.output(rows, cast_weight, cast(bias, dtype), low, cast_up, quantized)
+            if rows is not x:
+                y = y.view(*shape[:-1], y.shape[1])
+                # An autograd function's result may be changed in place only if it is no view.
+                y = y.data if trains and not is_dynamo_compiling() else y
+        notes = common, up is not None, start, bias is not None and bias.dtype == torch.float32
+        computed.append((y, notes, (*saved, *pieces, *(sources if keeps_input else ()))))
+    return computed
 
 
-class Products(torch.autograd.Function):
-    """Takes x and None, or the two sources of a recipe with `pull_back`; then W, b, A, B, W, ..."""
+def _gradients(
+    dy: Tensor | None,
+    dx: InputGradient,
+    wanted: Sequence[bool],
+    notes: tuple[Any, ...],
+    saved: Sequence[Any],
+) -> _Gradients:
+    """None; those of the step's two inputs, if this layer runs last; and those of W, b, A and B."""
+    (dtype, scale, recipe, in_fp8, pieces, shape), adapted, start, wide_bias = notes
+    if dy is None:
+        return None, dx.finish(shape), *[None] * 5
+    _, wants_first, wants_second, wants_weight, wants_bias, wants_down, wants_up = wanted
+    weight, own_weight, *sources = saved
+    dy, wants_dx = as_rows(dy), wants_first or wants_second
+    anew = torch.is_grad_enabled()  # a second derivative needs each factor with its history
+    if anew and in_fp8:
+        raise RuntimeError("a layer that ran under fp8_autocast has no second derivatives")
+    if adapted:
+        low, down, own_down, up, own_up, *sources = sources
+        if anew and own_down is not None:
+            down, start = cast(own_down, dtype), None
+        dlow = matmuls.scaled(dy, cast(own_up, dtype) if anew and own_up is not None else up, scale)
+        if wants_dx and down is not None:
+            dx.add_adapter(dlow, down, start)
+    if pieces:
+        weight = cast(matmuls.joined(sources[:pieces]), dtype) if wants_dx else None
+        own_weight, sources = sources[0], sources[pieces:]
+    elif anew and own_weight is not None:
+        weight = cast(own_weight, dtype)
+    if wants_dx and in_fp8:
+        dx.add_whole(fp8.input_gradient(dy, weight))
+    elif wants_dx:
+        dx.add(dy, weight)
 
-    @staticmethod
-    def forward(
-        ctx: Any, dtype: torch.dtype, scale: float, recipe: Any, x: Tensor, second: Any, *flat: Any
-    ) -> tuple[Tensor, ...]:
-        if recipe is not None and recipe.pull_back is not None:
-            x = recipe.function(x, second)
-        parameters = _Parameters.of(flat)
-        results, low, matrices = _multiplied(x, parameters, dtype, scale)
-        keeps = any(matrix is not None and matrix.requires_grad for matrix in flat[::2])
-        sources = () if not keeps else (x,) if recipe is None else recipe.sources
-        made = low is not None or any(weight.dtype != dtype for weight in parameters.weights)
-        matrices = matrices if made else []
-        if not is_dynamo_compiling():
-            ctx.set_materialize_grads(False)
-        ctx.save_for_backward(low, *flat, *matrices, *sources)
-        ctx.recipe = (
-            Recipe(recipe.function, (), recipe.pull_back) if keeps and recipe is not None else None
-        )
-        ctx.settings = dtype, scale, x.shape, len(results), len(matrices)
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        dtype, scale, shape, count, made = ctx.settings
-        low, *saved = ctx.saved_tensors
-        parameters, rest = _Parameters.of(saved[: 4 * count]), saved[4 * count :]
-        # A second derivative needs everything from the parameters again, with its history.
-        anew = torch.is_grad_enabled()
-        down, *others = parameters.matrices(dtype) if anew or not made else rest[:made]
-        weights, ups = others[:count], others[count:]
-        dys = {index: as_rows(dy) for index, dy in enumerate(gradients) if dy is not None}
-        if not dys:
-            return (None,) * len(ctx.needs_input_grad)
-
-        dx, dlow = None, None if down is None else _low_gradient(dys, ups, scale)
-        if ctx.needs_input_grad[3] or ctx.needs_input_grad[4]:
-            left, right = list(dys.values()), [weights[index] for index in dys]
-            if dlow is not None:
-                left, right = [dlow, *left], [down, *right]
-            dx = sum_of_products(left, right).view(shape)
-        rows, dinputs = _input(ctx.recipe, rest[made:], dx)
-        if anew and low is not None and rows is not None:
-            low = rows @ down.t() * scale
-
-        wanted = _Parameters.of(ctx.needs_input_grad[5:])
-        downs = [matrix for matrix in parameters.downs if matrix is not None]
-        ddown = _gradient(dlow, rows, downs[0]) if any(wanted.downs) else None
-        lows, ddowns = _parts(low, ups, 1), _parts(ddown, ups, 0)
-        found: list[Any] = [None] * (4 * count)
-        for i, dy in dys.items():
-            found[4 * i : 4 * i + 4] = [
-                _gradient(dy, rows, parameters.weights[i]) if wanted.weights[i] else None,
-                dy.sum(0) if wanted.biases[i] else None,
-                ddowns[i] if wanted.downs[i] else None,
-                _gradient(dy, lows[i], parameters.ups[i]) if wanted.ups[i] else None,
-            ]
-        return None, None, None, *dinputs, *found
+    dfirst, dsecond, rows = dx.finish(shape), None, dx.rows
+    if sources and rows is None:
+        x = sources[0]
+        if recipe is not None:
+            x, dfirst, dsecond = _input(recipe, sources, dfirst)
+        rows = dx.rows = as_rows(x)
+    dweight = dbias = ddown = dup = None
+    if wants_weight:
+        dweight = fp8.weight_gradient(dy, rows) if in_fp8 else matmuls.outer(dy, rows, own_weight)
+    if wants_bias:
+        dbias = dy.sum(0, dtype=torch.float32) if wide_bias else dy.sum(0)
+    if wants_down:
+        ddown = dlow if down is None else matmuls.outer(dlow, rows, own_down)
+    if wants_up:
+        low = matmuls.scaled(rows, down.t(), scale) if anew and down is not None else low
+        dup = matmuls.outer(dy, low, own_up)
+    return None, dfirst, dsecond, dweight, dbias, ddown, dup
 
 
-_apply = internals.direct_apply(Products)
-
-
-def as_rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)
-
-
-def _input(recipe: Any, sources: Sequence[Any], dx: Any) -> tuple[Any, tuple[Any, Any]]:
-    """Its rows if they are needed, and the gradients of the step's two inputs."""
-    if recipe is None:
-        return as_rows(sources[0]) if sources else None, (dx, None)
+def _input(
+    recipe: Recipe, sources: Sequence[Tensor], dx: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """x once more, and the gradients of the step's two inputs."""
     with unsteered():
         if recipe.pull_back is None:
-            return as_rows(recipe.function(*sources)), (dx, None)
+            return recipe.function(*sources), dx, None
         *pulled, x = recipe.pull_back(dx, *sources)
-    return as_rows(x), (pulled[0], pulled[1] if pulled[1:] else None)
-
-
-def cast(tensor: Any, dtype: torch.dtype) -> Any:
-    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
-
-
-def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    if scale == 1 or is_dynamo_compiling():  # the compiler may take an `addmm` apart
-        return torch.mm(left, right) if scale == 1 else torch.mm(left, right) * scale
-    return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scale)
-
-
-def _gradient(left: Any, right: Any, parameter: Tensor) -> Any:
-    """`left.T @ right`. A GPU's product can write it in float32."""
-    widens = left.is_cuda and parameter.dtype == torch.float32 != left.dtype
-    if widens and not (
-        is_dynamo_compiling() or torch.is_grad_enabled() or internals.is_autocast(left)
-    ):
-        return torch.mm(left.t(), right, out_dtype=torch.float32)
-    return left.t() @ right
-
-
-def _parts(joined: Any, ups: Sequence[Tensor | None], dim: int) -> list[Any]:
-    """One for each map, of a tensor that has the ranks of all adapters side by side."""
-    if joined is None:
-        return [None] * len(ups)
-    ranks = [up.shape[1] for up in ups if up is not None]
-    parts = iter(joined.split_with_sizes(ranks, dim) if len(ranks) > 1 else [joined])
-    return [None if up is None else next(parts) for up in ups]
-
-
-def _low_gradient(dys: dict[int, Tensor], ups: Sequence[Any], scale: float) -> Tensor:
-    like = next(iter(dys.values()))
-    parts = [
-        _scaled_product(dys[i], up, scale) if i in dys else like.new_zeros(len(like), up.shape[1])
-        for i, up in enumerate(ups)
-        if up is not None
-    ]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+    return x, pulled[0], pulled[1] if pulled[1:] else None

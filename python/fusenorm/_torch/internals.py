@@ -44,6 +44,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 without_autocast = torch._C._DisableAutocast
 without_modes = torch.utils._python_dispatch._disable_current_modes
+copy_each = torch._foreach_copy_
 single_level = enable_single_level_autograd_function
 
 
@@ -137,6 +138,13 @@ def records_gradients() -> bool:
 
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
     return records_gradients() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def savable(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """With a copy in place of each that was made in inference mode, which autograd cannot save."""
+    if is_dynamo_compiling() or not any(map(Tensor.is_inference, tensors)):
+        return tensors
+    return tuple([tensor.clone() if tensor.is_inference() else tensor for tensor in tensors])
 
 
 @fixed_when_traced

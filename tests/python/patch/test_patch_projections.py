@@ -30,7 +30,7 @@ def maps(device, dtype=torch.float64):
 
 
 def shares(results):
-    return len({result.grad_fn for result in results}) == 1
+    return len({result.grad_fn.siblings for result in results} - {None}) == 1
 
 
 @pytest.mark.parametrize("frozen", [(), (1,), (0, 1, 2)])

@@ -1,0 +1,103 @@
+"""The arithmetic of a linear layer and its LoRA adapter, with no autograd of its own."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusenorm._base.formats import Quantized
+from fusenorm._ops.products import fp8
+from fusenorm._ops.products.sums import sum_of_products
+from fusenorm._torch import internals
+from fusenorm._torch.internals import is_dynamo_compiling
+
+Layer = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # W, b, A and B
+_Optional = TypeVar("_Optional", Tensor, Tensor | None)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    if x.dim() == 2:
+        return x
+    width = x.shape[-1]
+    # Batched gradients have no rule for `flatten`, and `reshape` cannot count empty rows.
+    return x.reshape(-1 if width else x.shape[:-1].numel(), width)
+
+
+def cast(tensor: _Optional, dtype: torch.dtype) -> _Optional:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
+def output(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    low: Tensor | None = None,
+    up: Tensor | None = None,
+    quantized: Quantized | None = None,
+    differentiable: bool = False,
+) -> Tensor:
+    """`rows W^T + b + low B^T`. Unless it is `differentiable`, it is for an autograd function."""
+    if quantized is not None:
+        y = fp8.output(quantized, weight)
+        y = y if low is None or up is None else y.addmm(low, up.t())
+    elif low is None or up is None:
+        return functional.linear(rows, weight, bias)
+    elif differentiable or not is_dynamo_compiling():
+        # The small matmul goes first, since the large one hides reading its result back.
+        y = functional.linear(low, up, bias)
+        return y.addmm(rows, weight.t()) if differentiable else y.addmm_(rows, weight.t())
+    else:
+        y = sum_of_products([low, rows], [up.t(), weight.t()])
+    return y if bias is None else y + bias
+
+
+def scaled(left: Tensor, right: Tensor, scale: float | None) -> Tensor:
+    """`left @ right * scale`."""
+    if scale is None or scale == 1:
+        return torch.mm(left, right)
+    if is_dynamo_compiling():  # the compiler may take an `addmm` apart
+        return torch.mm(left, right) * scale
+    return torch.addmm(right.new_empty(()), left, right, beta=0, alpha=scale)
+
+
+def outer(left: Tensor, right: Tensor, parameter: Tensor | None) -> Tensor:
+    """`left.T @ right`, a parameter's gradient. A GPU's matmul can write it in float32."""
+    widens = parameter is not None and left.is_cuda and parameter.dtype == torch.float32
+    if widens and left.dtype != torch.float32 and internals.is_plain(left):
+        watched = torch.is_grad_enabled() or internals.is_observed() or internals.is_autocast(left)
+        if not watched and internals.is_plain(right):
+            return torch.mm(left.t(), right, out_dtype=torch.float32)
+    return torch.mm(left.t(), right)
+
+
+def adapters(
+    rows: Tensor, layers: Sequence[Layer], dtype: torch.dtype, scale: float
+) -> list[tuple[Tensor, Tensor, int | None, Tensor]]:
+    """For each adapter: `scale * x A^T`; A, or all the As and where this one starts; and B."""
+    downs, ups = [], []
+    for _, _, down, up in layers:
+        if down is not None and up is not None:
+            downs.append(down)
+            ups.append(up)
+    if len(downs) == 1:
+        down = cast(downs[0], dtype)
+        return [(scaled(rows, down.t(), scale), down, None, cast(ups[0], dtype))]
+    ranks = [down.shape[0] for down in downs]
+    if is_dynamo_compiling():
+        down, copies = cast(torch.cat(downs), dtype), [cast(up, dtype) for up in ups]
+    else:  # one kernel for them all: the host's time bounds a forward pass with adapters
+        down = downs[0].new_empty((sum(ranks), rows.shape[1]), dtype=dtype)
+        copies = [torch.empty_like(up, dtype=dtype) for up in ups]
+        internals.copy_each([*down.split_with_sizes(ranks), *copies], downs + ups)
+    found: list[tuple[Tensor, Tensor, int | None, Tensor]] = []
+    start, lows = 0, scaled(rows, down.t(), scale).split_with_sizes(ranks, 1)
+    for rank, low, up in zip(ranks, lows, copies, strict=True):
+        found.append((low, down, start, up))
+        start += rank
+    return found
