@@ -127,6 +127,7 @@ typedef struct fusenorm_norm_gradients {
   fusenorm_view dy, dnew_residual, statistics, new_residual;
   fusenorm_view dx, dresidual, dweight, dbias, dscale, dshift, dgate;
   float dx_scale;
+  int32_t initialised;  // set by `_init`
 } fusenorm_norm_gradients;
 
 typedef struct fusenorm_activation_inputs {
@@ -149,6 +150,7 @@ typedef struct fusenorm_gated_norm_inputs {
   int64_t group;
   float eps;
   int32_t gate_first, round_before_weight;
+  int32_t initialised;  // set by `_init`
 } fusenorm_gated_norm_inputs;
 
 typedef struct fusenorm_gated_norm_outputs {
@@ -167,6 +169,7 @@ typedef struct fusenorm_rope_inputs {
   fusenorm_view q, k, q_weight, k_weight, cos, sin;
   float eps, weight_offset;
   int32_t round_before_weight, interleaved, normalise;
+  int32_t initialised;  // set by `_init`
 } fusenorm_rope_inputs;
 
 typedef struct fusenorm_rope_outputs {

@@ -33,6 +33,21 @@ inline void require_zeros(const char* name, const void* start, std::size_t bytes
   refuse(name, "zeros in the fields that this release of fusenorm lacks");
 }
 
+// Zeros are not the defaults, and a flag's zero cannot be told from one that the caller chose. So a
+// struct with other defaults must show that its `_init` filled it: by a field for that purpose, or
+// else by a factor that is of no use at zero. The core itself refuses a `min_amax` of zero.
+template <class C>
+void check_initialised(const C& c, const char* name) {
+  const auto require = [name](bool is_set, const std::string& field) {
+    if (!is_set)
+      refuse(name, "a struct that its _init function filled, got one whose " + field + " is 0");
+  };
+  if constexpr (requires { c.initialised; }) require(c.initialised != 0, "`initialised`");
+  if constexpr (requires { c.out_scale; }) require(c.out_scale != 0, "out_scale");
+  if constexpr (requires { c.alpha; }) require(c.alpha != 0, "alpha");
+  if constexpr (requires { c.logit_scale; }) require(c.logit_scale != 0, "logit_scale");
+}
+
 template <class C>
 void check_extent(const C& c, const char* name) {
   if constexpr (Sized<C>) {
@@ -62,6 +77,7 @@ void from_c(const C& c, Cpp& cpp, const char* name) {
     std::ranges::copy(c, cpp.begin());
   } else if constexpr (std::is_class_v<C>) {
     check_extent(c, name);
+    check_initialised(c, name);
     for_each_field(c, cpp,
                    [](auto& from, auto& to, const char* field) { from_c(from, to, field); });
   } else {
@@ -82,6 +98,7 @@ void to_c(C& c, const Cpp& cpp) {
     std::ranges::copy(cpp, c);
   } else if constexpr (std::is_class_v<C>) {
     if constexpr (Sized<C>) c.size = sizeof(C);
+    if constexpr (requires { c.initialised; }) c.initialised = 1;
     for_each_field(c, cpp, [](auto& to, auto& from, const char* /*field*/) { to_c(to, from); });
   } else if constexpr (std::is_pointer_v<C>) {
     c = const_cast<C>(cpp);

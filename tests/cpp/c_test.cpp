@@ -72,6 +72,9 @@ TEST(CInterface, KeepsItsLayouts) {
             "440 dout@8 dy@152 dweights@296");
   EXPECT_EQ((layout<fusenorm_tile_outputs, TileOutputs>()),
             "448 data@8 transposed@152 scales@296 per_column@440 min_amax@444");
+  EXPECT_EQ(offsetof(fusenorm_norm_gradients, initialised), 1596);
+  EXPECT_EQ(offsetof(fusenorm_gated_norm_inputs, initialised), 460);
+  EXPECT_EQ(offsetof(fusenorm_rope_inputs, initialised), 892);
   EXPECT_EQ(sizeof(fusenorm_error), 256);
   EXPECT_EQ(offsetof(fusenorm_optional, value), 4);
 }
@@ -135,6 +138,46 @@ TEST_F(CCall, RefusesWhatOnlyCCanSay) {
   expect_refused("outputs: expected a size of at least");
   EXPECT_EQ(fusenorm_norm_forward(nullptr, nullptr, nullptr, nullptr), FUSENORM_INVALID_ARGUMENT);
   EXPECT_EQ(fusenorm_workspace_bytes(0, 1, 1, 1, nullptr, nullptr), FUSENORM_INVALID_ARGUMENT);
+}
+
+TEST_F(CCall, RefusesAStructThatItsInitDidNotFill) {
+  const fusenorm_view rows = later.inputs.x;
+  const auto expect_init = [&](fusenorm_status status) {
+    EXPECT_EQ(status, FUSENORM_INVALID_ARGUMENT);
+    EXPECT_PRED_FORMAT2(::testing::IsSubstring, "that its _init function filled", error.message);
+    EXPECT_EQ(x[0], 6);
+    error = {};
+  };
+  const fusenorm_norm_inputs norm{.size = sizeof norm, .x = rows, .eps = 1e-6F};
+  expect_init(fusenorm_norm_forward(&norm, &outputs, nullptr, &error));
+  const fusenorm_norm_gradients gradients{.size = sizeof gradients, .dy = rows, .dx = rows};
+  expect_init(fusenorm_norm_backward(&later.inputs, &gradients, nullptr, &error));
+  const fusenorm_activation_inputs activation{.size = sizeof activation, .x = rows};
+  expect_init(fusenorm_activation_forward(&activation, &outputs.y, nullptr, &error));
+  const fusenorm_gated_norm_inputs gated{.size = sizeof gated, .x = rows, .gate = rows};
+  const fusenorm_gated_norm_outputs gated_outputs{.size = sizeof gated_outputs, .y = outputs.y};
+  expect_init(fusenorm_gated_norm_forward(&gated, &gated_outputs, nullptr, &error));
+  const fusenorm_rope_inputs rope{.size = sizeof rope, .q = rows, .k = rows, .eps = 1e-6F};
+  const fusenorm_rope_outputs rope_outputs{.size = sizeof rope_outputs};
+  expect_init(fusenorm_rope_forward(&rope, &rope_outputs, nullptr, &error));
+  const fusenorm_loss_inputs loss{.size = sizeof loss, .logits = rows, .temperature = 1};
+  const fusenorm_loss_outputs loss_outputs{.size = sizeof loss_outputs};
+  expect_init(fusenorm_loss_forward(&loss, &loss_outputs, nullptr, &error));
+}
+
+TEST_F(CCall, RefusesCastsWhoseOptionsWereLeftAtZero) {
+  char data[4] = {};
+  float scale = 0;
+  const fusenorm_view matrix{x, FUSENORM_FLOAT32, 2, {1, 4}, {4, 1}};
+  const fusenorm_view codes{data, FUSENORM_FLOAT8_E4M3, 2, {1, 4}, {4, 1}};
+  const fusenorm_fp8_tensor fp8{.data = codes, .scales = &scale, .scale_bytes = sizeof scale};
+  EXPECT_EQ(fusenorm_quantize(&matrix, &fp8, nullptr, &error), FUSENORM_INVALID_ARGUMENT);
+  EXPECT_PRED_FORMAT2(::testing::IsSubstring, "min_amax", error.message);
+  const fusenorm_tile_outputs tiles{
+      .size = sizeof tiles, .data = codes, .scales = {&scale, FUSENORM_FLOAT32, 2, {1, 1}, {1, 1}}};
+  error = {};
+  EXPECT_EQ(fusenorm_quantize_tiles(&matrix, &tiles, nullptr, &error), FUSENORM_INVALID_ARGUMENT);
+  EXPECT_PRED_FORMAT2(::testing::IsSubstring, "min_amax", error.message);
 }
 
 TEST_F(CCall, ReportsTheCoreSFaults) {
