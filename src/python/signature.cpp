@@ -21,6 +21,12 @@ char layout_of(const DLTensor& tensor) {
   return tensor.strides[tensor.ndim - 1] == 1 ? 'r' : 's';  // dense rows, or strided
 }
 
+// A file may put a tensor at any address, and the CPU's tensors are often mapped from one.
+bool is_aligned(const DLTensor& tensor) {
+  const std::uintptr_t bytes = (tensor.dtype.bits + 7) / 8;  // a power of two
+  return (reinterpret_cast<std::uintptr_t>(data_of(tensor)) & (bytes - 1)) == 0;
+}
+
 }  // namespace
 
 Slots::~Slots() {
@@ -136,8 +142,8 @@ void Signature::read_tensor(PyObject* object) {
   if (!tensor) return;
   slots.add(object, *tensor);
   if (!device_) device_ = tensor->device;
-  write_values('t', tensor->dtype, tensor->device, tensor->ndim, layout_of(*tensor),
-               differentiated_ && needs_gradient(object));
+  write_values(is_aligned(*tensor) ? 't' : 'u', tensor->dtype, tensor->device, tensor->ndim,
+               layout_of(*tensor), differentiated_ && needs_gradient(object));
   // Labels, and the floats of their shape that follow, have one number a row and so no width.
   if (!first_rank_) first_rank_ = tensor->ndim;
   if (tensor->dtype.code == kDLInt && tensor->ndim + 1 == first_rank_) labels_ = shape_of(*tensor);

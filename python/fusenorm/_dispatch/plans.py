@@ -4,6 +4,7 @@
 NotImplemented if there is none, or if something observes operators.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ Plans = dict[bytes, object]  # None for a signature that has no plan
 _MOST_PLANS = 4096
 _MOST_DIMENSIONS = 8  # of a view in the core
 MOST_STRIDES = 3  # leading ones
+_DENSE_COPY = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
 
 
 class _Size:
@@ -91,8 +93,13 @@ class Recorder:
         copied += [
             n for n in call.marked("contiguous") & {*tensors} if not tensors[n].is_contiguous()
         ]
+        # They take no address that is not a multiple of the element's size, as a file may give.
+        misplaced = {name for name, t in (tensors | given).items() if t.data_ptr() % t.itemsize}
+        if not misplaced.isdisjoint([*given, *specs.buffers()]):
+            return outputs  # with no kernel, and so by way of `tidy`
+        copied = [*dict.fromkeys([*copied, *misplaced])]
         for name in copied:
-            self._fields[name] = self._step(self._before, Tensor.contiguous, None, [tensors[name]])
+            self._fields[name] = self._step(self._before, _DENSE_COPY, None, [tensors[name]])
         if given:
             self.then(internals.mark_written, tuple(given.values()))
         # The core sees whether an output overlaps what it is given, which a copy would hide.
