@@ -21,7 +21,7 @@ struct Routing {
 void moe_route(const ConstView& expert_ids, const View& rows, const View& offsets,
                const Context& context = {});
 
-// y[rows[t, j]] = x[t], and zeros after the last expert's rows. Its gradient is a combine.
+// y[rows[t, j]] = x[t], and zeros in the rows that no choice has. Its gradient is a combine.
 void moe_permute(const ConstView& x, const Routing& routing, const Output& y,
                  const Context& context = {});
 

@@ -1,4 +1,4 @@
-// The kernels of a mixture of experts, as python/fusenorm/_ops/moe_kernels.py calls them.
+// The kernels of a mixture of experts, as python/fusenorm/_ops/moe calls them.
 #include "python/call.hpp"
 
 namespace fusenorm::python {

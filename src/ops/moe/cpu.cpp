@@ -68,7 +68,7 @@ void kernel(const MoeScatter& problem, const Task& task) {
   const bool writes = sink.plain || sink.fp8, copies = is_a_copy(problem);
   int64_t held = -1;
   for (int64_t slot = task.first_row; slot < task.end_row; ++slot) {
-    if (writes && slot >= problem.offsets.total())
+    if (writes && problem.taken[slot] == 0)
       write_row(sink, {problem.extent, slot}, zeros, first, second);
     const int64_t token = slot / problem.choices;
     const Row row{problem.extent, problem.row_of(slot)};

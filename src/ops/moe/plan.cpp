@@ -13,14 +13,7 @@ Plan independent_segments(const Extent& extent, int64_t rows, DType dtype, Strea
   return plan;
 }
 
-}  // namespace
-
-Plan plan_for(const MoeRoute& problem, const Gpu& /*gpu*/) {
-  const int warps = std::clamp(divide_up(problem.slots, 4 * warp_lanes), 1, moe::most_route_warps);
-  return {.geometry = {.warps = warps, .row_blocks = problem.experts}};
-}
-
-Plan plan_for(const MoeScatter& problem, const Gpu& gpu) {
+Plan plan_moves(const MoeScatter& problem, const Gpu& gpu) {
   const DType dtype = problem.x.dtype;
   const Streams rows{&problem.x, &problem.y, &problem.sink.plain};
   const bool reduces = static_cast<bool>(problem.dweights);
@@ -31,6 +24,19 @@ Plan plan_for(const MoeScatter& problem, const Gpu& gpu) {
   plan.choice.set(moe::with_fp8, static_cast<bool>(problem.sink.fp8));
   plan.choice.set(moe::with_dweights, reduces);
   plan.geometry.rows_ahead = rows_ahead(problem.extent, size_of(dtype), gpu);
+  return plan;
+}
+
+}  // namespace
+
+Plan plan_for(const MoeRoute& problem, const Gpu& /*gpu*/) {
+  const int warps = std::clamp(divide_up(problem.slots, 4 * warp_lanes), 1, moe::most_route_warps);
+  return {.geometry = {.warps = warps, .row_blocks = problem.experts}};
+}
+
+Plan plan_for(const MoeScatter& problem, const Gpu& gpu) {
+  Plan plan = plan_moves(problem, gpu);
+  plan.geometry.row_blocks += moe::searching_blocks(problem);
   return plan;
 }
 

@@ -9,6 +9,13 @@ namespace moe {
 
 inline constexpr int most_route_warps = 32;
 
+// A scatter's first blocks each search this many rows for those that no slot has.
+inline constexpr int searched_rows = 4096;
+
+FUSENORM_INLINE unsigned searching_blocks(const MoeScatter& problem) {
+  return divide_up<unsigned>(static_cast<unsigned>(problem.extent.rows), searched_rows);
+}
+
 enum Option : uint8_t { with_fp8 = 1, with_dweights = 2 };
 
 // Only a reduction over the row makes a scatter stream.

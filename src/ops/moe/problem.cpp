@@ -1,5 +1,7 @@
 #include "ops/moe/problem.hpp"
 
+#include <vector>
+
 #include "core/backend.hpp"
 #include "core/operands.hpp"
 #include "ops/moe/plan.hpp"
@@ -84,6 +86,14 @@ void scatter(Sides& sides, MoeScatter& problem, const Context& context) {
   sides.finish();
   problem.extent = problem.permuted;
   problem.per_token = Divisor::of(problem.choices);
+  std::vector<uint8_t> taken;
+  if (context.device == Device::cpu && problem.extent.width != 0) {
+    taken.resize(problem.extent.rows);
+    for (int64_t slot = 0; slot < problem.extent.rows; ++slot) {
+      if (const int64_t row = problem.row_of(slot); row >= 0) taken[row] = 1;
+    }
+    problem.taken = taken.data();
+  }
   run(problem, context);
 }
 

@@ -87,6 +87,7 @@ struct MoeScatter : Routed {
   Sink sink;
   SlotNumbers dweights;
   Divisor per_token;
+  const uint8_t* taken = nullptr;  // on the CPU: for each row, whether a slot has it
 };
 
 // Its extent is the tokens.

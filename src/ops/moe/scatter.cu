@@ -3,6 +3,9 @@
 // A plain scatter reads a token once, and writes all its rows. With FP8 or dweights a team takes
 // one slot, so a token's teams run together and all but one find its row in L2. Whoever has a slot
 // also zeroes the row of that number, if no expert has it.
+//
+// A caller may drop a choice after routing, which leaves a gap among an expert's rows. Only all the
+// slots together show where, so the grid's first blocks search for gaps while the others move rows.
 #include "cuda/sink.cuh"
 #include "ops/moe/moved.cuh"
 #include "ops/moe/plan.hpp"
@@ -10,11 +13,86 @@
 namespace fusenorm::cuda {
 namespace {
 
+FUSENORM_DEVICE bool searches(const MoeScatter& problem) {
+  return block_yz() < moe::searching_blocks(problem);
+}
+
+FUSENORM_DEVICE Place place_of(const MoeScatter& problem) {
+  return {.block = block_yz() - moe::searching_blocks(problem)};
+}
+
+// A byte for each row that a block searches, so that marking one needs no atomic.
+struct Taken {
+  uint32_t words[moe::searched_rows / 4];
+};
+
+// Marks those of the `count` rows from `first` on that a slot has.
+FUSENORM_DEVICE void mark_taken(const MoeScatter& problem, int teams, int first, int count,
+                                Taken& taken) {
+  constexpr int batch = 16;  // loads in flight
+  const int slots = static_cast<int>(problem.extent.rows);
+  const int threads = static_cast<int>(threads_x()) * teams;
+  const int thread = static_cast<int>(thread_y() * threads_x() + thread_x());
+  for (int word = thread; 4 * word < count; word += threads) taken.words[word] = 0;
+  sync_block();
+  for (int slot = thread; slot < slots; slot += batch * threads) {
+    unsigned places[batch];
+    FUSENORM_UNROLL
+    for (int i = 0; i < batch; ++i) {
+      const int own = slot + i * threads;
+      places[i] = own < slots ? static_cast<unsigned>(problem.rows[own]) : ~0U;
+    }
+    FUSENORM_UNROLL
+    for (int i = 0; i < batch; ++i) {
+      const unsigned place = places[i] - first;
+      if (place < static_cast<unsigned>(count)) reinterpret_cast<uint8_t*>(taken.words)[place] = 1;
+    }
+  }
+  sync_block();
+}
+
+// Skips from `start` over the words whose places before `end` are all marked.
+FUSENORM_DEVICE int skip_taken(const Taken& taken, int start, int end) {
+  const int lane = static_cast<int>(thread_y() * threads_x() + thread_x()) % warp_lanes;
+  for (int base = start / 4 * 4; base < end; base += 4 * warp_lanes) {
+    const int own = base + 4 * lane;
+    const bool has_gap = own < end && count_bits(taken.words[own / 4]) < smaller(end - own, 4);
+    const uint32_t lanes = ballot(has_gap);
+    if (lanes != 0) return larger(start, base + 4 * count_bits(~lanes & (lanes - 1)));
+  }
+  return end;
+}
+
+// Calls clear(row) with the whole block until no gap is left. A team without one gets -1.
+template <class Clear>
+FUSENORM_DEVICE void for_each_gap(const MoeScatter& problem, int teams, Clear clear) {
+  const int first = static_cast<int>(block_yz()) * moe::searched_rows;
+  const int64_t total = smaller(problem.offsets.total(), problem.extent.rows);
+  const int used = static_cast<int>(smaller<int64_t>(total - first, moe::searched_rows));
+  if (total <= first) return;
+  Taken& taken = shared<Taken>();
+  mark_taken(problem, teams, first, used, taken);
+
+  // Every warp reads all the marks, and so takes the same turns.
+  for (int next = skip_taken(taken, 0, used); next < used;
+       next = skip_taken(taken, next + teams, used)) {
+    const int own = next + static_cast<int>(thread_y());
+    const bool is_gap = own < used && reinterpret_cast<uint8_t*>(taken.words)[own] == 0;
+    clear(is_gap ? first + own : -1);
+  }
+}
+
 template <class Variant>
 FUSENORM_KERNEL(backward_threads)
 void spread_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Geometry geometry) {
   constexpr int batch = Variant::uniform ? 8 : 1;
-  const Team<Variant> team(geometry, problem.tokens, Place{});
+  const Team<Variant> team(geometry, problem.tokens, place_of(problem));
+  if (searches(problem)) {
+    return for_each_gap(problem, geometry.teams, [&](int row) {
+      TileAccess<Variant>{problem.permuted, moved(team.columns(), row)}.store(
+          problem.sink.plain, Values<Variant::vectors>{});
+    });
+  }
   const Tile tile = team.tile(team.first_row());
   const auto x = TileAccess<Variant>{problem.tokens, tile}.start_load(problem.x);
   const int64_t total = problem.offsets.total();
@@ -46,13 +124,12 @@ FUSENORM_DEVICE Values<kVectors> distinct_zeros(float zero) {
   return values;
 }
 
+// The whole block calls this. A team without a row gives -1.
 template <class Variant, bool kQuantized>
-FUSENORM_DEVICE void clear_unused_row(const MoeScatter& problem, Team<Variant>& team, int64_t total,
-                                      float zero) {
+FUSENORM_DEVICE void clear_row(const MoeScatter& problem, Team<Variant>& team, int64_t given,
+                               float zero) {
   const Sink& sink = problem.sink;
-  const int64_t own = team.first_row();
-  if (own - thread_y() + team.geometry.teams <= total) return;  // the whole block returns
-  const int64_t row = own < total ? past_every_row(problem.extent, sink) : own;
+  const int64_t row = given < 0 ? past_every_row(problem.extent, sink) : given;
   if (!kQuantized && !sink.plain) return;
   const auto zeros = load_row(team, row, [&](const Tile&) {
     return distinct_zeros<Variant::vectors>(kQuantized && Variant::codes == Codes::fp8 ? zero : 0);
@@ -66,7 +143,12 @@ FUSENORM_KERNEL(Variant::most_threads)
 void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Geometry geometry,
                     float zero) {
   using Floats = Values<Variant::vectors>;
-  Team<Variant> team(geometry, problem.extent, Place{});
+  Team<Variant> team(geometry, problem.extent, place_of(problem));
+  if (searches(problem)) {
+    return for_each_gap(problem, geometry.teams, [&](int row) {
+      clear_row<Variant, kQuantized>(problem, team, row, pinned(zero));
+    });
+  }
   const int64_t slot = team.first_row(), total = problem.offsets.total();
   const int64_t target = team.has(slot) ? problem.row_of(slot) : -1;
   const int64_t row = target < 0 ? past_every_row(problem.extent, problem.sink) : target;
@@ -102,7 +184,8 @@ void scatter_kernel(FUSENORM_PARAMETER MoeScatter problem, FUSENORM_PARAMETER Ge
     quantize_row(problem.sink, team,
                  load_row(team, row, [&](const Tile& tile) { return start_x(tile).unpack(); }));
   }
-  clear_unused_row<Variant, kQuantized>(problem, team, total, zero);
+  if (slot - thread_y() + geometry.teams > total)
+    clear_row<Variant, kQuantized>(problem, team, slot < total ? -1 : slot, zero);
 }
 
 }  // namespace
