@@ -8,6 +8,11 @@
 
 namespace fusenorm {
 
+// By its bits: from a quotient that compares as infinite, GCC 13 infers a divisor of zero.
+FUSENORM_INLINE float capped(float multiplier) {
+  return reinterpret_bits<uint32_t>(multiplier) == infinity_bits ? FLT_MAX : multiplier;
+}
+
 // The scales of one tensor: a grid of rows by groups, with padding along both.
 struct Scales {
   char* data = nullptr;
@@ -73,9 +78,12 @@ struct Scales {
     return format == Format::nvfp4 ? decode<E4M3, float>(code) : from_exponent(code);
   }
 
+  // A tensor of zeros has an infinite global scale, which would turn them into NaN.
+  [[nodiscard]] FUSENORM_INLINE float global_scale() const { return capped(*global); }
+
   // What dequantised values are multiplied by last.
   [[nodiscard]] FUSENORM_INLINE float overall() const {
-    return format == Format::nvfp4 ? 1.0F / *global : 1.0F;
+    return format == Format::nvfp4 ? 1.0F / global_scale() : 1.0F;
   }
 
   static FUSENORM_INLINE float from_exponent(uint32_t exponent) {
@@ -118,7 +126,7 @@ class OtherScales {
  public:
   explicit FUSENORM_INLINE OtherScales(const Scales& scales)
       : format_(scales.format),
-        sixth_(format_ == Format::nvfp4 ? *scales.global * (1.0F / 6) : 0),
+        sixth_(format_ == Format::nvfp4 ? scales.global_scale() * (1.0F / 6) : 0),
         overall_(scales.overall()) {}
 
   [[nodiscard]] FUSENORM_INLINE GroupScale choose(float largest) const {
@@ -160,10 +168,6 @@ class OtherScales {
   static FUSENORM_INLINE float nan() { return reinterpret_bits<float>(nan_bits); }
   static FUSENORM_INLINE float carrying(uint32_t byte) {
     return reinterpret_bits<float>(byte << 23);
-  }
-  // By its bits: from a quotient that compares as infinite, GCC 13 infers a divisor of zero.
-  static FUSENORM_INLINE float capped(float multiplier) {
-    return reinterpret_bits<uint32_t>(multiplier) == infinity_bits ? FLT_MAX : multiplier;
   }
 
   Format format_;

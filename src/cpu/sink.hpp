@@ -33,7 +33,7 @@ inline void quantize_row(const Sink& sink, const Row& row, Buffer values, float*
   };
   if (scales.fixed) {
     // The cast would saturate an infinity.
-    cast([=, multiplier = 1.0F / scales.fixed_scale()](int64_t column) {
+    cast([=, multiplier = capped(1.0F / scales.fixed_scale())](int64_t column) {
       const Floats value = values(column);
       return Math::absolute(value) < reinterpret_bits<float>(infinity_bits)
                  ? value * multiplier

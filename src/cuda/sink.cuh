@@ -145,7 +145,7 @@ FUSENORM_DEVICE void quantize_row(const Sink& sink, Team<Variant>& team, const R
   const bool per_row =
       fp8 && Variant::usual ? Variant::ragged || (Variant::lean && scales.per_row) : scales.per_row;
   if (fixed) {
-    row_multiplier = 1.0F / scales.fixed_scale();
+    row_multiplier = capped(1.0F / scales.fixed_scale());
   } else if (per_row) {
     const GroupScale chosen = scaler.choose(
         rounded.template reduce<Largest>([](const Floats& values) { return magnitudes(values); }));

@@ -199,7 +199,7 @@ def test_mxfp4_against_torchao(rule):
 
 
 def test_nvfp4_against_torchao():
-    """It floors a block's scale and divides in another order, so a few ties fall the other way."""
+    """It divides in another order, so a few ties fall the other way."""
     formats = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
     x = torch.randn(64, 256)
     overall = 2688 / x.abs().max()
@@ -207,3 +207,11 @@ def test_nvfp4_against_torchao():
     got = fusenorm.quantize(x, NvFp4(overall))
     assert (bits(got.scale) != bits(scale)).float().mean() < 2e-3
     assert (bits(got.data) != bits(data)).float().mean() < 2e-3
+
+
+def test_torchao_floors_nvfp4_s_scales_and_we_do_not():
+    formats = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+    x = 6 * torch.tensor([[0, 2**-8, 2**-6, 1]]).repeat_interleave(16, 1)
+    scale, _ = formats.nvfp4_quantize(x, 16, torch.ones(()))
+    assert scale.float().tolist() == [[2**-6, 2**-6, 2**-6, 1]]
+    assert torch.equal(fusenorm.dequantize(fusenorm.quantize(x, NvFp4(torch.ones(1)))), x)

@@ -13,6 +13,11 @@ from fusenorm._ops.shared.rounding import widened
 _NAN_BYTE = 0x7F
 
 
+def capped(multiplier: Tensor) -> Tensor:
+    """The multiplier for a tensor of zeros is infinite, which would turn them into NaN."""
+    return multiplier.clamp(max=torch.finfo(torch.float32).max)
+
+
 def quantize(y: Tensor, spec: Fp8, each: bool = False) -> tuple[Tensor, Tensor]:
     """The data and the scales. `each` is that of `scale_layout`."""
     dtype = DATA_DTYPES[spec.format]
@@ -20,7 +25,7 @@ def quantize(y: Tensor, spec: Fp8, each: bool = False) -> tuple[Tensor, Tensor]:
     values = widened(y)
     if spec.scale is not None:
         scale = spec.scale
-        scaled = values * scale.detach().reshape(()).reciprocal()
+        scaled = values * capped(scale.detach().reshape(()).reciprocal())
         valid = values.isfinite() & ~scaled.isnan()
     else:
         amax = largest(values, spec.group).clamp(min=spec.min_amax)

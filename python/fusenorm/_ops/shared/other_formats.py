@@ -7,10 +7,9 @@ from torch import Tensor
 
 from fusenorm._base import formats
 from fusenorm._base.formats import Int8, MxFp4, NvFp4, Quantized
-from fusenorm._ops.shared.fp8_formulas import largest, spread, swizzled, unswizzled
+from fusenorm._ops.shared.fp8_formulas import capped, largest, spread, swizzled, unswizzled
 from fusenorm._ops.shared.rounding import widened
 
-_TOP = torch.finfo(torch.float32).max
 _CARRIES = {"ceil": 0x3FFFFF, "floor": 0, "even": 0x200000}  # into a float's exponent
 
 
@@ -22,7 +21,7 @@ def quantize(y: Tensor, spec: Int8 | NvFp4 | MxFp4) -> tuple[Tensor, Tensor]:
         tops = torch.full_like(amax, 127)  # PyTorch divides with a number by way of a reciprocal
         scale, multiplier = torch.where(finite, amax / tops, math.nan), tops / amax
     elif isinstance(spec, NvFp4):
-        overall = spec.global_scale.detach().reshape(())
+        overall = capped(spec.global_scale.detach().reshape(()))
         narrow = (amax * (overall * (1 / 6))).clamp(-448, 448).to(torch.float8_e4m3fn)
         scale = torch.where(finite, narrow.view(torch.uint8), 0x7F)
         multiplier = (narrow.float() * overall.reciprocal()).reciprocal()
@@ -30,7 +29,7 @@ def quantize(y: Tensor, spec: Int8 | NvFp4 | MxFp4) -> tuple[Tensor, Tensor]:
         exponent = ((amax.view(torch.int32) + _CARRIES[spec.rule]) >> 23).clamp(min=2) - 2
         scale = torch.where(finite, exponent, 255).to(torch.uint8)
         multiplier = ((254 - exponent) << 23).view(torch.float32)
-    multiplier = torch.where(finite, multiplier.clamp(max=_TOP), math.nan)
+    multiplier = torch.where(finite, capped(multiplier), math.nan)
     scaled = values * spread(multiplier, spec.group, y.shape[-1])
     scaled = torch.where(scaled.isnan(), 0, scaled)
     if isinstance(spec, Int8):
@@ -61,4 +60,4 @@ def dequantize(quantized: Quantized, dtype: torch.dtype) -> Tensor:
     scales = spread(scale.float().reshape(*data.shape[:-1], groups), spec.group, codes.shape[-1])
     y = torch.where(codes < 8, size, -size) * scales
     overall = formats.global_scale_of(spec)
-    return (y if overall is None else y * overall.reshape(()).reciprocal()).to(dtype)
+    return (y if overall is None else y * capped(overall).reshape(()).reciprocal()).to(dtype)
