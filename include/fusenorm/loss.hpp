@@ -30,7 +30,7 @@ struct LossOutputs {
   View loss;      // cross-entropy, with smoothing and z_loss * L * L; 0 if ignored
   View log_prob;  // z[label] - L; 0 if ignored
   View entropy, logsumexp;
-  View argmax;                 // int64: the first of equals
+  View argmax;                 // int64: the first NaN, or the first of equals
   View mean_logit, max_logit;  // of z
   View statistics;             // for the backward pass: dense float32 [..., 3]
   // Each float32 [1]. They need `loss`. `count` is the number of labels that are not ignored.

@@ -1,4 +1,4 @@
-// The kernels of the losses, as python/fusenorm/_ops/loss_kernels.py calls them.
+// The kernels of the losses, as python/fusenorm/_ops/loss calls them.
 #include "python/call.hpp"
 
 namespace fusenorm::python {

@@ -163,8 +163,7 @@ void both_kernel(FUSENORM_PARAMETER LossBoth problem, FUSENORM_PARAMETER Geometr
 
   Gradient& gradient = shared<Gradient>();
   if (is_last()) {
-    const Slopes slopes =
-        slopes_of(problem, shared<Upstream>(), {finite_top(found.top), found.rest, 0});
+    const Slopes slopes = slopes_of(problem, shared<Upstream>(), statistics_of(found, 0));
     gradient = {slopes.base, slopes.of_label<Math, false>(problem, of_label), slopes.idle};
   }
   sync_block();

@@ -36,6 +36,17 @@ RowSummary read_z(const Loss& shared, const Row& row, Buffer z) {
   return found;
 }
 
+// As in PyTorch, the first NaN is a row's largest z. Only a row whose sum is NaN is searched.
+void find_nan(const Loss& problem, const Row& row, Buffer z, RowSummary& found) {
+  (problem.capped ? read_z<true> : read_z<false>)(problem, row, z);
+  for (int column = 0; column < row.extent.width; ++column) {
+    if (!__builtin_isnan(z.data[column])) continue;
+    found.top = NAN;
+    found.argmax = column;
+    return;
+  }
+}
+
 RowSummary summarise(const LossForward& problem, const Row& row, int64_t label, const Task& task) {
   const Buffer z{task.buffer(0)}, scratch{task.buffer(1)};
   RowSummary found = (problem.capped ? read_z<true> : read_z<false>)(problem, row, z);
@@ -50,6 +61,7 @@ RowSummary summarise(const LossForward& problem, const Row& row, int64_t label, 
       },
       scratch);
   if (problem.entropy || problem.statistics != nullptr) found.weighted = row.sum(z, scratch);
+  if (__builtin_isnan(found.rest)) find_nan(problem, row, z, found);
   return found;
 }
 

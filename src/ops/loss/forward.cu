@@ -15,6 +15,11 @@ using Steps = Softmax<Math>;
 
 constexpr int nowhere = 0x7FFFFFFF;
 
+FUSENORM_DEVICE bool is_nan(float z) { return !(z <= INFINITY); }
+
+// A row that holds a NaN has that as its top.
+FUSENORM_DEVICE bool is_top(float z, float top) { return z == top || is_nan(z); }
+
 // Of columns, which travel in a float's bits.
 struct First {
   static FUSENORM_DEVICE float of(float a, float b) {
@@ -85,7 +90,7 @@ struct Share {
     });
     weighted += product;
     const float terms = across_tile<Sum>(z);
-    const bool leads = peak > top;
+    const bool leads = !(peak <= top) && !is_nan(top);  // the first NaN leads for good
     sum += leads ? held : terms;
     held = leads ? terms : held;
     best = leads ? start : best;
@@ -114,12 +119,12 @@ void forward_kernel(FUSENORM_PARAMETER LossForward problem) {
 
   int first = nowhere;
   float without_first = 0;
-  if (share.top == found.top && found.top != -INFINITY) {
+  if (is_top(share.top, found.top) && found.top != -INFINITY) {
     const Tile tile = tile_at(problem, row, share.best);
     float unused = 0;
     Floats z = load_z<Variant, kCapped>(problem, tile, unused);
     z.fill([&](int j, int i) {
-      const bool is_first = first == nowhere && z.at[j][i] == found.top;
+      const bool is_first = first == nowhere && is_top(z.at[j][i], found.top);
       first = is_first ? column_of(tile, j, i) : first;
       return is_first ? 0.0F : Steps::exp(Steps::below(z.at[j][i], share.reference));
     });

@@ -9,7 +9,7 @@ namespace fusenorm {
 // confident token's 1 - p does not cancel.
 struct LossStatistics {
   float top;   // the largest z, or the lowest finite number if every z is -inf
-  float rest;  // the sum of exp(z - top) over the other classes
+  float rest;  // the sum of exp(z - top) over the other classes; NaN if the row has no softmax
   float entropy;
 };
 

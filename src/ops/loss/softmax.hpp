@@ -41,7 +41,7 @@ struct Softmax {
 
 // One pass over a row finds these.
 struct RowSummary {
-  float top = -INFINITY;  // the largest z
+  float top = -INFINITY;  // the largest z, or NaN if there is one
   float rest = 0;         // as in LossStatistics
   float weighted = 0;     // the sum of exp(z - top) * (z - top)
   float total = 0;        // the sum of z
@@ -51,20 +51,30 @@ struct RowSummary {
 
 FUSENORM_INLINE float finite_top(float top) { return larger(top, -FLT_MAX); }
 
+FUSENORM_INLINE bool is_infinite(float top) { return top == INFINITY || top == -INFINITY; }
+
+// A row whose largest z is infinite has no softmax. As in PyTorch, its whole gradient is NaN, and
+// so a loss scaler skips the step.
+FUSENORM_INLINE LossStatistics statistics_of(const RowSummary& found, float entropy) {
+  return {finite_top(found.top), is_infinite(found.top) ? NAN : found.rest, entropy};
+}
+
 FUSENORM_INLINE void write_results(const LossForward& problem, int64_t row, int64_t label,
                                    const RowSummary& found) {
   const bool selects = problem.selects(label);
-  const float rest = problem.is_stray(label) ? NAN : found.rest;
-  const float log_sum = log1pf(rest), logsumexp = found.top + log_sum;
+  const bool stray = problem.is_stray(label), overflowed = found.top == INFINITY;
+  const float rest = stray || overflowed ? NAN : found.rest;
+  const float log_sum = log1pf(rest);
+  const float logsumexp = overflowed && !stray ? found.top : found.top + log_sum;
   const float entropy = log_sum - found.weighted / (1 + rest);
   const float mean = found.total / static_cast<float>(problem.extent.width);
   const float log_prob = (found.chosen - finite_top(found.top)) - log_sum;
   // A masked class makes the mean -inf, which must reach no loss that has no smoothing.
-  float loss = (problem.smoothing - 1) * log_prob;
+  float loss = is_infinite(found.top) ? NAN : (problem.smoothing - 1) * log_prob;
   if (problem.smoothing != 0) loss += problem.smoothing * ((found.top - mean) + log_sum);
   if (problem.z_loss != 0) loss += problem.z_loss * logsumexp * logsumexp;
 
-  const bool ignored = !selects && !problem.is_stray(label);
+  const bool ignored = !selects && !stray;
   const Extent& extent = problem.extent;
   if (problem.loss) extent.at<float>(problem.loss, row) = ignored ? 0 : loss;
   if (problem.log_prob) extent.at<float>(problem.log_prob, row) = ignored ? 0 : log_prob;
@@ -73,8 +83,9 @@ FUSENORM_INLINE void write_results(const LossForward& problem, int64_t row, int6
   if (problem.argmax) extent.at<int64_t>(problem.argmax, row) = found.argmax;
   if (problem.mean_logit) extent.at<float>(problem.mean_logit, row) = mean;
   if (problem.max_logit) extent.at<float>(problem.max_logit, row) = found.top;
-  if (problem.statistics != nullptr)
-    problem.statistics[row] = {finite_top(found.top), rest, entropy};
+  if (problem.statistics == nullptr) return;
+  const bool unread = ignored && !problem.reads_ignored;
+  problem.statistics[row] = unread ? LossStatistics{-FLT_MAX, 0, 0} : statistics_of(found, entropy);
 }
 
 // A row's gradient. With d = z - top, a class gets exp(d) * (base + tilt * d) + even.

@@ -228,7 +228,7 @@ def test_one_nan_reaches_all_of_its_token_s_results(target, place, others):
     logits[0, place], logits[1] = torch.nan, 0.0
     got = runner("log_probs", target)(logits, torch.tensor([5, 5], device=target.device))
     assert [result.isnan().tolist() for result in got[:3]] == [[True, False]] * 3
-    assert 0 <= got.argmax[0] < 3000
+    assert got.argmax[0] == place
 
 
 def test_over_2_to_the_31_logits(device):

@@ -1,7 +1,7 @@
 """What the four losses share: their options, their results, and those in plain PyTorch."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,11 @@ from typing_extensions import Self
 from fusenorm._base import checks
 from fusenorm._dispatch.record import Added, Call, Constant, Local, Named, Result, Role
 from fusenorm._torch import internals
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup as ProcessGroup
+else:  # some builds of PyTorch have none
+    ProcessGroup = object
 
 # What a call returns. SUMMARY is LOG_PROBS with the mean and the largest logit.
 NONE, SUM, MEAN, LOG_PROBS, SUMMARY = range(5)
@@ -23,7 +28,7 @@ class LogProbs(NamedTuple):
     log_prob: Tensor
     entropy: Tensor
     logsumexp: Tensor
-    argmax: Tensor  # int64, the first of equals
+    argmax: Tensor  # int64: the first NaN, or the first of equals
 
 
 LogProbs.__module__ = "fusenorm"  # saved files name it
@@ -43,6 +48,9 @@ DIFFERENTIABLE = ("loss", "log_prob", "entropy", "logsumexp", "mean_logit")
 class LossCall(Call):
     """Its subclasses have `labels`, and either `logits` or what they are made from."""
 
+    if TYPE_CHECKING:  # its place in a schema is the subclass's to say
+        labels: Tensor
+
     kind: int
     ignore_index: int
     logit_scale: float
@@ -51,7 +59,7 @@ class LossCall(Call):
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     numbers: Added[Constant[Tensor | None]] = None
-    process_group: Local[Any] = None
+    process_group: Local[ProcessGroup | None] = None
 
     @classmethod
     def of(cls, **arguments: Any) -> Self:
@@ -62,6 +70,10 @@ class LossCall(Call):
 
     def classes(self) -> int:
         raise NotImplementedError
+
+    def prepared(self) -> Self:
+        """The call to launch, once it is known that its classes are all on this rank."""
+        return self
 
     def reduces(self) -> bool:
         return self.kind in (SUM, MEAN)
@@ -103,14 +115,14 @@ class LossCall(Call):
             results[name] = Result(Role.ROWS, tokens, dtype, name in DIFFERENTIABLE)
         return results
 
-    def returned(self, outputs: Named) -> Any:
+    def returned(self, outputs: Named) -> Tensor | LogProbs | Named:
         if self.kind == SUMMARY:
             return outputs
         if self.kind == LOG_PROBS:
             return LogProbs(*[outputs[name] for name in LogProbs._fields])
         return outputs["loss"]
 
-    def strays(self, labels: Tensor, classes: Any) -> Tensor:
+    def strays(self, labels: Tensor, classes: int | Tensor) -> Tensor:
         """NaN for each label that is out of range, and 1 for the others. The CPU refuses those."""
         stray = ((labels < 0) | (labels >= classes)) & (labels != self.ignore_index)
         if labels.is_cpu and internals.is_plain(stray) and stray.any():
@@ -132,18 +144,23 @@ class LossCall(Call):
 
         argmax = z.argmax(-1, keepdim=True)
         top = z.gather(-1, argmax)
-        dead = top == -torch.inf
+        dead, overflowed = top == -torch.inf, top[..., 0] == torch.inf
         d = z - top.masked_fill(dead, 0)
-        is_top = torch.arange(z.shape[-1], device=z.device) == argmax
+        first = argmax.masked_fill(dead, -1)
+        is_top = torch.arange(z.shape[-1], device=z.device) == first
         others = d.masked_fill(is_top, -torch.inf).exp()
-        rest = others.sum(-1)
+        # A row with an infinite top has no softmax, and its gradient is NaN. For a row of -inf the
+        # sum stays 0, while a gradient that is not 0 overflows here and then meets those zeros.
+        factor = torch.ones_like(top).masked_fill(dead, 2.0**127)[..., 0]
+        rest = others.sum(-1) * factor * factor * factor.masked_fill(overflowed, torch.nan)
+        logsumexp = top.masked_fill(dead, -torch.inf)[..., 0] + rest.log1p()
         weighted = (others * d.masked_fill(is_top | (d == -torch.inf), 0)).sum(-1)
         label = labels.clamp(0, z.shape[-1] - 1)[..., None]
-        chosen = d.gather(-1, label).masked_fill((label == argmax) & ~dead, 0)
+        chosen = d.gather(-1, label).masked_fill(label == first, 0)
         found = {
             "log_prob": (chosen[..., 0] - rest.log1p()).masked_fill(ignored, 0),
             "entropy": rest.log1p() - weighted / (1 + rest),
-            "logsumexp": top.masked_fill(dead, -torch.inf)[..., 0] + rest.log1p(),
+            "logsumexp": logsumexp.masked_fill(overflowed, torch.inf),
             "argmax": argmax[..., 0],
             "mean_logit": z.mean(-1),
             "max_logit": top[..., 0].detach(),
@@ -156,7 +173,8 @@ class LossCall(Call):
             loss = loss + self.label_smoothing * (found["logsumexp"] - found["mean_logit"])
         if self.z_loss != 0:
             loss = loss + self.z_loss * found["logsumexp"].square()
-        return loss.masked_fill(ignored, 0)
+        undefined = torch.where(found["logsumexp"].float().isinf(), torch.nan, -0.0).to(loss.dtype)
+        return (loss + undefined).masked_fill(ignored, 0)
 
     def count_of(self, labels: Tensor) -> Tensor:
         return (labels.long() != self.ignore_index).sum().float()

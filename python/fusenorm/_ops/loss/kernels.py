@@ -1,11 +1,9 @@
 """The records of the losses' kernels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from fusenorm._base import checks
 from fusenorm._dispatch.gradients import Gradients, by_formula, of_fields
@@ -48,10 +46,7 @@ class Loss(LossCall):
     def formula(self) -> Named:
         return self.reduced(self.token_formula(self.logits, self.labels), self.labels)
 
-    def prepared(self) -> Self:
-        return self
-
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> object:
         return loss_ranks.execute(self, route)
 
     def kept(self) -> Sequence[str]:

@@ -63,7 +63,7 @@ def _names(bits: int) -> list[str]:
 class _Head:
     """One pass over the chunks: their logits, and the sums of the wanted gradients."""
 
-    def __init__(self, call: Any, results: dict[str, Result]) -> None:
+    def __init__(self, call: "_Linear", results: dict[str, Result]) -> None:
         self._call, self._results = call, results
         tokens = call.labels.numel()
         self._x, self._labels = call.x.reshape(tokens, call.x.shape[-1]), call.labels.reshape(-1)
@@ -89,7 +89,7 @@ class _Head:
         place = {} if internals.in_forward_mode() else {"dlogits": fields["logits"]}
         self._pull_back(chunk, x, ByOperator().launch(call, place)["dlogits"])
 
-    def _project(self, chunk: slice) -> tuple[Tensor, dict[str, Any]]:
+    def _project(self, chunk: slice) -> tuple[Tensor, Named]:
         x = self._x[chunk].to(self._call.dtype).contiguous()
         logits = functional.linear(x, self._weight, self._bias)
         return x, {"logits": logits, "labels": self._labels[chunk]}
@@ -138,7 +138,7 @@ def _accumulate(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None
         target.addmm_(piece.float(), right, beta=0 if first else 1)
 
 
-def _gradient_results(call: Any, ahead: bool) -> dict[str, Result]:
+def _gradient_results(call: "_Linear", ahead: bool) -> dict[str, Result]:
     results = {}
     for name in _names(call.wanted):
         tensor, role = getattr(call, name), Role.ROWS if name == "x" else Role.SUM
@@ -196,7 +196,7 @@ class LinearLoss(_Chunked):
         needed = [n for n, t in zip(_INPUTS, inputs, strict=True) if internals.needs_gradient([t])]
         return self.replaced(wanted=_bits(needed))
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> object:
         return loss_ranks.execute(self, route)
 
     def formula(self) -> Named:
@@ -295,3 +295,6 @@ class LinearLossGradients(_Chunked, Gradients):
         for chunk in head.chunks:
             head.backward(chunk, {name: tensor[chunk] for name, tensor in rows.items()})
         return {name: total.to(results[name].dtype) for name, total in head.sums.items()}
+
+
+_Linear = LinearLoss | LinearLossGradients

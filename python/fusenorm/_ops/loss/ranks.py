@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from fusenorm._dispatch.record import Named, Route
-from fusenorm._ops.loss.formulas import LOG_PROBS, MEAN, SUM, SUMMARY, LossCall
+from fusenorm._ops.loss.formulas import LOG_PROBS, MEAN, SUM, SUMMARY, LossCall, ProcessGroup
 from fusenorm._torch import internals
 
 _NOTHING = -1e300  # in place of a logsumexp of -inf, which would give NaN gradients
@@ -21,15 +21,15 @@ class _Summed(torch.autograd.Function):
     """Every rank goes on with the same sum, and so each has the whole of its gradient."""
 
     @staticmethod
-    def forward(part: Tensor, group: Any) -> Tensor:
+    def forward(part: Tensor, group: ProcessGroup) -> Tensor:
         return internals.all_reduced(part.contiguous(), group)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ProcessGroup], output: Tensor) -> None:
         ctx.group = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _Shared.apply(gradient, ctx.group), None
 
 
@@ -37,40 +37,40 @@ class _Shared(_Summed):
     """The reverse: every rank makes something else of one tensor."""
 
     @staticmethod
-    def forward(whole: Tensor, group: Any) -> Tensor:
+    def forward(whole: Tensor, group: ProcessGroup) -> Tensor:
         return whole.view_as(whole)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _Summed.apply(gradient, ctx.group), None
 
 
-def execute(call: LossCall, route: Route) -> Any:
+def execute(call: LossCall, route: Route) -> object:
     """What the public function returns, wherever the call's classes and tokens are."""
     if any([internals.is_dtensor(tensor) for tensor in call.tensors().values()]):  # noqa: C419
         return call.returned(_of_dtensors(call, route))
     return call.returned(_of_plain_tensors(call, route))
 
 
-def _of_plain_tensors(call: Any, route: Route) -> Named:
+def _of_plain_tensors(call: LossCall, route: Route) -> Named:
     if call.process_group is None:
         return route.launch(call.prepared(), {})
-    return _of_split_classes(call, route)
+    return _of_split_classes(call, call.process_group, route)
 
 
-def _gathered(own: Tensor, group: Any) -> Tensor:
+def _gathered(own: Tensor, group: ProcessGroup) -> Tensor:
     rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
     placed = functional.pad(own[None], (0, 0) * own.dim() + (rank, ranks - 1 - rank))
     return _Summed.apply(placed, group)  # type: ignore[no-any-return]
 
 
-def _of_split_classes(call: Any, route: Route) -> Named:
-    group, classes, labels = call.process_group, call.classes(), call.labels.long()
+def _of_split_classes(call: LossCall, group: ProcessGroup, route: Route) -> Named:
+    classes, labels = call.classes(), call.labels.long()
     sizes = _gathered(torch.full((), classes, device=labels.device), group)
     start, ignored = sizes[: distributed.get_rank(group)].sum(), labels == call.ignore_index
     strays = call.strays(labels, sizes.sum())
     owns = (labels >= start) & (labels < start + classes) & ~ignored
-    fields = {"x": _Shared.apply(call.x, group)} if "x" in call.names else {}
+    fields = {"x": _Shared.apply(call.first(), group)} if "x" in call.names else {}
     own_labels = (labels - start).masked_fill(~owns, -1)
     own = route.launch(
         call.replaced(kind=SUMMARY, labels=own_labels, ignore_index=-1, **fields), {}
@@ -107,9 +107,9 @@ def _joined(numbers: Tensor, sizes: Tensor, ignored: Tensor) -> Named:
     }
 
 
-def _of_dtensors(call: Any, route: Route) -> Named:
+def _of_dtensors(call: LossCall, route: Route) -> Named:
     """Tokens stay where they are, and so do classes along one dimension of the mesh."""
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
     tensors, last = call.tensors(), call.first().dim() - 1
     mesh = next(t.device_mesh for t in tensors.values() if isinstance(t, DTensor))
@@ -128,7 +128,7 @@ def _of_dtensors(call: Any, route: Route) -> Named:
 
     def local(name: str) -> Tensor:
         summed = name in ("weight", "bias")
-        wanted: list[Any] = [Replicate()] * mesh.ndim if summed else list(rows)
+        wanted: list[Placement] = [Replicate()] * mesh.ndim if summed else list(rows)
         if split is not None and (summed or name == "logits"):
             wanted[split] = Shard(axis)
         pairs = zip(wanted, rows, strict=True)
