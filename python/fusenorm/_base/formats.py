@@ -1,5 +1,6 @@
 """`Fp8` and its kin, which describe a cast, and `Quantized`, its result."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, ClassVar, Literal
 
@@ -187,14 +188,24 @@ def check_fixed_scale(name: str, scale: object, device: torch.device | None = No
 
 
 _SETTINGS = ("group", "format", "power_of_two", "layout", "min_amax", "keep_unquantized")
-_OTHERS = {
+_OTHERS: dict[str, tuple[type[Cast], tuple[str, ...]]] = {
     "Int8": (Int8, ("group", "keep_unquantized")),
     "NvFp4": (NvFp4, ("layout", "keep_unquantized")),
     "MxFp4": (MxFp4, ("rule", "layout", "keep_unquantized")),
 }
 
 
-def settings(spec: Cast) -> tuple[Any, ...]:
+Settings = tuple[Any, ...]
+
+
+class _Borrowing(Settings):
+    """The pytree context of a result whose `unquantized` may be an input. It equals the plain one.
+
+    A saved program does not record this, so all its results count as such.
+    """
+
+
+def settings(spec: Cast) -> Settings:
     """A spec without its tensor. FP8's ends with whether its scale is fixed; others are named."""
     for name, (kind, names) in _OTHERS.items():
         if isinstance(spec, kind):
@@ -202,33 +213,38 @@ def settings(spec: Cast) -> tuple[Any, ...]:
     return (*(getattr(spec, name) for name in _SETTINGS), spec.scale is not None)
 
 
-def _flatten_with_keys(quantized: Quantized) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+def _flatten_with_keys(
+    quantized: Quantized,
+) -> tuple[list[tuple[pytree.KeyEntry, Tensor]], Settings]:
     names = ["data", "scale", *["_global_scale"] * isinstance(quantized.spec, NvFp4)]
     names += [] if quantized.unquantized is None else ["unquantized"]
-    leaves = [(pytree.GetAttrKey(name), getattr(quantized, name)) for name in names]
-    return leaves, settings(quantized.spec)
+    context = settings(quantized.spec)
+    return (
+        [(pytree.GetAttrKey(name), getattr(quantized, name)) for name in names],
+        _Borrowing(context) if quantized._borrowed else context,
+    )
 
 
-def _flatten(quantized: Quantized) -> tuple[list[Any], tuple[Any, ...]]:
+def _flatten(quantized: Quantized) -> tuple[list[Tensor], Settings]:
     leaves, context = _flatten_with_keys(quantized)
     return [leaf for _, leaf in leaves], context
 
 
-def _unflatten(leaves: Any, context: tuple[Any, ...]) -> Quantized:
+def _unflatten(leaves: Iterable[Tensor], context: Settings) -> Quantized:
     """Tensors are set unchecked: a pytree's leaves may be anything."""
     data, scale, *kept = leaves
     if context[0] not in _OTHERS:
-        spec: Any = Fp8(**dict(zip(_SETTINGS, context[:-1], strict=True)))
+        spec: Cast = Fp8(**dict(zip(_SETTINGS, context[:-1], strict=True)))
         if context[-1]:
             object.__setattr__(spec, "scale", scale)
-        return Quantized(data, scale, spec, *kept)
-    kind, names = _OTHERS[context[0]]
-    spec = object.__new__(kind)
-    for name, value in zip(names, context[1:], strict=True):
-        object.__setattr__(spec, name, value)
-    if kind is NvFp4:
-        object.__setattr__(spec, "global_scale", kept.pop(0))
-    return Quantized(data, scale, spec, *kept)
+    else:
+        kind, names = _OTHERS[context[0]]
+        spec = object.__new__(kind)
+        for name, value in zip(names, context[1:], strict=True):
+            object.__setattr__(spec, name, value)
+        if kind is NvFp4:
+            object.__setattr__(spec, "global_scale", kept.pop(0))
+    return Quantized(data, scale, spec, *kept, _borrowed=isinstance(context, _Borrowing))
 
 
 pytree.register_pytree_node(
@@ -237,7 +253,7 @@ pytree.register_pytree_node(
     _unflatten,
     serialized_type_name="fusenorm.Quantized",
     to_dumpable_context=list,
-    from_dumpable_context=tuple,
+    from_dumpable_context=_Borrowing,
     flatten_with_keys_fn=_flatten_with_keys,
 )
 
