@@ -1,6 +1,6 @@
 """What the backward kernels share: their own derivatives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +11,12 @@ from fusenorm._torch import internals
 
 class Gradients(Call):
     """Second derivatives are rare, and come from differentiating the formula in PyTorch."""
+
+    @classmethod
+    def of_wanted(cls, forward: Call, route: Route, wanted: Iterable[str], **more: object) -> Named:
+        """Launch a kernel that has a flag `want_dx` for the field `x`, and so on."""
+        flags = {f"want_d{name}": True for name in wanted}
+        return of_fields(route.launch(cls.like(forward, **flags, **more), {}))
 
     def kept(self) -> Sequence[str]:
         return list(self.tensors())

@@ -82,15 +82,6 @@ def test_routes_agree_on_sound_and_unsound_calls(device, name, gradients):
                 assert_same_bits(got, expected)
 
 
-@pytest.mark.parametrize("only", [False, True])
-def test_rope_s_tables_get_no_gradient(device, only):
-    call = sample_call("qk_norm_rope", device, gradients=not only)
-    call["cos"].requires_grad_()
-    q, _ = fusenorm.qk_norm_rope(**call)
-    assert q.requires_grad != only
-    assert only or torch.autograd.grad(q.sum(), call["cos"], allow_unused=True) == (None,)
-
-
 def options_of(name, device):
     """By label: more arguments for a call."""
     scale = torch.tensor([0.1], device=device)

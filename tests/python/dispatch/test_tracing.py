@@ -113,7 +113,7 @@ def test_opcheck(device, name, monkeypatch):
         trains = not fp8 and not operator._schema.is_mutable
         args = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
         for index, argument in enumerate(operator._schema.arguments[: len(args)]):
-            constant = argument.name.endswith(("statistics", "cos", "sin", "count"))
+            constant = argument.name.endswith(("statistics", "count"))
             is_float = isinstance(args[index], torch.Tensor) and args[index].is_floating_point()
             if trains and is_float and not constant:
                 args[index].requires_grad_()

@@ -193,13 +193,6 @@ def test_any_head_counts(kernels, heads):
         assert_rounded(value, wanted.detach(), 1e-4)
 
 
-def test_cos_and_sin_get_no_gradient(target):
-    call = sample_call("qk_norm_rope", target.device, gradients=True)
-    call["cos"].requires_grad_()
-    fusenorm.qk_norm_rope(**call, backend=target.backend)[0].sum().backward()
-    assert [key for key, t in call.items() if t.grad is not None] == ["q", "q_weight"]
-
-
 @settings(max_examples=60)
 @given(data=st.data())
 def test_the_norm_under_the_gate_has_the_bits_of_the_contract(kernels, data):

@@ -37,7 +37,7 @@ class Quantize(Sink):
     def formula(self) -> Named:
         return self.sink_formula(self.x)
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> Tensor | Quantized:
         given = self.given()
         outputs = route.launch(self, given)
         if "y" in given:
@@ -60,7 +60,7 @@ class Dequantize(Call):
     format: Added[int] = FP8
     global_scale: Added[Constant[Tensor | None]] = None
 
-    q: Local[Any] = None
+    q: Local[Quantized] = None  # type: ignore[assignment]  # an operator has none
 
     @classmethod
     def of(cls, **arguments: Any) -> Self:
@@ -78,7 +78,8 @@ class Dequantize(Call):
 
     def check(self) -> None:
         checks.float_dtype("dtype", self.dtype)
-        checks.no_gradient("dequantize", {"q.data": self.data, "q.scale": self.scale}, "detach it")
+        parts = {"data": self.data, "scale": self.scale, "spec.global_scale": self.global_scale}
+        checks.no_gradient("dequantize", {f"q.{n}": t for n, t in parts.items()}, "detach it")
 
     def beyond_kernels(self) -> str | None:
         return (
@@ -134,7 +135,7 @@ class Tiles(Call):
         data, scale = fp8_formulas.quantize_tiles(self.x, *options)
         return {"data": data, "scale": scale}
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> tuple[Tensor, Tensor]:
         outputs = route.launch(self, {})
         return outputs["data"], outputs["scale"]
 

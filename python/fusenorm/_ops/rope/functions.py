@@ -1,13 +1,12 @@
 """`qk_norm_rope` and `rope`. docs/numerics.md gives the rounding points."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusenorm._base import checks
-from fusenorm._dispatch.gradients import Gradients, by_formula, of_fields
+from fusenorm._dispatch.gradients import Gradients, by_formula
 from fusenorm._dispatch.op import operation
 from fusenorm._dispatch.operators import kernel
 from fusenorm._dispatch.record import (
@@ -24,8 +23,10 @@ from fusenorm._dispatch.record import (
     Tokens,
     Wanted,
 )
+from fusenorm._dispatch.routes import ByOperator
 from fusenorm._ops.norm import formulas as steps
 from fusenorm._ops.shared.rounding import rounded
+from fusenorm._torch import internals
 
 
 @kernel
@@ -39,8 +40,8 @@ class Rope(Call):
     k: Rows
     q_weight: Tensor | None = None
     k_weight: Tensor | None = None
-    cos: Constant[Tokens]
-    sin: Constant[Tokens]
+    cos: Tokens
+    sin: Tokens
     normalise: int = 1
     eps: float = 1e-6
     weight_offset: float = 0.0
@@ -99,28 +100,50 @@ class Rope(Call):
             n, _ = steps.normalise(n, steps.RMS, self.eps)
             n = rounded(steps.affine(n, weight, None, self.weight_offset, early), x.dtype)
         width = self.cos.shape[-1]
-        cos, sin = (table.detach().float().unsqueeze(-2) for table in (self.cos, self.sin))
+        cos, sin = (table.float().unsqueeze(-2) for table in (self.cos, self.sin))
         turned = n[..., :width] * cos + _rotate(n[..., :width], self.interleaved) * sin
         return turned if width == n.shape[-1] else torch.cat([turned, n[..., width:]], -1)
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> tuple[Tensor, Tensor]:
         outputs = route.launch(self, {} if self.out is None else {"q_out": self.out})
         return outputs["q_out"], outputs["k_out"]
 
     def kept(self) -> Sequence[str]:
         normalised = "q", "k", "q_weight", "k_weight", "q_statistics", "k_statistics"
-        return "cos", "sin", *(normalised if self.normalise else ())
+        rotated = ("q", "k") * internals.needs_gradient([self.cos, self.sin])
+        return "cos", "sin", *(normalised if self.normalise else rotated)
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
-        fields: dict[str, Any] = {f"want_d{n}": True for n in wanted if f"{n[0]}_out" in incoming}
-        if not fields:
-            return {}
+        tables: Named = {}
+        if "cos" in wanted or "sin" in wanted:
+            route = ByOperator()  # a plan holds one kernel, and nothing of PyTorch's
+            tables = self._table_gradients(route, incoming)
+        reached = [name for name in wanted if f"{name[0]}_out" in incoming]
+        if not reached:
+            return tables
+        fields = {}
         for side in "qk":
             fields[f"d{side}_out"] = dy = incoming.get(f"{side}_out")
             fields[f"{side}_statistics"] = kept.get(f"{side}_statistics")
             if not self.normalise:  # the rotation alone reads only the shapes of q and k
                 fields[side] = next(iter(incoming.values())) if dy is None else dy
-        return of_fields(route.launch(RopeGradients.like(self, **fields), {}))
+        return tables | RopeGradients.of_wanted(self, route, reached, **fields)
+
+    def _table_gradients(self, route: Route, incoming: Named) -> Named:
+        """Tables are rarely learned, so PyTorch sums these, in float32."""
+        heads = {"q_out": self.q, "k_out": self.k}
+        if self.normalise:  # tables without columns leave the norm's result as it is
+            empty = self.cos.detach()[..., :0]
+            heads = route.launch(self.replaced(cos=empty, sin=empty), {})
+        width = self.cos.shape[-1]
+        dy, n = (
+            torch.cat([sides[name][..., :width] for name in incoming], -2).float()
+            for sides in (incoming, heads)
+        )
+        return {
+            "cos": (dy * n).sum(-2).sum_to_size(self.cos.shape),
+            "sin": (dy * _rotate(n, self.interleaved)).sum(-2).sum_to_size(self.sin.shape),
+        }
 
 
 @kernel
@@ -133,8 +156,8 @@ class RopeGradients(Gradients):
     k: Rows
     q_weight: Tensor | None
     k_weight: Tensor | None
-    cos: Constant[Tokens]
-    sin: Constant[Tokens]
+    cos: Tokens
+    sin: Tokens
     q_statistics: Statistics | None
     k_statistics: Statistics | None
     dq_out: Rows | None
@@ -221,7 +244,7 @@ def qk_norm_rope(
         q_weight: `[head_dim]`, `[heads, head_dim]`, or None for a norm without a weight.
         k_weight: The same for k.
         cos: `[..., rotary_dim]`, where `...` broadcasts to q's. Later columns are not rotated.
-        sin: Like cos. Neither gets a gradient.
+        sin: Like cos.
         eps: Added to the mean of squares.
         interleaved: Pair columns 2i and 2i + 1, not the two halves.
         weight_offset: Multiply by `weight + weight_offset`.
