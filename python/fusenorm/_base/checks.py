@@ -57,6 +57,15 @@ def broadcasts(size: int, whole: int) -> bool:
     return guard_or_false(size == 1) or guard_or_true(size == whole)
 
 
+def always_within(size: int, least: int, most: int) -> bool:
+    """A size that a compiled graph leaves open is not, so that no guard is added for it."""
+    if not torch.compiler.is_compiling():
+        return least <= size <= most
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(least <= size) and statically_known_true(size <= most)
+
+
 def like(name: str, value: object, x: Tensor, *dtypes: torch.dtype) -> None:
     """An optional tensor of x's shape and device."""
     if value is not None:

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, overload
+from typing import overload
 
 import torch
 from torch import Tensor
 
 from fusenorm._base import checks
 from fusenorm._base.formats import Cast, Quantized
+from fusenorm._dispatch.backends import Arguments
 from fusenorm._dispatch.op import operation
 from fusenorm._dispatch.record import Call, Route
 from fusenorm._dispatch.routes import ByFormula
@@ -41,8 +42,8 @@ def moe_permute(
 @operation(MoePermute)
 def moe_permute(
     x: Tensor, routing: Routing, *, quant: Cast | None = None, backend: str | None = None
-) -> Any:
-    """Return `[tokens * k, width]`: each token at its choices' rows, and zeros after the last."""
+) -> Tensor | Quantized:
+    """Return `[tokens * k, width]`: each token at its choices' rows, and zeros in the others."""
 
 
 @operation(MoeCombine)
@@ -66,8 +67,9 @@ class Experts(Call):
     down: Tensor
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
-    activation: Any
-    finish: Any = None  # of the second product's result and each row's expert
+    activation: Callable[..., Tensor]
+    # A function of the second product's result and each row's expert.
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def check(self) -> None:
         x, gate_up, down = self.x, self.gate_up, self.down
@@ -90,22 +92,27 @@ class Experts(Call):
         if not callable(self.activation):
             raise checks.wrong_type("activation", "a function", self.activation)
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> Tensor:
         x, activation = self.x, self.activation
         autocast = internals.is_autocast(x)
         dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-        chosen: dict[str, Any] = {"backend": route.backend} if isinstance(route, ByFormula) else {}
+        chosen: Arguments = {"backend": route.backend} if isinstance(route, ByFormula) else {}
         function, _ = moe_gated.unbound(activation)
         public = any(function is gated for gated in GATED.values())
         # Another function may carry what unused rows hold to other rows, or to its own parameters.
         clears = not (public or function is any_activation)
         routing = moe_route(self.expert_ids, self.gate_up.shape[0], **chosen)
+        offsets, in_use = routing.offsets, None
+        casts = self.gate_up.dtype != dtype or self.down.dtype != dtype
+        if casts and (few := moe_products.few_in_use(offsets, self.expert_ids.numel())):
+            in_use, routing = few[0], Routing(routing.rows, few[1])
+
+        def cast(tensor: Tensor) -> Tensor:
+            return (tensor if in_use is None else moe_products.of_experts(tensor, in_use)).to(dtype)
 
         def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, clears: bool) -> Tensor:
-            bias = None if bias is None else bias.to(dtype)
-            return moe_products.linear(
-                rows.to(dtype), weight.to(dtype), bias, routing.offsets, clears, route
-            )
+            bias = None if bias is None else cast(bias)
+            return moe_products.linear(rows.to(dtype), weight, bias, routing.offsets, clears, route)
 
         def activated(first: Tensor) -> Tensor:
             rows = activation(first, **chosen) if public else activation(first)
@@ -116,8 +123,8 @@ class Experts(Call):
 
         # One name for each stage's rows, so that inference frees them as it goes.
         rows = moe_permute(x.to(dtype), routing, **chosen)
-        rows = linear(rows, self.gate_up, self.gate_up_bias, clears)
-        down, weights = self.down.to(dtype), self.weights
+        rows = linear(rows, cast(self.gate_up), self.gate_up_bias, clears)
+        down, weights = cast(self.down), self.weights
         if weights is not None and not chosen and (gate := self._usual_gate(rows, down, weights)):
             y = linear(activated(rows.detach()), down.detach(), None, False)
             matrices = moe_products.oriented(down)
@@ -125,7 +132,7 @@ class Experts(Call):
         rows = activated(rows)
         rows = linear(rows, down, self.down_bias, clears or self.finish is not None)
         if self.finish is not None:
-            rows = self.finish(rows, moe_products.experts_of_rows(routing.offsets, rows.shape[0]))
+            rows = self.finish(rows, moe_products.experts_of_rows(offsets, rows.shape[0]))
         return moe_combine(rows, routing, weights, **chosen)
 
     def _usual_gate(self, *inputs: Tensor) -> tuple[int, float | None] | None:

@@ -6,11 +6,11 @@ backward kernel, it needs neither y nor the activation's result kept, and y is n
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusenorm._dispatch.backends import Arguments
 from fusenorm._dispatch.op import is_steered, private_operation
 from fusenorm._dispatch.operators import kernel
 from fusenorm._dispatch.record import Constant, Named, Route, Wanted
@@ -22,14 +22,14 @@ from fusenorm._ops.products.grouped import GroupedLinear, GroupedOuter
 _DEFAULTS = {"alpha": 1.0, "up_offset": 0.0, "interleaved": False, "round_activation": False}
 
 
-def unbound(activation: Any) -> tuple[Any, dict[str, Any]]:
+def unbound(activation: object) -> tuple[object, Arguments]:
     """The function, and the options that `functools.partial` has given it."""
     if isinstance(activation, functools.partial) and not activation.args:
         return activation.func, activation.keywords
     return activation, {}
 
 
-def usual_gate(activation: Any) -> tuple[int, float | None] | None:
+def usual_gate(activation: object) -> tuple[int, float | None] | None:
     """The kind and the limit of one of our gated activations, if it has no rarer option."""
     activation, options = unbound(activation)
     if any(n != "limit" and (n not in _DEFAULTS or v != _DEFAULTS[n]) for n, v in options.items()):
@@ -56,8 +56,9 @@ class GatedCombine(MoeCombine):
     limit: float | None
 
     def _product(self, rows: Tensor, transposed: int) -> GroupedLinear:
-        fields: dict[str, Any] = {"weight": self.down, "bias": None, "offsets": self.offsets}
-        return GroupedLinear(x=rows, transposed=transposed, clears=False, **fields)
+        return GroupedLinear.like(
+            self, x=rows, weight=self.down, bias=None, transposed=transposed, clears=False
+        )
 
     def formula(self) -> Named:
         activated = Activation(x=self.x, kind=self.kind, limit=self.limit).formula()["y"]

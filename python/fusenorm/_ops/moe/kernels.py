@@ -11,13 +11,14 @@ from torch.utils import _pytree as pytree
 from typing_extensions import Self
 
 from fusenorm._base import checks
-from fusenorm._dispatch.gradients import Gradients, by_formula, dtype_if, of_fields
+from fusenorm._dispatch.backends import Arguments
+from fusenorm._dispatch.gradients import Gradients, by_formula, dtype_if
 from fusenorm._dispatch.operators import fields, kernel, runner
 from fusenorm._dispatch.record import Call, Named, Result, Role, Route, Rows, Wanted
+from fusenorm._ops.shared.indices import Indices, running_counts
 from fusenorm._ops.shared.sink import Sink
 from fusenorm._torch import internals
 
-Indices = Annotated[Tensor, "constant", "contiguous"]
 Choices = Annotated[Rows, "constant", "contiguous"]  # one for each choice of each token
 
 
@@ -34,7 +35,9 @@ torch.serialization.add_safe_globals([Routing])
 internals.RECORDS[Routing] = Routing._fields
 
 
-def check_choices(name: str, value: Any, dtypes: tuple[torch.dtype, ...], like: Any = None) -> None:
+def check_choices(
+    name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], like: Tensor | None = None
+) -> None:
     """`like` is a tensor of the same tokens."""
     checks.tensor(name, value, dtypes=dtypes, device=None if like is None else like.device)
     if value.shape[-1] == 0 or (like is not None and value.shape[:-1] != like.shape[:-1]):
@@ -42,7 +45,7 @@ def check_choices(name: str, value: Any, dtypes: tuple[torch.dtype, ...], like: 
         raise checks.wrong_value(name, f"shape [{tokens}, k], with k above 0", list(value.shape))
 
 
-def _unpacked(arguments: dict[str, Any]) -> dict[str, Any]:
+def _unpacked(arguments: Arguments) -> Arguments:
     routing = arguments.pop("routing")
     if not isinstance(routing, Routing):
         raise checks.wrong_type("routing", "a Routing", routing)
@@ -78,14 +81,13 @@ class MoeRoute(Call):
         return {n: Result(Role.WHOLE, shape, torch.int32, False) for n, shape in shapes.items()}
 
     def formula(self) -> Named:
-        ids, device = self.expert_ids.flatten().long(), self.expert_ids.device
+        ids = self.expert_ids.flatten().long()
         skipped = (ids < 0) | (ids >= self.num_experts)
         ordered, order = ids.masked_fill(skipped, self.num_experts).sort(stable=True)
         rows = order.argsort().masked_fill(skipped, -1).view(self.expert_ids.shape)
-        experts = torch.arange(self.num_experts, device=device)
-        return {"rows": rows, "offsets": (ordered <= experts[:, None]).sum(-1)}
+        return {"rows": rows, "offsets": running_counts(ordered, self.num_experts)}
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> Routing:
         outputs = route.launch(self, {})
         return Routing(outputs["rows"], outputs["offsets"])
 
@@ -179,9 +181,7 @@ class MoeCombine(Call):
         return "rows", "offsets", "weights", *["y"] * internals.needs_gradient([self.weights])
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
-        wants = {f"want_d{name}": True for name in wanted}
-        call = MoeCombineGradients.like(self, dout=incoming["out"], **wants)
-        return of_fields(route.launch(call, {}))
+        return MoeCombineGradients.of_wanted(self, route, wanted, dout=incoming["out"])
 
 
 @fields

@@ -2,19 +2,20 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fusenorm._base import checks
 from fusenorm._dispatch import routes
 from fusenorm._dispatch.operators import fields, kernel, runner
 from fusenorm._dispatch.record import Call, Named, Result, Role, Route, Wanted
-from fusenorm._ops.moe.kernels import Indices
+from fusenorm._ops.shared.indices import Indices, running_counts
 from fusenorm._torch import internals
 
 _FEW_ROWS = 16  # so few gather their experts' weights sooner than the host learns the offsets
+_FREE_ROWS = 512  # a GPU multiplies so many in about the time that it takes to read the weights
 
 
 def oriented(weight: Tensor) -> tuple[Tensor, int]:
@@ -31,7 +32,7 @@ def linear(
     call = GroupedLinear(
         x=x, weight=matrices, bias=bias, offsets=offsets, transposed=transposed, clears=clears
     )
-    if isinstance(route, routes.ByFormula):  # compiled, every expert would multiply every row
+    if isinstance(route, routes.ByFormula):  # compiled, it could not look at the offsets
         return routes.ByFormula().launch(call, {})["y"]
     if internals.is_observed() or torch.is_grad_enabled():
         return route.launch(call, {})["y"]
@@ -71,7 +72,28 @@ def _spans(offsets: Tensor) -> list[slice]:
 
 def experts_of_rows(offsets: Tensor, count: int) -> Tensor:
     """The rows after the last expert's count as its own."""
-    return (torch.arange(count, device=offsets.device)[:, None] >= offsets[:-1]).sum(-1)
+    return running_counts(offsets[:-1], count)
+
+
+def of_experts(tensor: Tensor, experts: Tensor) -> Tensor:
+    """`tensor[experts]` in the tensor's own layout, with a gradient that repeats its bits."""
+    matrices, transposed = oriented(tensor)
+    chosen = matrices[experts] if tensor.is_cuda else matrices.index_select(0, experts)
+    return chosen.mT if transposed else chosen
+
+
+def few_in_use(offsets: Tensor, count: int) -> tuple[Tensor, Tensor] | None:
+    """The experts of the `count` rows and their offsets, if they are at most half of all."""
+    most = offsets.shape[0] // 2
+    if not offsets.is_cuda and _may_look(offsets):
+        used = [expert for expert, span in enumerate(_spans(offsets)) if span.start != span.stop]
+        experts = offsets.new_tensor(used or [0])
+        return (experts, offsets[experts]) if len(used) <= most else None
+    if internals.is_dtensor(offsets) or not checks.always_within(count, 1, most):
+        return None
+    # The host must not wait for the offsets, so each row counts as an expert of its own.
+    ends = torch.arange(1, count + 1, dtype=offsets.dtype, device=offsets.device)
+    return experts_of_rows(offsets, count), ends.minimum(offsets[-1:])
 
 
 def _used(offsets: Tensor, count: int) -> Tensor:
@@ -83,7 +105,40 @@ def _only(rows: Tensor, kept: Tensor) -> Tensor:
 
 
 def _may_look(offsets: Tensor) -> bool:
-    return internals.is_plain(offsets) and not (internals.is_observed() or _is_capturing(offsets))
+    """Whether the host can read the offsets now, on whichever device they are."""
+    if internals.is_observed() or type(offsets) is not Tensor:
+        return False
+    return not (offsets.is_meta or _is_capturing(offsets))
+
+
+def _by_spans(x: Tensor, matrices: Tensor, offsets: Tensor) -> Tensor:
+    """One split and one unbind, since the gradient of each slice would be as large as the whole."""
+    sizes = [span.stop - span.start for span in _spans(offsets)]
+    *parts, rest = x.split([*sizes, len(x) - sum(sizes)])
+    # The first expert's product keeps the result in the graph when no expert has a row.
+    pairs = enumerate(zip(parts, matrices, strict=True))
+    products = [part @ matrix for expert, (part, matrix) in pairs if sizes[expert] or expert == 0]
+    return torch.cat([*products, products[0].new_zeros(len(rest), matrices.shape[2])])
+
+
+def _by_tiles(x: Tensor, matrices: Tensor, experts: Tensor) -> Tensor:
+    """One batched matmul, whose shapes do not depend on the routing.
+
+    Each expert's rows are padded to whole tiles. A tile is a little more than an even share of the
+    rows, so there are at most two for each expert. Tracers would specialise on a tile of one row.
+    """
+    count, total = x.shape[0], matrices.shape[0]
+    size, tiles = count // total + 2, torch.sym_min(count, 2 * total)
+    ends = running_counts(experts, total)
+    starts = functional.pad(ends[:-1], (1, 0))
+    own_tiles = (ends - starts + (size - 1)) // size
+    tile_ends = own_tiles.cumsum(0)
+    places = (
+        torch.arange(count, device=x.device) + ((tile_ends - own_tiles) * size - starts)[experts]
+    )
+    tile, row = places // size, places % size
+    padded = x.new_zeros(tiles, size, x.shape[1]).index_put((tile, row), x)
+    return padded.bmm(of_experts(matrices, experts_of_rows(tile_ends, tiles)))[tile, row]
 
 
 @fields
@@ -130,11 +185,12 @@ class GroupedLinear(Call):
         x, matrices = self.x, self._matrices()
         experts, used = experts_of_rows(self.offsets, x.shape[0]), _used(self.offsets, x.shape[0])
         if _may_look(self.offsets) and not (x.is_cuda and len(x) <= _FEW_ROWS):
-            y = torch.cat([x[s] @ m for s, m in zip(_spans(self.offsets), matrices, strict=True)])
-            y = functional.pad(y, (0, 0, 0, len(x) - len(y)))
-        elif not internals.is_observed() and len(x) <= max(len(matrices), _FEW_ROWS):
+            y = _by_spans(x, matrices, self.offsets)
+        elif internals.is_observed() or len(x) > max(len(matrices), _FREE_ROWS):
+            y = _by_tiles(_only(x, used), matrices, experts)
+        elif len(x) <= max(len(matrices), _FEW_ROWS):
             y = (_only(x, used)[:, None] @ matrices[experts])[:, 0]
-        else:  # every expert multiplies every row
+        else:  # in a CUDA graph, where a copy of the weights would cost more
             y = x.new_zeros(x.shape[0], matrices.shape[2])
             for expert, matrix in enumerate(matrices.unbind()):
                 owned = used & (experts == expert)
@@ -212,9 +268,8 @@ class GroupedOuter(Call):
         return "left", "right", "offsets"
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
-        shared: dict[str, Any] = {"weight": incoming["y"], "offsets": self.offsets, "bias": None}
-        calls = {
-            "left": GroupedLinear(x=self.right, transposed=0, clears=True, **shared),
-            "right": GroupedLinear(x=self.left, transposed=1, clears=True, **shared),
-        }
+        left = GroupedLinear.like(
+            self, x=self.right, weight=incoming["y"], bias=None, transposed=0, clears=True
+        )
+        calls = {"left": left, "right": left.replaced(x=self.left, transposed=1)}
         return {name: route.launch(calls[name], {})["y"] for name in wanted}
