@@ -1,4 +1,4 @@
-// The kernels of the activations, as python/fusenorm/_ops/activation.py calls them.
+// The kernels of the activations, as python/fusenorm/_ops/activation calls them.
 #include "python/call.hpp"
 
 namespace fusenorm::python {

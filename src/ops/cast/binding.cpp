@@ -1,4 +1,4 @@
-// The kernels of the FP8 casts, as python/fusenorm/_ops/cast.py calls them.
+// The kernels of the FP8 casts, as python/fusenorm/_ops/cast calls them.
 #include "python/call.hpp"
 
 namespace fusenorm::python {

@@ -1,4 +1,4 @@
-// The kernels of gated_rms_norm, as python/fusenorm/_ops/gated_norm.py calls them.
+// The kernels of gated_rms_norm, as python/fusenorm/_ops/gated_norm calls them.
 #include "ops/gated_norm/problem.hpp"
 #include "python/call.hpp"
 

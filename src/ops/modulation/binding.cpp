@@ -1,4 +1,4 @@
-// The kernels of the modulated norms, as python/fusenorm/_ops/modulation.py calls them.
+// The kernels of the modulated norms, as python/fusenorm/_ops/norm calls them.
 #include "ops/norm/binding.hpp"
 
 namespace fusenorm::python {

@@ -1,4 +1,4 @@
-// The kernels of qk_norm_rope, as python/fusenorm/_ops/rope.py calls them.
+// The kernels of qk_norm_rope, as python/fusenorm/_ops/rope calls them.
 #include "python/call.hpp"
 
 namespace fusenorm::python {

@@ -1,5 +1,6 @@
 """The activations."""
 
+from collections.abc import Callable
 from typing import Any, TypedDict, overload
 
 from torch import Tensor
@@ -60,7 +61,7 @@ def silu_and_mul(
     quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Quantized:
     """Return `silu(gate) * up`.
 
     Args:
@@ -110,7 +111,7 @@ def gelu_and_mul(
     quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Quantized:
     """Return `gelu(gate) * up`, in the erf form. See `silu_and_mul` for the arguments."""
 
 
@@ -145,11 +146,15 @@ def gelu_tanh_and_mul(
     quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Quantized:
     """Return `gelu(gate) * up`, in the tanh form. See `silu_and_mul` for the arguments."""
 
 
-GATED: dict[int, Any] = {SILU: silu_and_mul, GELU: gelu_and_mul, GELU_TANH: gelu_tanh_and_mul}
+GATED: dict[int, Callable[..., Any]] = {
+    SILU: silu_and_mul,
+    GELU: gelu_and_mul,
+    GELU_TANH: gelu_tanh_and_mul,
+}
 
 
 @overload
@@ -178,7 +183,7 @@ def bias_gelu(
     quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Quantized:
     """Return `gelu(x + bias)`, in the tanh form. The options are those of `silu_and_mul`."""
 
 

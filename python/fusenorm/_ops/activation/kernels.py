@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from fusenorm._base import checks
-from fusenorm._dispatch.gradients import Gradients, by_formula, dtype_if, of_fields
+from fusenorm._dispatch.gradients import Gradients, by_formula, dtype_if
 from fusenorm._dispatch.operators import kernel
 from fusenorm._dispatch.record import (
     Added,
@@ -105,15 +105,13 @@ class Activation(Sink):
             n: Result(Role.WHOLE, r.shape, r.dtype, False, r.layout) for n, r in results.items()
         }
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> object:
         if self.counts is None or self.out is None or not isinstance(route, ByFormula):
             return super().execute(route)
         outputs, given = route.launch(self, {}), self.given()
         unused = torch.arange(self.x.shape[1], device=self.x.device) >= self.counts[:, None]
         for name, target in given.items():
-            kind = (
-                torch.uint8 if target.element_size() == 1 else target.dtype
-            )  # `where` takes no FP8
+            kind = torch.uint8 if target.itemsize == 1 else target.dtype  # `where` takes no FP8
             old = target.view(kind)
             old.copy_(torch.where(unused[..., None], old, outputs[name].view(kind)))
         return self.deliver(route, outputs | given)
@@ -138,10 +136,7 @@ class Activation(Sink):
         return "x", "up", "bias"
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
-        wants = {f"want_d{name}": True for name in wanted}
-        return of_fields(
-            route.launch(ActivationGradients.like(self, dy=incoming["y"], **wants), {})
-        )
+        return ActivationGradients.of_wanted(self, route, wanted, dy=incoming["y"])
 
 
 @kernel
@@ -188,7 +183,7 @@ class ActivationGradientsAndResult(ActivationGradients):
     def formula(self) -> Named:
         return {**super().formula(), **Activation.like(self).formula()}
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> tuple[Tensor, ...]:
         outputs = route.launch(self, {})
         return tuple([outputs[name] for name in self.results()])
 

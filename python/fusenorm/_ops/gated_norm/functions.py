@@ -9,7 +9,7 @@ from typing_extensions import Self, Unpack
 
 from fusenorm._base import checks
 from fusenorm._base.formats import Cast, Quantized
-from fusenorm._dispatch.gradients import Gradients, by_formula, dtype_if, of_fields
+from fusenorm._dispatch.gradients import Gradients, by_formula, dtype_if
 from fusenorm._dispatch.op import operation
 from fusenorm._dispatch.operators import kernel
 from fusenorm._dispatch.record import (
@@ -83,11 +83,8 @@ class GatedNorm(Sink):
         return "x", "gate", "weight", "statistics"
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
-        wants = {f"want_d{name}": True for name in wanted}
-        call = GatedNormGradients.like(
-            self, statistics=kept["statistics"], dy=incoming["y"], **wants
-        )
-        return of_fields(route.launch(call, {}))
+        fields = {"statistics": kept["statistics"], "dy": incoming["y"]}
+        return GatedNormGradients.of_wanted(self, route, wanted, **fields)
 
 
 @kernel
@@ -158,7 +155,7 @@ def gated_rms_norm(
     round_before_weight: bool = False,
     quant: Cast | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Quantized:
     """Return `rms_norm(x) * silu(gate)`, as in Qwen3-Next. The result has x's dtype.
 
     The other arguments are those of `rms_norm`.

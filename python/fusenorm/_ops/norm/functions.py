@@ -1,6 +1,6 @@
 """The five norms, and their add alone."""
 
-from typing import Any, TypedDict, overload
+from typing import TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ def rms_norm(
     quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Quantized:
     """Return `x / sqrt(mean(x * x) + eps) * weight`, over the last dimension.
 
     Args:
@@ -139,7 +139,7 @@ def layer_norm(
     quant: Cast | None = None,
     out: Tensor | Quantized | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Quantized:
     """Return `(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last dimension.
 
     The options are those of `rms_norm`.
@@ -192,7 +192,7 @@ def add_rms_norm(
     round_sum: bool = True,
     gate: Tensor | None = None,
     backend: str | None = None,
-) -> tuple[Any, Tensor]:
+) -> tuple[Tensor | Quantized, Tensor]:
     """Return `rms_norm(x + residual)` and the new residual `x + residual`.
 
     The options are those of `rms_norm`, and:
@@ -251,7 +251,7 @@ def add_layer_norm(
     round_sum: bool = True,
     gate: Tensor | None = None,
     backend: str | None = None,
-) -> tuple[Any, Tensor]:
+) -> tuple[Tensor | Quantized, Tensor]:
     """Return `layer_norm(x + residual)` and the new residual. See `add_rms_norm` for options."""
 
 

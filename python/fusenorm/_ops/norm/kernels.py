@@ -1,7 +1,6 @@
 """The records of the norms' kernels. docs/numerics.md gives each step and its rounding."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -120,7 +119,7 @@ class Norm(Sink):
         outputs = self.sink_formula(y.to(self.out_dtype))
         return outputs if total is None else {**outputs, "new_residual": total}
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> object:
         given = self.given()
         if self.residual_out is not None:
             given["new_residual"] = self.residual_out
@@ -135,24 +134,15 @@ class Norm(Sink):
         return "x", "x2", "residual", "weight", "statistics"
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
-        term = wanted.get("x") or wanted.get("x2")
         dtotal = incoming.get("new_residual")
         if "y" not in incoming:
             dx = dtotal = incoming["new_residual"]
             if self.x_scale is not None:
                 dx = dx * value_of(self.x_scale, self.numbers)
             return {"x": dx, "x2": dx, "residual": dtotal}
-        # Usually x and the residual have the same gradient, which is then written once.
-        same = term == wanted.get("residual") and self.x_scale is None
+        dtypes, sources = self.gradients_for(wanted)
         call = NormGradients.like(
-            self,
-            dy=incoming["y"],
-            dnew_residual=dtotal,
-            statistics=kept["statistics"],
-            dx_dtype=term,
-            dresidual_dtype=None if same else wanted.get("residual"),
-            dweight_dtype=wanted.get("weight"),
-            dbias_dtype=wanted.get("bias"),
+            self, dy=incoming["y"], dnew_residual=dtotal, statistics=kept["statistics"], **dtypes
         )
         if "new_residual" in kept:
             call.x = kept["new_residual"]
@@ -160,8 +150,17 @@ class Norm(Sink):
                 call.x_scale, call.dx_scale = None, self.x_scale
         # The one function that gives this record a `shift` has no `out_scale`.
         found = {"dshift": incoming["y"], **(route.launch(call, {}) if call.results() else {})}
-        sources = {"x2": "dx", "residual": "dx" if same else "dresidual"}
-        return {name: found[sources.get(name, f"d{name}")] for name in wanted}
+        return {name: found[source] for name, source in sources.items()}
+
+    def gradients_for(self, wanted: Wanted) -> tuple[Wanted, dict[str, str]]:
+        """The backward kernel's fields for their dtypes, and which output holds each."""
+        term = wanted.get("x") or wanted.get("x2")
+        # Usually x and the residual have the same gradient, which is then written once.
+        unscaled = self.x_scale is None and self.modulation()[1] is None
+        shared = ("x2", "residual") if unscaled and term == wanted.get("residual") else ("x2",)
+        sources = {name: "dx" if name in shared else f"d{name}" for name in wanted}
+        plain = [name for name in ("x", "x2", "residual", "weight", "bias") if name in wanted]
+        return {f"{sources[name]}_dtype": wanted[name] for name in plain}, sources
 
 
 @kernel

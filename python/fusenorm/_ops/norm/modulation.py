@@ -32,7 +32,7 @@ Modulation = Annotated[Tensor, Role.SAMPLES]
 _FIELDS = ("scale_by", "shift", "gate")  # `scale` names FP8's
 
 
-def _check(name: str, value: Any, x: Tensor) -> None:
+def _check(name: str, value: Tensor, x: Tensor) -> None:
     checks.tensor(name, value, device=x.device)
     sizes = zip(value.shape[:-1], x.shape, strict=False)
     fits = value.dim() in (1, x.dim()) and all([checks.broadcasts(*pair) for pair in sizes])  # noqa: C419
@@ -46,7 +46,7 @@ def _roles(call: Call, roles: dict[str, Role]) -> dict[str, Role]:
     return roles | {name: Role.SHARED if r == 1 else Role.SAMPLES for name, r in ranks.items()}
 
 
-def _gradient_fields(call: Call, x: Tensor, wanted: Wanted) -> dict[str, Any]:
+def _gradient_fields(call: Call, x: Tensor, wanted: Wanted) -> dict[str, object]:
     """The kernel sums over one kind of sample. Autograd does whatever summing that leaves."""
     leading = x.dim() - 1
     shapes = {name: getattr(call, name).shape[:-1] for name in _FIELDS if name in wanted}
@@ -55,7 +55,7 @@ def _gradient_fields(call: Call, x: Tensor, wanted: Wanted) -> dict[str, Any]:
         for name, shape in shapes.items()
     }
     shared = max([rank for rank in own.values() if rank < leading], default=0)
-    fields: dict[str, Any] = {}
+    fields: dict[str, object] = {}
     for name, shape in shapes.items():
         rank = shared if own[name] < leading <= MOST_STRIDES else leading
         made = (*x.shape[:rank], *[1] * (leading - rank))
@@ -75,7 +75,7 @@ class ModulatedNorm(Norm):
     gate: Added[Modulation | None] = None
 
     @classmethod
-    def of(cls, **arguments: Any) -> Any:
+    def of(cls, **arguments: Any) -> Norm:  # type: ignore[override]
         scale, gate = arguments.pop("scale"), arguments.pop("gate", None)
         if scale is None and gate is None and arguments["shift"] is None:
             return Norm(**arguments)
@@ -104,18 +104,14 @@ class ModulatedNorm(Norm):
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
         if "y" not in incoming:
             wanted = {n: d for n, d in wanted.items() if n in ("x", "x2", "residual", "gate")}
-        total, term = kept.get("new_residual"), wanted.get("x") or wanted.get("x2")
-        same = term == wanted.get("residual") and self.x_scale is None and self.gate is None
+        total, (dtypes, sources) = kept.get("new_residual"), self.gradients_for(wanted)
         call = ModulatedGradients.like(
             self,
             dy=incoming.get("y"),
             dnew_residual=incoming.get("new_residual"),
             normalised=total,
             statistics=kept["statistics"],
-            dx_dtype=term,
-            dresidual_dtype=None if same else wanted.get("residual"),
-            dweight_dtype=wanted.get("weight"),
-            dbias_dtype=wanted.get("bias"),
+            **dtypes,
             **_gradient_fields(self, kept["statistics"], wanted),
         )
         if total is not None and "x" not in kept:
@@ -123,8 +119,7 @@ class ModulatedNorm(Norm):
             if self.x_scale is not None:
                 call.x_scale, call.dx_scale = None, self.x_scale
         found = route.launch(call, {}) if wanted else {}
-        sources = {"x2": "dx", "residual": "dx" if same else "dresidual"}
-        return {name: found[sources.get(name, f"d{name}")] for name in wanted}
+        return {name: found[source] for name, source in sources.items()}
 
 
 @kernel
@@ -182,7 +177,7 @@ class ModulatedGradients(Gradients):
     def formula(self) -> Named:
         branch, _ = steps.combine(self.x, self.x2, None, self.x_scale, False)
         found: Named = {}
-        dv: Any = 0 if self.dnew_residual is None else self.dnew_residual.float()
+        dv = branch.new_zeros(()) if self.dnew_residual is None else self.dnew_residual.float()
         if self.dy is not None:
             terms = self.x, self.x2, self.residual, self.x_scale, self.round_sum, self.gate
             v = steps.combine(*terms)[0] if self.normalised is None else self.normalised.float()
@@ -228,9 +223,8 @@ class GatedAdd(Call):
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
         d = incoming["new_residual"]
-        fields = {"x": kept.get("x", d), "dx_dtype": wanted.get("x")}
-        fields |= _gradient_fields(self, d, wanted)
-        call = ModulatedGradients(dnew_residual=d, gate=self.gate, **fields)  # type: ignore[arg-type]
+        fields = {"dx_dtype": wanted.get("x"), **_gradient_fields(self, d, wanted)}
+        call = ModulatedGradients.of(x=kept.get("x", d), dnew_residual=d, gate=self.gate, **fields)
         found = route.launch(call, {}) if call.results() else {}
         return {name: d if name == "residual" else found[f"d{name}"] for name in wanted}
 

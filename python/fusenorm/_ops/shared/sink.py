@@ -42,7 +42,7 @@ class Sink(Call):
     global_scale: Added[Constant[Tensor | None]] = None
 
     quant: Local[Cast | None] = None
-    out: Local[Any] = None
+    out: Local[Any] = None  # a tensor, or with `quant` a `Quantized`
 
     def scales_for_each(self) -> bool:
         """`scale_layout`'s `each`."""
@@ -133,11 +133,12 @@ class Sink(Call):
             given["y"] = out.unquantized
         return given
 
-    def execute(self, route: Route) -> Any:
+    def execute(self, route: Route) -> object:
         return self.deliver(route, route.launch(self, self.given()))
 
-    def deliver(self, route: Route, outputs: Named, borrowed: bool = False) -> Any:
-        quant, out = self.quant, self.out
+    def deliver(self, route: Route, outputs: Named, borrowed: bool = False) -> Tensor | Quantized:
+        quant = self.quant
+        out: Quantized | None = self.out
         if quant is None:
             return outputs["y"]
         if out is None:
