@@ -6,10 +6,12 @@ Without a GPU a layer would not choose `forward_cuda`, so these call it by name.
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
 from sglang.srt import plugins
+from sglang.srt.batch_invariant_ops import batch_invariant_ops
 from sglang.srt.layers import activation, layernorm
 
 import fusenorm
@@ -52,6 +54,15 @@ def test_what_we_lack_is_left_to_sglang():
     with fusenorm.trace() as traced:
         torch.testing.assert_close(layer.forward_cuda(x), layer.forward_native(x))
     assert not traced
+
+
+def test_deterministic_inference_runs_sglang_s_own_kernel(monkeypatch):
+    layer, x = layernorm.RMSNorm(256), torch.randn(9, 256)
+    monkeypatch.setattr(batch_invariant_ops, "_batch_invariant_MODE", True)
+    monkeypatch.setattr(layernorm, "rms_norm_batch_invariant", lambda x, *_: -x)
+    settings = types.SimpleNamespace(deterministic=types.SimpleNamespace(rl_on_policy_target=None))
+    monkeypatch.setattr(layernorm, "get_exec", lambda: settings)
+    assert torch.equal(layer.forward_cuda(x), -x)
 
 
 def test_a_layer_whose_code_changed_keeps_it(monkeypatch):

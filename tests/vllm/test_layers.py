@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from vllm import config, plugins
+from vllm import config, envs, plugins
 from vllm.model_executor.layers import activation, layernorm
 
 import fusenorm
@@ -67,6 +67,28 @@ def test_it_compiles_whole(name):
     assert "torch.ops.fusenorm" in graphs[0].code
 
 
+def test_a_layer_has_vllm_s_own_class_and_a_subclass_keeps_vllm_s_code():
+    class Doubled(layernorm.RMSNorm):
+        def forward_native(self, x, residual=None):
+            return 2 * super().forward_native(x)
+
+    plain, x = layernorm.RMSNorm(256), torch.randn(3, 256)
+    assert type(plain) is layernorm.RMSNorm
+    doubled = Doubled(256)
+    with fusenorm.trace() as traced:
+        torch.testing.assert_close(doubled(x), 2 * plain(x))
+    assert len(traced) == 1
+
+
+def test_the_setting_and_the_version_are_in_the_compile_cache_s_key(monkeypatch):
+    keys = [envs.compile_factors(), envs.compile_factors()]
+    monkeypatch.setattr(fusenorm, "__version__", "another")
+    keys.append(envs.compile_factors())
+    monkeypatch.delenv("FUSENORM_LAYERS")
+    keys.append(envs.compile_factors())
+    assert keys[0] == keys[1] != keys[2] != keys[3]
+
+
 def test_a_layer_whose_code_changed_keeps_it(monkeypatch):
     monkeypatch.setattr(activation.SwigluOAIAndMul, "forward_native", lambda _, x: -x[..., ::2])
     with pytest.warns(RuntimeWarning, match="SwigluOAIAndMul in vLLM") as caught:
@@ -80,8 +102,9 @@ def test_a_layer_whose_code_changed_keeps_it(monkeypatch):
 def test_it_is_off_unless_asked_for_and_says_once_that_it_is_on(wanted):
     code = (
         "from vllm import plugins; from vllm.model_executor import custom_op; "
+        "from vllm.model_executor.layers import activation, layernorm; "
         "[plugins.load_plugins_by_group('vllm.general_plugins')['fusenorm']() for _ in range(2)]; "
-        "print('replaced', len(custom_op.op_registry_oot))"
+        "print('replaced', sum('_fusenorm' in vars(k) for k in custom_op.op_registry.values()))"
     )
     environment = os.environ | {"FUSENORM_LAYERS": wanted}
     run = subprocess.run(

@@ -20,7 +20,9 @@ from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._dispatch.backends import gpu_has_kernels
 from fusenorm._dispatch.steering import unsteered
 
-Replacement = Callable[..., Any]
+Layer = Any  # the engines' classes are not installed where this is type-checked
+Result = Tensor | tuple[Tensor, Tensor] | None
+Replacement = Callable[..., Result]
 
 _verdicts: dict[object, bool] = {}
 
@@ -42,33 +44,51 @@ def warn(what: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def takes(x: Any, residual: Any = None) -> bool:
+def takes(x: object, residual: Tensor | None = None) -> bool:
     if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
         return False
     alike = residual is None or (residual.dtype == x.dtype and residual.shape == x.shape)
     return alike and (x.device.type == "cpu" or (x.is_cuda and gpu_has_kernels(x.device.index)))
 
 
-def norm(x: Tensor, residual: Any, weight: Any, eps: float, round_sum: bool, **options: Any) -> Any:
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    early: bool = False,
+    offset: float = 0.0,
+) -> Result:
     if not takes(x, residual):
         return None
     weight = None if weight is None else weight.detach()
     if residual is None:
-        return fusenorm.rms_norm(x, weight, eps, **options)
-    return fusenorm.add_rms_norm(x, residual, weight, eps, round_sum=round_sum, **options)
+        return fusenorm.rms_norm(x, weight, eps, round_before_weight=early, weight_offset=offset)
+    return fusenorm.add_rms_norm(
+        x, residual, weight, eps, round_sum=False, round_before_weight=early, weight_offset=offset
+    )
 
 
-def silu_and_mul(_: Any, x: Tensor) -> Any:
+def gemma_rms_norm(layer: Layer, x: Tensor, residual: Tensor | None = None) -> Result:
+    return norm(x, residual, layer.weight, layer.variance_epsilon, offset=1.0)
+
+
+def silu_and_mul(_: Layer, x: Tensor) -> Result:
     return fusenorm.silu_and_mul(x) if takes(x) else None
 
 
-def gelu_and_mul(layer: Any, x: Tensor) -> Any:
-    forms: Any = {"none": fusenorm.gelu_and_mul, "tanh": fusenorm.gelu_tanh_and_mul}
+def gelu_and_mul(layer: Layer, x: Tensor) -> Result:
+    forms: dict[str, Callable[[Tensor], Tensor]] = {
+        "none": fusenorm.gelu_and_mul,
+        "tanh": fusenorm.gelu_tanh_and_mul,
+    }
     return forms[layer.approximate](x) if takes(x) else None
 
 
-def agrees(layer: Any, ours: Replacement, name: str) -> bool:
+def agrees(layer: Layer, kind: type, ours: Replacement, name: str) -> bool:
     """Whether ours computes the layer's `forward_native`. Layers alike are probed once."""
+    if type(layer) is not kind:
+        return False  # a subclass has not finished its `__init__`, and may compute something else
     settings = [(k, v) for k, v in vars(layer).items() if type(v) in (bool, int, float, str)]
     key = type(layer), tuple(settings)
     if key not in _verdicts:
@@ -82,7 +102,7 @@ def agrees(layer: Any, ours: Replacement, name: str) -> bool:
     return _verdicts[key]
 
 
-def _compare(layer: Any, ours: Replacement) -> None:
+def _compare(layer: Layer, ours: Replacement) -> None:
     generator, twin = torch.Generator().manual_seed(0), copy.copy(layer)
     weight = getattr(layer, "weight", None)
     device = "cpu" if weight is None or weight.is_meta else weight.device

@@ -2,11 +2,12 @@
 
 import functools
 import pkgutil
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor
 
 from fusenorm._engines import layers
+from fusenorm._engines.layers import Layer, Result
 
 
 def register() -> None:
@@ -14,25 +15,19 @@ def register() -> None:
         _register_once()
 
 
-def _rms_norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+def _rms_norm(layer: Layer, x: Tensor, residual: Tensor | None = None) -> Result:
     fused_with_a_cast = getattr(layer, "_quant_linear", None) is not None
     if layer.variance_size_override or layer.override_orig_dtype or layer.fp32_residual:
         return None
     early, weight = layer.cast_x_before_out_mul, layer.weight
     if fused_with_a_cast or weight.device != x.device or (early and weight.dtype != x.dtype):
         return None
-    return layers.norm(
-        x, residual, weight, layer.variance_epsilon, False, round_before_weight=early
-    )
-
-
-def _gemma_rms_norm(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-    return layers.norm(x, residual, layer.weight, layer.variance_epsilon, False, weight_offset=1.0)
+    return layers.norm(x, residual, weight, layer.variance_epsilon, early)
 
 
 _LAYERS: dict[str, layers.Replacement] = {
     "layernorm.RMSNorm": _rms_norm,
-    "layernorm.GemmaRMSNorm": _gemma_rms_norm,
+    "layernorm.GemmaRMSNorm": layers.gemma_rms_norm,
     "activation.SiluAndMul": layers.silu_and_mul,
     "activation.GeluAndMul": layers.gelu_and_mul,
 }
@@ -47,11 +42,15 @@ def _register_once() -> None:
 def _wrap(path: str, ours: layers.Replacement) -> bool:
     name, most = f"{path.rpartition('.')[2]} in SGLang", ours.__code__.co_argcount - 1
 
-    def probe(_: None, layer: Any, *args: Any, **kwargs: Any) -> None:
-        # A subclass has not finished its own `__init__` yet, and may compute something else.
-        layer._fusenorm = type(layer) is kind and layers.agrees(layer, ours, name)
+    def probe(_: None, layer: Layer, *args: object, **kwargs: object) -> None:
+        layer._fusenorm = layers.agrees(layer, kind, ours, name)
 
-    def forward(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(
+        original: Callable[..., object], layer: Layer, *args: object, **kwargs: object
+    ) -> object:
+        # Deterministic inference promises SGLang's own bits, and may begin after a layer is built.
+        if is_batch_invariant_mode_enabled():
+            return original(layer, *args, **kwargs)
         rest = [*args[most:], *[value for key, value in kwargs.items() if key != "residual"]]
         known = layer._fusenorm and args and all([value is None for value in rest])  # noqa: C419
         residual = {"residual": kwargs["residual"]} if "residual" in kwargs else {}
@@ -59,6 +58,7 @@ def _wrap(path: str, ours: layers.Replacement) -> bool:
         return original(layer, *args, **kwargs) if result is None else result
 
     try:
+        from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
         kind = pkgutil.resolve_name(path)
