@@ -14,7 +14,7 @@ from fusenorm import _C
 from fusenorm._base.formats import CASTS, Quantized, settings
 from fusenorm._dispatch.record import Call, Named
 from fusenorm._dispatch.routes import ByFormula, ByOperator
-from fusenorm._torch import internals
+from fusenorm._torch import internals, names
 
 Arguments = dict[str, Any]
 
@@ -22,10 +22,10 @@ Arguments = dict[str, Any]
 class _Operation(Protocol):
     name: str
 
-    def _bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments: ...
-    def _unbind(self, arguments: Arguments) -> tuple[list[Any], Arguments]: ...
+    def _bind(self, args: tuple[object, ...], kwargs: Arguments) -> Arguments: ...
+    def _unbind(self, arguments: Arguments) -> tuple[list[object], Arguments]: ...
     def _check(self, arguments: Arguments) -> Call: ...
-    def _call(self, args: tuple[Any, ...], kwargs: Arguments, backend: str | None) -> Any: ...
+    def _call(self, args: tuple[object, ...], kwargs: Arguments, backend: str | None) -> object: ...
 
 
 class Backend(abc.ABC):
@@ -43,7 +43,7 @@ class Backend(abc.ABC):
         """Whether it can run on this machine, with this build."""
         return True
 
-    def supports(self, *args: Any, **kwargs: Any) -> bool:
+    def supports(self, *args: object, **kwargs: object) -> bool:
         """Whether it can take this call. None can take one with a bad argument."""
         arguments = self._op._bind(args, kwargs)
         try:
@@ -52,7 +52,7 @@ class Backend(abc.ABC):
             return False
         return self._refusal(call, arguments) is None
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: object, **kwargs: object) -> Any:
         """Run the call here, or raise ValueError if it is not supported."""
         return self._op._call(args, kwargs, self.name)
 
@@ -61,7 +61,7 @@ class Backend(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def _execute(self, call: Call, arguments: Arguments) -> Any: ...
+    def _execute(self, call: Call, arguments: Arguments) -> object: ...
 
 
 @functools.cache
@@ -118,20 +118,22 @@ class Fused(Backend):
             return f"the tensors are on {device.type}"
         if device.type == "cuda" and not gpu_has_kernels(device.index):
             return "this build has no kernels for the GPU"
+        if names.lacking:
+            return f"this release of PyTorch has no {names.lacking[0]}"
         if internals.in_forward_mode():
             return "it has no forward-mode derivatives"
         if internals.is_exporting_onnx():
             return "ONNX has no such operator"
         return call.beyond_kernels()
 
-    def _execute(self, call: Call, arguments: Arguments) -> Any:
+    def _execute(self, call: Call, arguments: Arguments) -> object:
         return call.execute(ByOperator())
 
 
 class Native(Backend):
     """Plain PyTorch: it takes every call on every device."""
 
-    def _execute(self, call: Call, arguments: Arguments) -> Any:
+    def _execute(self, call: Call, arguments: Arguments) -> object:
         return call.execute(ByFormula())
 
 
@@ -142,7 +144,7 @@ class Compiled(Backend):
         super().__init__(op, name)
         self._compiled: dict[tuple[object, ...], Callable[[Call], Named]] = {}
 
-    def _execute(self, call: Call, arguments: Arguments) -> Any:
+    def _execute(self, call: Call, arguments: Arguments) -> object:
         if internals.is_dynamo_compiling():
             return call.execute(ByFormula())
         key = tuple(map(_specialisation, arguments.values()))
@@ -174,7 +176,7 @@ class Registered(Backend):
         self,
         op: _Operation,
         name: str,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         available: bool,
         supports: Callable[..., bool] | None,
         options: tuple[str, ...],
@@ -200,6 +202,6 @@ class Registered(Backend):
             return "its supports() declined"
         return None
 
-    def _execute(self, call: Call, arguments: Arguments) -> Any:
+    def _execute(self, call: Call, arguments: Arguments) -> object:
         args, options = self._op._unbind(arguments)
         return self._function(*args, **options)

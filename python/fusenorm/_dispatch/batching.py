@@ -9,7 +9,7 @@ from torch import Tensor
 from fusenorm._dispatch.record import PER_ROW, Call, Role
 
 
-def rule(record: type[Call], info: Any, dims: Sequence[int | None], *values: Any) -> Any:
+def rule(record: type[Call], info: Any, dims: Sequence[int | None], *values: Any) -> object:
     size = info.batch_size
     fields = dict(zip(record.names, values, strict=False))
     named = zip(record.names, dims, strict=False)

@@ -19,20 +19,20 @@ from fusenorm._dispatch.steering import thread
 from fusenorm._torch import internals
 from fusenorm._torch.internals import is_dynamo_compiling
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 _DEFAULT_ORDER = ("cuda", "cpu", "native")
 OPS: dict[str, "Op"] = {}
 
 
-def operation(record: type[Call], **fixed: Any) -> Callable[[_Function], _Function]:
+def operation(record: type[Call], **fixed: object) -> Callable[[_Function], _Function]:
     """Make a signature and a docstring into a function that runs `record.of(**fixed, **those)`."""
 
     def decorate(declared: _Function) -> _Function:
         op = OPS[declared.__name__] = Op(declared, record, fixed)
         plans = op._plans
 
-        def function(*args: Any, **kwargs: Any) -> Any:
+        def function(*args: object, **kwargs: object) -> object:
             if not (is_dynamo_compiling() or thread.steered):
                 result = _C.replay(plans, args, kwargs)
                 if result is not NotImplemented:
@@ -46,7 +46,7 @@ def operation(record: type[Call], **fixed: Any) -> Callable[[_Function], _Functi
     return decorate
 
 
-def private_operation(record: type[Call], **fixed: Any) -> Callable[[_Function], _Function]:
+def private_operation(record: type[Call], **fixed: object) -> Callable[[_Function], _Function]:
     """The same under the name of a public one, as which it is traced. It has our back ends only."""
 
     def decorate(declared: _Function) -> _Function:
@@ -64,7 +64,9 @@ class Op:
         backends: Its back ends by name.
     """
 
-    def __init__(self, declared: Callable[..., Any], record: type[Call], fixed: Arguments) -> None:
+    def __init__(
+        self, declared: Callable[..., object], record: type[Call], fixed: Arguments
+    ) -> None:
         self.name: str = declared.__name__
         self.backends: dict[str, Backend] = {
             "cuda": backends.Fused(self, "cuda"),
@@ -87,7 +89,7 @@ class Op:
     def __repr__(self) -> str:
         return f"<fusenorm.ops.{self.name}>"
 
-    def select(self, *args: Any, backend: str | None = None, **kwargs: Any) -> str:
+    def select(self, *args: object, backend: str | None = None, **kwargs: object) -> str:
         """The name of the back end that a call with these arguments would use."""
         arguments = self._bind(args, kwargs)
         return self._choose(self._check(arguments), arguments, backend).name
@@ -143,11 +145,11 @@ class Op:
 
         return register
 
-    def _variant(self, **fixed: Any) -> Callable[..., Any]:
+    def _variant(self, **fixed: object) -> Callable[..., Any]:
         """A `private_operation` with this one's signature."""
         return private_operation(self._record, **self._fixed | fixed)(self._declared)
 
-    def _call(self, args: tuple[Any, ...], kwargs: Arguments, backend: str | None) -> Any:
+    def _call(self, args: tuple[object, ...], kwargs: Arguments, backend: str | None) -> object:
         """The function, for a call that it has no plan for or that is steered."""
         arguments = self._bind(args, self._without_backend(kwargs) if backend is None else kwargs)
         call = self._check(arguments)
@@ -167,10 +169,10 @@ class Op:
             self._trace(arguments, chosen, route)
         return chosen._execute(call, arguments) if result is NotImplemented else result
 
-    def _execute(self, route: Route, /, *args: Any, **kwargs: Any) -> Any:
+    def _execute(self, route: Route, /, *args: object, **kwargs: object) -> object:
         return self._checked(args, kwargs).execute(route)
 
-    def _checked(self, args: tuple[Any, ...], kwargs: Arguments) -> Call:
+    def _checked(self, args: tuple[object, ...], kwargs: Arguments) -> Call:
         return self._check(self._bind(args, self._without_backend(kwargs)))
 
     def _without_backend(self, kwargs: Arguments) -> Arguments:
@@ -211,7 +213,7 @@ class Op:
         expected = f"one that can take this call of {self.name} ({', '.join(able)})"
         return checks.wrong_value(argument, expected, got)
 
-    def _bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    def _bind(self, args: tuple[object, ...], kwargs: Arguments) -> Arguments:
         """Every argument, in the signature's order. Unlike `inspect`, this can be traced."""
         if len(args) > len(self._positional):
             raise TypeError(
@@ -226,7 +228,7 @@ class Op:
                 raise TypeError(f"{self.name} is missing its argument {name!r}")
         return {name: values[name] for name in self._positional + self._options}
 
-    def _unbind(self, arguments: Arguments) -> tuple[list[Any], Arguments]:
+    def _unbind(self, arguments: Arguments) -> tuple[list[object], Arguments]:
         """The positional arguments, and the options that differ from their defaults."""
         options = {}
         for name in self._options:

@@ -13,7 +13,7 @@ from fusenorm import _C
 from fusenorm._base.scales import ScaleLayout
 from fusenorm._dispatch import batching, numbers, routes, sharding, tidy
 from fusenorm._dispatch.plans import Plans, Recorder, learn
-from fusenorm._dispatch.record import Call, Named, Parameter, parameters_of
+from fusenorm._dispatch.record import Call, Named, Parameter, Returned, parameters_of
 from fusenorm._torch import internals
 
 _Record = TypeVar("_Record", bound=type[Call])
@@ -25,12 +25,13 @@ _TYPES = {Tensor: "Tensor", int: "int", float: "float", bool: "bool", torch.dtyp
 _PLACEHOLDER = ScaleLayout((0,), torch.bool)
 
 
-def define(schema: str, real: _Function, fake: _Function) -> Any:
+def define(schema: str, real: _Function, fake: _Function) -> internals.Operator:
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     for device in ("CPU", "CUDA"):
         _LIBRARY.impl(name, real, device)
     torch.library.register_fake(f"fusenorm::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.fusenorm, name).default
+    operator: internals.Operator = getattr(torch.ops.fusenorm, name).default
+    return operator
 
 
 @dataclass_transform(kw_only_default=True)
@@ -110,17 +111,17 @@ class _Operator:
         routes.fill(given, outputs, call.results())
         return self._pack(outputs, lambda: _PLACEHOLDER.empty(values[0]))
 
-    def real_into(self, *values: Any) -> None:
+    def real_into(self, *values: object) -> None:
         if internals.in_forward_mode():
             raise NotImplementedError(f"{self._record.name}_into has no forward-mode derivative")
         self.real(*values)
 
-    def fake(self, *values: Any) -> Any:
+    def fake(self, *values: Any) -> object:
         results = self._unpack(values)[0].results()
         outputs = {name: result.empty(values[0]) for name, result in results.items()}
         return self._pack(outputs, lambda: _PLACEHOLDER.empty(values[0]))
 
-    def autograd(self, keys: Any, *values: Any) -> Any:
+    def autograd(self, keys: torch.DispatchKeySet, *values: Any) -> object:
         below = internals.keys_below_autograd(keys)
         forward_mode = internals.in_forward_mode()
         # Compiled graphs come this way, and need not pass through the dispatcher a second time.
@@ -143,13 +144,13 @@ class _Operator:
         given = {name: fields.pop(name) for name in self._record.writable if self._writes}
         return self._record(**fields), {n: t for n, t in given.items() if t is not None}
 
-    def _pack(self, outputs: Named, placeholder: Any) -> Any:
+    def _pack(self, outputs: Named, placeholder: Callable[[], Tensor]) -> Returned | None:
         if self._writes:
             return None
         packed = [outputs[n] if n in outputs else placeholder() for n in self._record.outputs]
         return tuple(packed) if len(packed) > 1 else packed[0]
 
-    def _plan(self, recorder: Recorder, *values: Any) -> Any:
+    def _plan(self, recorder: Recorder, *values: object) -> object:
         outputs = recorder.compute(*self._unpack(values), for_backward=not self._writes)
         return self._pack(outputs, lambda: recorder.empty(_PLACEHOLDER))
 

@@ -15,10 +15,12 @@ from torch import Tensor
 from typing_extensions import Self
 
 from fusenorm._base.scales import ScaleLayout
+from fusenorm._torch.internals import Operator
 
 _T = TypeVar("_T")
 Named = dict[str, Tensor]
 Wanted = dict[str, torch.dtype]
+Returned = Tensor | Sequence[Tensor]  # by an operator
 
 
 class Role(enum.Enum):
@@ -52,7 +54,7 @@ class Parameter(NamedTuple):
     kind: type
     optional: bool
     marks: tuple[object, ...]
-    default: Any
+    default: object
 
 
 class Result(NamedTuple):
@@ -80,7 +82,7 @@ class Route(Protocol):
     def launch(self, call: "Call", given: Named) -> Named:
         """The call's outputs, in the `given` tensors where there are any."""
 
-    def then(self, function: Callable[..., object], *arguments: Any) -> None:
+    def then(self, function: Callable[..., object], *arguments: object) -> None:
         """Do something with those outputs."""
 
 
@@ -108,12 +110,12 @@ class Call:
     into_names: ClassVar[tuple[str, ...]]
     tensor_names: ClassVar[tuple[str, ...]]
     floats: ClassVar[tuple[str, ...]]
-    operator: ClassVar[Any]
+    operator: ClassVar[Operator]
     body: ClassVar[Any]  # the operator's, below autograd
-    operator_into: ClassVar[Any]
+    operator_into: ClassVar[Operator]
 
     @classmethod
-    def of(cls, **arguments: Any) -> Self:
+    def of(cls, **arguments: object) -> Self:
         """The record for a public function's arguments."""
         return cls(**arguments)
 
@@ -166,19 +168,20 @@ class Call:
     def tensors(self) -> Named:
         return {n: t for n in self.tensor_names if (t := getattr(self, n)) is not None}
 
-    def named(self, returned: Any) -> Named:
+    def named(self, returned: Returned) -> Named:
         """The operator's outputs, without the empty booleans that stand for absent ones."""
-        listed = zip(self.outputs, returned if len(self.outputs) > 1 else [returned], strict=True)
+        tensors = [returned] if isinstance(returned, Tensor) else returned
+        listed = zip(self.outputs, tensors, strict=True)
         return {name: tensor for name, tensor in listed if tensor.dtype is not torch.bool}
 
     def marked(self, mark: str) -> set[str]:
         return {parameter.name for parameter in self.parameters if mark in parameter.marks}
 
-    def replaced(self, **fields: Any) -> Self:
+    def replaced(self, **fields: object) -> Self:
         return type(self)(**{**{n: getattr(self, n) for n in self.all_names}, **fields})
 
     @classmethod
-    def like(cls, other: "Call", **fields: Any) -> Self:
+    def like(cls, other: "Call", **fields: object) -> Self:
         """With `other`'s fields of the same names, and these."""
         return cls(**{**{n: getattr(other, n) for n in cls.names if n in other.names}, **fields})
 

@@ -4,6 +4,7 @@ Plain eager tensors take a plan. Tracers, modes, subclasses and transforms need 
 costs several times as much host time.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from fusenorm._dispatch import numbers, sharding
 from fusenorm._dispatch.plans import Plans, Recorder, learn
 from fusenorm._dispatch.record import Call, Named, Result
 from fusenorm._dispatch.tape import Tape, wanted_by
-from fusenorm._torch import internals
+from fusenorm._torch import internals, names
 
 _Result = TypeVar("_Result")
 
@@ -35,7 +36,7 @@ class _Planning:
 
 
 class _AtOnce:
-    def then(self, function: Callable[..., object], *arguments: Any) -> None:
+    def then(self, function: Callable[..., object], *arguments: object) -> None:
         function(*arguments)
 
 
@@ -92,7 +93,9 @@ def attach_history(call: Call, outputs: Named) -> None:
             attach(*arguments)
 
 
-def _run_unplanned(_: Plans, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _run_unplanned(
+    _: Plans, function: Callable[..., object], arguments: tuple[object, ...]
+) -> object:
     """An operator's tape serves one call, so a plan would never be replayed."""
     return function(ByOperator(), *arguments)
 
@@ -136,22 +139,22 @@ def _has_padding(layout: ScaleLayout, scale: Tensor) -> bool:
 def by_plan(
     plans: Plans,
     function: Callable[..., object],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
     explain: Callable[..., object] | None = None,
 ) -> Any:
     """`function(route, *args, **kwargs)`, or NotImplemented for a call that no plan can serve."""
     if internals.is_observed():
         return NotImplemented
 
-    def record(recorder: Recorder, /, *args: Any, **kwargs: Any) -> object:
+    def record(recorder: Recorder, /, *args: object, **kwargs: object) -> object:
         return function(_Planning(recorder), *args, **kwargs)
 
     learn(plans, record, args, kwargs, explain)
     return _C.replay(plans, args, kwargs)
 
 
-def run(plans: Plans, function: Callable[..., object], args: tuple[Any, ...]) -> Any:
+def run(plans: Plans, function: Callable[..., object], args: tuple[object, ...]) -> Any:
     """`function(route, *args)` on the kernels."""
     result = by_plan(plans, function, args, {})
     return function(ByOperator(), *args) if result is NotImplemented else result
@@ -160,4 +163,6 @@ def run(plans: Plans, function: Callable[..., object], args: tuple[Any, ...]) ->
 def planned(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """For a function that takes a route first, and is no operation with back ends."""
     plans: Plans = {}
+    if names.lacking:
+        return functools.partial(function, ByFormula())
     return lambda *args: run(plans, function, args)

@@ -32,7 +32,7 @@ def register_if_needed() -> None:
         _waiting.clear()
 
 
-def _strategies(record: type[Call], *values: Any) -> list[tuple[list[Any], list[Any]]]:
+def _strategies(record: type[Call], *values: Any) -> list[tuple[list[object], list[object]]]:
     """Each acceptable choice of placements on one mesh dimension: (outputs', arguments')."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
@@ -46,7 +46,7 @@ def _strategies(record: type[Call], *values: Any) -> list[tuple[list[Any], list[
     outputs = {name: result.role for name, result in results.items()}
     rank = len(call.first().shape)
 
-    def placement(name: str, role: Role | None, dim: int | None) -> Any:
+    def placement(name: str, role: Role | None, dim: int | None) -> object:
         if dim is None or role in (None, Role.SHARED):
             return Replicate()
         if role is Role.TOKENS:

@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -33,7 +32,7 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _steering(**fields: Any) -> Iterator[None]:
+def _steering(**fields: object) -> Iterator[None]:
     outer = thread.priorities, thread.traces, thread.steered
     vars(thread).update(fields, steered=True)
     try:

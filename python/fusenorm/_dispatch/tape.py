@@ -24,7 +24,7 @@ def wanted_by(call: Call) -> Named:
 class Tape:
     """What a backward pass knows of its call, but for the tensors and floats, which vary."""
 
-    def __init__(self, call: Call, outputs: Named, run: Callable[..., Any]) -> None:
+    def __init__(self, call: Call, outputs: Named, run: Callable[..., object]) -> None:
         """`run(plans, function, arguments)` calls the function with a route."""
         self.run = run
         self.plans: Plans = {}
@@ -33,6 +33,10 @@ class Tape:
         self.outputs = [name for name, result in call.results().items() if result.differentiable]
         present = call.tensors() | outputs
         self.kept = [name for name in (*call.kept(), "numbers") if name in present]
+        # The places of those that may have been made in inference mode.
+        self.constants = [
+            place for place, n in enumerate(self.kept) if n not in outputs and n not in self.wanted
+        ]
         self.floats = [name for name in call.floats if getattr(call, name) is not None]
         self.options = {
             p.name: None if p.kind is Tensor else getattr(call, p.name) for p in call.parameters
@@ -59,14 +63,18 @@ class Tape:
         return *[found.get(name) for name in self.wanted], None
 
 
-def _forward(ctx: Any, *inputs: Any) -> Any:
-    ctx.tape, kept, ctx.floats, outputs = inputs[-1]
-    ctx.save_for_backward(*internals.savable(kept))
+def _forward(ctx: Any, *inputs: Any) -> object:
+    tape, kept, ctx.floats, outputs = inputs[-1]
+    ctx.tape = tape
+    for place in tape.constants:
+        if kept[place].is_inference():
+            kept = internals.savable(kept)
+    ctx.save_for_backward(*kept)
     ctx.set_materialize_grads(False)
     return outputs
 
 
-def _backward(ctx: Any, *gradients: Tensor | None) -> Any:
+def _backward(ctx: Any, *gradients: Tensor | None) -> object:
     tape, arguments = ctx.tape, ctx.saved_tensors + ctx.floats + gradients
     if not is_dynamo_compiling():  # with compiled autograd, this too is traced
         found = _C.replay(tape.plans, arguments, None)

@@ -77,8 +77,8 @@ class FusedLinear(torch.autograd.Function):
         step, layers, waiting, siblings = call
         if not waiting:  # the first layer computes them all
             waiting += _computed(step, x, second, layers, True)
-        y: Tensor
-        y, ctx.notes, saved = waiting.pop(0)
+        computed: _Computed = waiting.pop(0)
+        y, ctx.notes, saved = computed
         ctx.siblings = siblings
         if siblings is not None:
             siblings.nodes.append(weakref.ref(ctx))

@@ -7,15 +7,22 @@ checkpoint, or the `ctx` of a reentrant one, which may be any library's autograd
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 
-from fusenorm._torch.internals import is_dynamo_compiling
+from fusenorm._torch.internals import is_dynamo_compiling, top_hooks
+from fusenorm._torch.names import private
 
 _T = TypeVar("_T")
-_autograd = torch._C._autograd
+_Pack = Callable[[torch.Tensor], object]
+_EFFECT = "cannot make a checkpoint's recomputation follow fp8_autocast"
+_current_node = private("_C._current_autograd_node", lambda: None, _EFFECT)
+_is_forward_gradient_on = private("_C._is_fwd_grad_enabled", lambda: True, _EFFECT)
+_pop_hooks = private("_C._autograd._pop_saved_tensors_default_hooks", None, _EFFECT)
+_push_hooks = private("_C._autograd._push_saved_tensors_default_hooks", None, _EFFECT)
 
 
 def as_in_forward(decision: _T) -> _T:
@@ -23,7 +30,7 @@ def as_in_forward(decision: _T) -> _T:
 
     For whatever changes which tensors are saved: a non-reentrant checkpoint demands the same ones.
     """
-    hooks = None if is_dynamo_compiling() else _autograd._top_saved_tensors_default_hooks(True)
+    hooks = None if is_dynamo_compiling() else top_hooks(True)
     if hooks is None:
         return decision
     if (frame := _captured(hooks[0], "frame")) is not None:
@@ -37,18 +44,18 @@ def as_in_forward(decision: _T) -> _T:
 
 def has_hooks() -> bool:
     """Whether saved tensors go through anyone's hooks, a checkpoint's included."""
-    return _autograd._top_saved_tensors_default_hooks(True) is not None
+    return top_hooks(True) is not None
 
 
 def is_checkpointed() -> bool:
     """Whether this is part of a non-reentrant checkpoint, in either of its passes."""
-    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    hooks = top_hooks(True)
     return hooks is not None and any(_captured(hooks[0], n) for n in ("frame", "target_frame_ref"))
 
 
 def regions() -> tuple[list[object], object]:
     """Those whose forward pass this is part of, and the one that it may be recomputing."""
-    running, recomputed = list(_enclosing_functions()), torch._C._current_autograd_node()
+    running, recomputed = list(_enclosing_functions()), _current_node()
     for pack in _pack_hooks():
         if (frame := _captured(pack, "frame")) is not None:
             running.append(frame)
@@ -57,7 +64,7 @@ def regions() -> tuple[list[object], object]:
     return running, recomputed
 
 
-def _captured(pack: Any, name: str) -> Any:
+def _captured(pack: _Pack, name: str) -> Any:
     function = inspect.unwrap(pack)
     if getattr(function, "__module__", None) != "torch.utils.checkpoint":
         return None
@@ -65,23 +72,23 @@ def _captured(pack: Any, name: str) -> Any:
     return cells[name].cell_contents if name in cells else None
 
 
-def _pack_hooks() -> list[Any]:
+def _pack_hooks() -> list[_Pack]:
     """The innermost first. PyTorch shows only the top of the stack."""
     stack = []
-    while (hooks := _autograd._top_saved_tensors_default_hooks(True)) is not None:
+    while _pop_hooks and _push_hooks and (hooks := top_hooks(True)) is not None:
         stack.append(hooks)
-        _autograd._pop_saved_tensors_default_hooks()
+        _pop_hooks()
     for hooks in reversed(stack):
-        _autograd._push_saved_tensors_default_hooks(*hooks)
+        _push_hooks(*hooks)
     return [pack for pack, _ in stack]
 
 
-def _enclosing_functions() -> Iterator[Any]:
+def _enclosing_functions() -> Iterator[object]:
     # An autograd function's `forward` runs with both kinds of gradient off.
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+    if _is_forward_gradient_on() or torch.is_inference_mode_enabled():
         return
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
+    frame: FrameType | None = sys._getframe()
+    while frame and (frame := frame.f_back):
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
             first = frame.f_locals.get(code.co_varnames[0])

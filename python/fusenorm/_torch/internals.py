@@ -1,51 +1,100 @@
-"""What state PyTorch is in. The uses of its private functions are in this file.
+"""What state PyTorch is in, and the private functions of its that we call.
 
-src/python/torch.cpp reads some of these by name.
+Each is looked up once, with what stands in for it if it is gone. src/python/torch.cpp reads some of
+these by name.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext as DeviceContext
 
 from fusenorm import _C
+from fusenorm._torch.names import lacking, private
+
+if TYPE_CHECKING:
+    Operator = torch._ops.OpOverload[..., Any]
+else:
+    Operator = object
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+_Flag = Callable[[], bool]
+_Guard = Callable[[], contextlib.AbstractContextManager[object]]
 
 Parameter = torch.nn.Parameter
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in DType's order
 # The attributes of each class whose instances a signature looks into.
 RECORDS: dict[type, tuple[str, ...]] = {}
-
 is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-_transforms_are_active = torch._C._are_functorch_transforms_active
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-OBSERVERS = (torch._C._len_torch_dispatch_stack, _transforms_are_active, torch._C._is_tracing)
-has_function_modes = torch._C._is_torch_function_mode_enabled
-count_function_modes = torch._C._len_torch_function_stack
-pop_function_mode = torch._C._pop_torch_function_stack
-push_function_mode = torch._C._push_on_torch_function_stack
-enter_gpu, leave_gpu = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
+
+# Without any one of these, every call counts as observed and goes to the `native` back end.
+if private("autograd.forward_ad._current_level") is None:
+    forward_ad = types.SimpleNamespace(_current_level=-1)  # type: ignore[assignment]
+# Whether this runs under `vmap` or another transform of `torch.func`.
+is_transformed: _Flag = private("_C._are_functorch_transforms_active", lambda: True)
+_is_tracing: _Flag = private("_C._is_tracing", lambda: False)
+_count_dispatch_modes = private("_C._len_torch_dispatch_stack")
+has_function_modes = private("_C._is_torch_function_mode_enabled")
+count_function_modes = private("_C._len_torch_function_stack")
+pop_function_mode = private("_C._pop_torch_function_stack")
+push_function_mode = private("_C._push_on_torch_function_stack")
+DeviceContext = private("utils._device:DeviceContext")
+enter_gpu, leave_gpu = private("cuda._exchange_device"), private("cuda._maybe_exchange_device")
+# The caching allocator, by size and stream. A build for the CPU alone has none.
+borrow_on_gpu, return_to_gpu = (
+    torch.version.cuda and private(f"_C._cuda_cudaCachingAllocator_raw_{verb}")
+    for verb in ("alloc", "delete")
+)
 # Bumps version counters, so that autograd notices a saved tensor being overwritten.
-mark_written = torch._C._increment_version
-share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
-# Unlike a view, its result may be changed in place after it leaves an autograd function.
-reshaped = torch.ops.aten._unsafe_view.default
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # during a backward pass
-backward_pass = torch._C._current_graph_task_id
-will_run = torch._C._will_engine_execute_node  # in this backward pass
-below_autograd = torch._C._AutoDispatchBelowAutograd
+mark_written: Callable[[Sequence[Tensor]], None] = private("_C._increment_version")
+below_autograd: _Guard = private("_C._AutoDispatchBelowAutograd")
+_after_autograd: torch.DispatchKeySet = private("_C._after_autograd_keyset")
+without_autocast: _Guard = private("_C._DisableAutocast")
+without_modes: _Guard = private(
+    "utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
+)
 # Lets a `SingleLevelFunction` run in an operator under `torch.func`, as PyTorch's own formulas do.
-SingleLevelFunction = torch.autograd.function._SingleLevelFunction
-without_autocast = torch._C._DisableAutocast
-without_modes = torch.utils._python_dispatch._disable_current_modes
-copy_each = torch._foreach_copy_
-single_level = enable_single_level_autograd_function
+single_level: _Guard = private("_functorch.utils:enable_single_level_autograd_function")
+SingleLevelFunction: type = private("autograd.function._SingleLevelFunction")
+top_hooks = private("_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
+OBSERVERS = (lambda: True,) if lacking else (_count_dispatch_modes, is_transformed, _is_tracing)
+
+_SLOWER = "does the same work in a slower way"
+_is_any_autocast_enabled: _Flag = private("_C._is_any_autocast_enabled", lambda: True, _SLOWER)
+share_storage: Callable[[Tensor, Tensor], bool] = private(
+    "_C._is_alias_of", lambda a, b: a.untyped_storage() is b.untyped_storage(), _SLOWER
+)
+# Unlike a view, its result may be changed in place after it leaves an autograd function.
+reshaped: Callable[[Tensor, Sequence[int]], Tensor] = private(
+    "ops.aten._unsafe_view.default", lambda tensor, shape: tensor.view(shape).clone(), _SLOWER
+)
+copy_each: Callable[[list[Tensor], list[Tensor]], object] = private(
+    "_foreach_copy_", lambda targets, sources: list(map(Tensor.copy_, targets, sources)), _SLOWER
+)
+# These three tell of the current backward pass.
+backward_pass: Callable[[], int] = private("_C._current_graph_task_id", lambda: -1, _SLOWER)
+will_run: Callable[[object], bool] = private(
+    "_C._will_engine_execute_node", lambda _: False, _SLOWER
+)
+keeps_graph: _Flag = private(
+    "_C._autograd._get_current_graph_task_keep_graph", lambda: True, _SLOWER
+)
+_count_users = private("_C._storage_Use_Count", None, _SLOWER)
+_has_kernel = private(
+    "_C._dispatch_has_kernel_for_dispatch_key", None, "takes autocast to leave a norm's dtype alone"
+)
+scaled_mm = private("_scaled_mm", None, "multiplies FP8 values in float32")
+_UNREGISTERED = "cannot pass its own kinds of result through torch.export or torch.func"
+pytree = private("utils:_pytree", None, _UNREGISTERED)
+register_pytree_node, register_namedtuple = (
+    private(f"utils._pytree:{name}", lambda *_, **__: None, _UNREGISTERED)
+    for name in ("register_pytree_node", "_register_namedtuple")
+)
 
 
 def _allocator(device: str) -> Callable[..., Tensor]:
@@ -54,13 +103,10 @@ def _allocator(device: str) -> Callable[..., Tensor]:
     def public(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device}", public)
+    return private(f"_C._dynamo.guards._empty_strided_{device}", public, _SLOWER)  # type: ignore[no-any-return]
 
 
 empty_on_cpu, empty_on_current_gpu = _allocator("cpu"), _allocator("cuda")
-# The caching allocator, by size and stream. A build for the CPU alone has none.
-borrow_on_gpu = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
-return_to_gpu = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
 
 
 def fixed_when_traced(function: _Function) -> _Function:
@@ -77,17 +123,15 @@ def is_observed() -> bool:
     return is_dynamo_compiling() or _C.is_observed()
 
 
+def is_jit_tracing() -> bool:
+    return not is_dynamo_compiling() and _is_tracing()
+
+
 def needs_modules() -> bool:
     """Whether a tracer or transform is at work, for which each module must really be called."""
     return (
-        _C.is_observed()
-        and (_transforms_are_active() or torch._C._is_tracing() or torch.compiler.is_exporting())
+        _C.is_observed() and (is_transformed() or _is_tracing() or torch.compiler.is_exporting())
     ) or in_forward_mode()
-
-
-def is_transformed() -> bool:
-    """Whether this runs under `vmap` or another transform of `torch.func`."""
-    return _transforms_are_active()
 
 
 @fixed_when_traced
@@ -103,7 +147,7 @@ def is_exporting_onnx() -> bool:
 
 def is_plain_training(tensors: Iterable[Tensor | None]) -> bool:
     """Whether this runs, or is compiled, for ordinary autograd on ordinary tensors."""
-    if not torch.is_grad_enabled() or _is_exporting() or _transforms_are_active():
+    if not torch.is_grad_enabled() or _is_exporting() or is_transformed():
         return False
     return all(tensor is None or type(tensor) in (Tensor, Parameter) for tensor in tensors)
 
@@ -120,13 +164,15 @@ def is_plain(tensor: Tensor) -> bool:
 
 def is_sole_user(tensor: Tensor) -> bool:
     """Whether no other tensor or array has its memory."""
+    if _count_users is None:
+        return False
     tensors = tensor, torch.empty(1, device="cpu")
-    own, alone = (torch._C._storage_Use_Count(t.untyped_storage()._cdata) for t in tensors)
+    own, alone = (int(_count_users(t.untyped_storage()._cdata)) for t in tensors)
     return own == alone
 
 
-def keys_below_autograd(keys: Any) -> Any:
-    return keys & torch._C._after_autograd_keyset
+def keys_below_autograd(keys: torch.DispatchKeySet) -> torch.DispatchKeySet:
+    return keys & _after_autograd
 
 
 def records_gradients() -> bool:
@@ -156,7 +202,7 @@ def is_dtensor(tensor: Tensor) -> bool:
     return dtensor_is_imported() and isinstance(tensor, torch.distributed.tensor.DTensor)
 
 
-def all_reduced(tensor: Tensor, group: Any) -> Tensor:
+def all_reduced(tensor: Tensor, group: "torch.distributed.ProcessGroup") -> Tensor:
     """The public one works in place, and then a compiled autograd function loses its gradient."""
     collectives = torch.ops._c10d_functional
     total: Tensor = collectives.wait_tensor(collectives.all_reduce(tensor, "sum", group.group_name))
@@ -174,8 +220,8 @@ def is_autocast(tensor: Tensor) -> bool:
 def autocast_widens(operator: str, device: str) -> bool:
     """For ATen's norms, which autocast runs in float32 on some devices and in some releases."""
     key = f"Autocast{device.upper()}"
-    known = key in torch._C.DispatchKey.__members__
-    return known and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
+    known = _has_kernel is not None and key in torch.DispatchKey.__members__
+    return known and bool(_has_kernel(f"aten::{operator}", key))
 
 
 def is_in_backward() -> bool:

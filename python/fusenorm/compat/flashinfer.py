@@ -5,7 +5,7 @@ scheduling hint that we do not need: dependent launch is on wherever the GPU has
 """
 
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -172,7 +172,7 @@ def mxfp8_quantize(
         if size % _MX_BLOCK:
             raise checks.wrong_value(name, f"a width that is a multiple of {_MX_BLOCK}", size)
     missing = -input.shape[-1] % alignment
-    layout: Any = "mx" if is_sf_swizzled_layout else "row"
+    layout: Literal["mx", "row"] = "mx" if is_sf_swizzled_layout else "row"
     spec = Fp8(_MX_BLOCK, power_of_two=True, layout=layout, min_amax=1e-30)
     result = fusenorm.quantize(pad(input, (0, missing)) if missing else input, spec)
     if is_sf_swizzled_layout:

@@ -1,7 +1,5 @@
 """The attention half of `TransformerLayer`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -9,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fusenorm._base import checks
 from fusenorm._ops.rope.functions import rope
+from fusenorm.nn._base import Returned
 from fusenorm.nn._linear import LayerNormLinear, Linear
 
 Rotary = Tensor | tuple[Tensor, Tensor] | None
@@ -126,16 +125,18 @@ class SelfAttention(Module):
 
     def forward(
         self, x: Tensor, mask: Tensor | None, rotary: Rotary, mask_type: str, window: Window
-    ) -> Any:
+    ) -> Returned:
         return self._attended(self.layernorm_qkv(x), mask, rotary, mask_type, window)
 
     def _attended(
         self, qkv: Tensor, mask: Tensor | None, rotary: Rotary, mask_type: str, window: Window
-    ) -> Any:
+    ) -> Returned:
         q, k, v = self._split(qkv)
         q, k = self._normalised(q, k) if rotary is None else self._rotated(q, k, rotary)
         dropout = self.dropout if self.training else 0.0
-        return self.proj(attend((q, k, v), mask, mask_type, window, self.sequence_dim, dropout))
+        context = attend((q, k, v), mask, mask_type, window, self.sequence_dim, dropout)
+        y: Returned = self.proj(context)
+        return y
 
     def _split(self, qkv: Tensor) -> list[Tensor]:
         """Each as `[..., heads, head_dim]`."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any, TypedDict, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,8 +14,14 @@ from fusenorm.nn._norms import Device
 from fusenorm.nn._projection import NormStage, Staged, wanted_cast
 
 Initializer = Callable[[Tensor], object]
+Returned = Tensor | tuple[Tensor, ...]
 
 _NORMAL = functools.partial(torch.nn.init.normal_, std=0.023)
+
+
+class Placement(TypedDict):
+    device: Device
+    dtype: torch.dtype | None
 
 
 def _is_new_tensor(values: object, parameter: Tensor) -> TypeGuard[Tensor]:
@@ -27,7 +33,7 @@ def _is_new_tensor(values: object, parameter: Tensor) -> TypeGuard[Tensor]:
 class LoadsTransformerEngine(Module):
     """Its checkpoints hold FP8 bookkeeping that block scaling has no use for, and empty biases."""
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:
             name = key.removeprefix(prefix)
             empty = name.endswith("bias") and getattr(self, name, 0) is None
@@ -71,7 +77,7 @@ class Layer(LoadsTransformerEngine):
 
     def __init__(self, device: Device, dtype: torch.dtype | None) -> None:
         super().__init__()
-        self._placement: dict[str, Any] = {"device": device, "dtype": dtype}
+        self._placement: Placement = {"device": device, "dtype": dtype}
         self._initializers: dict[str, Initializer] = {}
 
     def reset_parameters(self) -> None:
@@ -121,7 +127,8 @@ class Layer(LoadsTransformerEngine):
         """The norm of `rows + residual`, which is then the first of its sources."""
         rms, quant = self.normalization == "RMSNorm", wanted_cast(keep_plain)
         stage = NormStage(rms, self.eps, 1.0 if self.zero_centered_gamma else 0.0)
-        affine: tuple[Any, ...] = (self.layer_norm_weight, self.layer_norm_bias)[: 1 if rms else 2]
+        weight, bias = self.layer_norm_weight, self.layer_norm_bias
+        affine = (weight,) if rms or bias is None else (weight, bias)
         if residual is None:
             value = stage.apply(rows, *affine, quant=quant)
         else:
@@ -129,7 +136,7 @@ class Layer(LoadsTransformerEngine):
         return Staged(value, stage, (rows, *affine))
 
 
-def returned(y: Tensor, bias: Tensor | None, return_bias: bool, *extras: Tensor) -> Any:
+def returned(y: Tensor, bias: Tensor | None, return_bias: bool, *extras: Tensor) -> Returned:
     """y alone, or in a tuple with the bias that was not added (empty if none) and the extras."""
     if return_bias:
         extras = (y.new_empty((0,)) if bias is None else bias.to(y.dtype), *extras)

@@ -16,17 +16,17 @@ from fusenorm.nn._projection import ActivationStage, Staged, project, unstaged, 
 
 Split = Sequence[str] | Mapping[str, int] | None
 
-_ACTIVATIONS: dict[str, tuple[Any, ...]] = {
-    "gelu": (kinds.GELU_TANH, False),
-    "geglu": (kinds.GELU_TANH, True),
-    "silu": (kinds.SILU, False),
-    "swiglu": (kinds.SILU, True),
-    "relu": (kinds.RELU, False),
-    "reglu": (kinds.RELU, True),
-    "srelu": (kinds.RELU_SQUARED, False),
-    "sreglu": (kinds.RELU_SQUARED, True),
-    "qgeglu": (kinds.SILU, True, 1.702),
-    "clamped_swiglu": (kinds.SILU, True, 1.702, 7.0, 1.0),
+_ACTIVATIONS = {
+    "gelu": ActivationStage(kinds.GELU_TANH, False),
+    "geglu": ActivationStage(kinds.GELU_TANH, True),
+    "silu": ActivationStage(kinds.SILU, False),
+    "swiglu": ActivationStage(kinds.SILU, True),
+    "relu": ActivationStage(kinds.RELU, False),
+    "reglu": ActivationStage(kinds.RELU, True),
+    "srelu": ActivationStage(kinds.RELU_SQUARED, False),
+    "sreglu": ActivationStage(kinds.RELU_SQUARED, True),
+    "qgeglu": ActivationStage(kinds.SILU, True, 1.702),
+    "clamped_swiglu": ActivationStage(kinds.SILU, True, 1.702, 7.0, 1.0),
 }
 
 
@@ -73,7 +73,7 @@ class _Projecting(Layer):
         weight = getattr(self, f"{self._prefixes[0]}weight")
         return _base.in_compute_dtype(inp, self.in_features, weight)
 
-    def _project(self, staged: Staged, x: Tensor, *extras: Tensor) -> Any:
+    def _project(self, staged: Staged, x: Tensor, *extras: Tensor) -> _base.Returned:
         weights = [getattr(self, f"{prefix}weight") for prefix in self._prefixes]
         bias, *more = [getattr(self, f"{prefix}bias") for prefix in self._prefixes]
         if more and self.use_bias:
@@ -219,7 +219,7 @@ class LayerNormMLP(Layer):
         self.activation, self.return_bias = activation, return_bias
         self.return_layernorm_output = return_layernorm_output
         self._add_norm(hidden_size, eps, normalization, zero_centered_gamma)
-        inner = ffn_hidden_size * (2 if _ACTIVATIONS[activation][1] else 1)
+        inner = ffn_hidden_size * (2 if _ACTIVATIONS[activation].gated else 1)
         self._add_linear("fc1_", (inner, hidden_size), bias, init_method)
         self._add_linear("fc2_", (hidden_size, ffn_hidden_size), bias, output_layer_init_method)
         self.reset_parameters()
@@ -236,7 +236,7 @@ class LayerNormMLP(Layer):
         residual = None if _residual is None else _base.as_rows(_residual)
         normalised = self._normalised(_base.as_rows(x), residual, self.return_layernorm_output)
         inner = project(normalised, [self.fc1_weight], self.fc1_bias, x.dtype)
-        stage = ActivationStage(*_ACTIVATIONS[self.activation])
+        stage = _ACTIVATIONS[self.activation]
         activated = Staged(stage.apply(inner, quant=wanted_cast()), stage, (inner,))
         bias = None if self.return_bias else self.fc2_bias
         outputs = [project(activated, [self.fc2_weight], bias, x.dtype)]

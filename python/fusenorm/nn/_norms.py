@@ -101,7 +101,7 @@ class _Norm(Module, abc.ABC):
     def _affine(self) -> tuple[Tensor | None, ...]: ...
 
     @abc.abstractmethod
-    def _normalise(self, x: Tensor, residual: Tensor | None, *affine: Any) -> Any: ...
+    def _normalise(self, x: Tensor, residual: Tensor | None, *affine: Tensor | None) -> Any: ...
 
 
 class RMSNorm(_Norm):
@@ -133,7 +133,7 @@ class RMSNorm(_Norm):
     def _affine(self) -> tuple[Tensor | None, ...]:
         return (self.weight,)
 
-    def _normalise(self, x: Tensor, residual: Tensor | None, *affine: Any) -> Any:
+    def _normalise(self, x: Tensor, residual: Tensor | None, *affine: Tensor | None) -> Any:
         if residual is None:
             return rms_norm(x, affine[0], self.eps, **self._options())
         return add_rms_norm(x, residual, affine[0], self.eps, **self._options())
@@ -169,7 +169,7 @@ class LayerNorm(_Norm):
     def _affine(self) -> tuple[Tensor | None, ...]:
         return self.weight, self.bias
 
-    def _normalise(self, x: Tensor, residual: Tensor | None, *affine: Any) -> Any:
+    def _normalise(self, x: Tensor, residual: Tensor | None, *affine: Tensor | None) -> Any:
         weight, bias = affine
         if residual is None:
             return layer_norm(x, weight, bias, self.eps, **self._options())

@@ -4,7 +4,7 @@ A norm or an activation already saves its own input for backward. Running that c
 there spares the memory of its output.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,20 +21,30 @@ from fusenorm._ops.products import fp8
 from fusenorm._torch import internals
 from fusenorm.nn import _autocast
 
+_Value = Tensor | Quantized
+# By whether it is an RMSNorm.
+_NORMS: dict[bool, Callable[..., _Value]] = {False: norms.layer_norm, True: norms.rms_norm}
+_ADD_NORMS: dict[bool, Callable[..., tuple[_Value, Tensor]]] = {
+    False: norms.add_layer_norm,
+    True: norms.add_rms_norm,
+}
+
 
 class NormStage(NamedTuple):
     rms: bool
     eps: float
     weight_offset: float
 
-    def apply(self, x: Tensor, *affine: Any, quant: Fp8 | None = None) -> Any:
-        function: Any = norms.rms_norm if self.rms else norms.layer_norm
-        return function(x, *affine, eps=self.eps, weight_offset=self.weight_offset, quant=quant)
+    def apply(self, x: Tensor, *affine: Tensor | None, quant: Fp8 | None = None) -> Any:
+        """The result is a tensor unless there is `quant`."""
+        rms, eps, offset = self
+        return _NORMS[rms](x, *affine, eps=eps, weight_offset=offset, quant=quant)
 
-    def add_and_apply(self, x: Tensor, residual: Tensor, *affine: Any, quant: Fp8 | None) -> Any:
-        function: Any = norms.add_rms_norm if self.rms else norms.add_layer_norm
-        offset = self.weight_offset
-        return function(x, residual, *affine, eps=self.eps, weight_offset=offset, quant=quant)
+    def add_and_apply(
+        self, x: Tensor, residual: Tensor, *affine: Tensor | None, quant: Fp8 | None
+    ) -> tuple[_Value, Tensor]:
+        rms, eps, offset = self
+        return _ADD_NORMS[rms](x, residual, *affine, eps=eps, weight_offset=offset, quant=quant)
 
 
 class ActivationStage(NamedTuple):
@@ -55,7 +65,7 @@ Stage = NormStage | ActivationStage
 class Staged(NamedTuple):
     """A projection's input: `stage.apply(*sources)`, or without a stage the only source."""
 
-    value: Tensor | Quantized
+    value: _Value
     stage: Stage | None
     sources: tuple[Tensor, ...]
 
@@ -91,7 +101,7 @@ def project(
         raise checks.wrong_value("weight", expected, f"shape {list(shape)}")
     # PyTorch's own product has every rule that `torch.func` and `torch.jit.trace` need.
     transformed = internals.in_forward_mode() or (
-        torch.is_grad_enabled() and (internals.is_transformed() or torch.jit.is_tracing())
+        torch.is_grad_enabled() and (internals.is_transformed() or internals.is_jit_tracing())
     )
     if transformed and quantized is not None:
         raise RuntimeError(

@@ -79,7 +79,7 @@ class TransformerLayer(LoadsTransformerEngine):
         self.hidden_size, self.hidden_dropout = hidden_size, hidden_dropout
         self.self_attn_mask_type, self.window_size = self_attn_mask_type, window_size
 
-        placement: dict[str, Any] = {
+        placement: _base.Placement = {
             "device": device,
             "dtype": _base.chosen_dtype(dtype, params_dtype),
         }
@@ -179,7 +179,7 @@ def check_probability(name: str, value: float) -> None:
 
 
 def qk_norms(
-    kind: str | None, size: int, eps: float, placement: dict[str, Any]
+    kind: str | None, size: int, eps: float, placement: _base.Placement
 ) -> tuple[Module, Module] | None:
     checks.one_of("qk_norm_type", kind, str, (None, "RMSNorm", "LayerNorm", "L2Normalization"))
     if kind is None:

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 import fusenorm
 import small_models
 from fusenorm import nn
-from fusenorm._dispatch import numbers
+from fusenorm._torch import dynamo
 from support import (
     DIFFERENTIABLE,
     INDICES,
@@ -171,7 +171,7 @@ CHANGING = [
 @pytest.mark.parametrize("dynamic", [None, True])
 @torch._dynamo.config.patch(recompile_limit=2)  # a third would raise
 def test_a_changing_float_compiles_twice_in_all(device, name, option, dynamic, monkeypatch):
-    monkeypatch.setattr(numbers, "_first_seen", {})
+    monkeypatch.setattr(dynamo, "_first_seen", {})
     torch.compiler.reset()
     function, call = getattr(fusenorm, name), sample_call(name, device, gradients=True)
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=dynamic)
@@ -200,7 +200,7 @@ def test_changing_floats_under_inductor(device, mode):
 
 
 def test_an_eps_that_never_changes_stays_a_constant(device, monkeypatch):
-    monkeypatch.setattr(numbers, "_first_seen", {})
+    monkeypatch.setattr(dynamo, "_first_seen", {})
     torch.compiler.reset()
     counter = CompileCounterWithBackend("eager")
     layer = torch.compile(nn.RMSNorm(64, device=device), backend=counter, dynamic=True)

@@ -77,7 +77,7 @@ def _product(a: Quantized, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Te
     """`a @ b.T`."""
     if _multiplies_fp8(b.device) and a.data.numel() and b.numel():
         data, scale = _padded(a)
-        product = torch._scaled_mm(data, b.t(), scale, b_scale.t(), out_dtype=dtype)
+        product: Tensor = internals.scaled_mm(data, b.t(), scale, b_scale.t(), out_dtype=dtype)
         # A view could not be changed in place, as a layer's result may be.
         return product if data is a.data else product[: a.data.shape[0]].clone()
     with torch.autocast(b.device.type, enabled=False):
@@ -95,7 +95,8 @@ def _has_fp8_gemm(kind: str, index: int | None) -> bool:
 
 def gpu_has_fp8_gemm(index: int | None) -> bool:
     cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
-    return cuda >= (12, 9) and torch.cuda.get_device_capability(index)[0] == 9
+    usable = internals.scaled_mm is not None and cuda >= (12, 9)
+    return usable and torch.cuda.get_device_capability(index)[0] == 9
 
 
 @functools.cache

@@ -5,11 +5,12 @@ an eps of 1e-5. An argument that we do not support raises, unless its value turn
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from fusenorm import nn
 from fusenorm._base import checks
@@ -66,7 +67,7 @@ class _InAutocastDtype(LoadsTransformerEngine):
         """Under autocast the norm has autocast's dtype; a residual stream keeps its own."""
         autocasts = isinstance(x, Tensor) and internals.is_autocast(x)
         dtype = torch.get_autocast_dtype(x.device.type) if autocasts else None
-        result: Any = super().forward(x, residual)
+        result = super().forward(x, residual)
         if dtype is None:
             return result
         return result.to(dtype) if residual is None else (result[0].to(dtype), result[1])
@@ -74,21 +75,31 @@ class _InAutocastDtype(LoadsTransformerEngine):
 
 class LayerNorm(_InAutocastDtype, nn.LayerNorm):
     def __init__(
-        self, normalized_shape: int | Sequence[int] | None = None, eps: float = 1e-5, **options: Any
+        self,
+        normalized_shape: int | Sequence[int] | None = None,
+        eps: float = 1e-5,
+        **options: object,
     ) -> None:
         super().__init__(eps=eps, **norm_arguments(nn.LayerNorm, normalized_shape, options))
 
 
 class RMSNorm(_InAutocastDtype, nn.RMSNorm):
     def __init__(
-        self, normalized_shape: int | Sequence[int] | None = None, eps: float = 1e-5, **options: Any
+        self,
+        normalized_shape: int | Sequence[int] | None = None,
+        eps: float = 1e-5,
+        **options: object,
     ) -> None:
         super().__init__(eps=eps, **norm_arguments(nn.RMSNorm, normalized_shape, options))
 
 
 class Linear(nn.Linear):
     def __init__(
-        self, in_features: int, out_features: int, sequence_parallel: bool = False, **options: Any
+        self,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        **options: object,
     ) -> None:
         options["sequence_parallel"] = sequence_parallel
         super().__init__(in_features, out_features, **translated(nn.Linear, options))
@@ -96,14 +107,14 @@ class Linear(nn.Linear):
 
 class LayerNormLinear(nn.LayerNormLinear):
     def __init__(
-        self, in_features: int, out_features: int, eps: float = 1e-5, **options: Any
+        self, in_features: int, out_features: int, eps: float = 1e-5, **options: object
     ) -> None:
         super().__init__(in_features, out_features, eps, **translated(nn.LayerNormLinear, options))
 
 
 class LayerNormMLP(nn.LayerNormMLP):
     def __init__(
-        self, hidden_size: int, ffn_hidden_size: int, eps: float = 1e-5, **options: Any
+        self, hidden_size: int, ffn_hidden_size: int, eps: float = 1e-5, **options: object
     ) -> None:
         super().__init__(hidden_size, ffn_hidden_size, eps, **translated(nn.LayerNormMLP, options))
 
@@ -115,7 +126,7 @@ class TransformerLayer(nn.TransformerLayer):
         ffn_hidden_size: int,
         num_attention_heads: int,
         num_gqa_groups: int | None = None,
-        **options: Any,
+        **options: object,
     ) -> None:
         sizes = hidden_size, ffn_hidden_size, num_attention_heads, num_gqa_groups
         super().__init__(*sizes, **translated(nn.TransformerLayer, options))
@@ -171,7 +182,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
         seq_len_interpolation_factor: float | None = None,
         pretrained_max_position_embeddings: int | None = None,
         rotary_base: float = 10000.0,
-        **options: Any,
+        **options: object,
     ) -> None:
         super().__init__()
         supported(options, ())
@@ -184,7 +195,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
         device = "cuda" if torch.cuda.is_available() else None
         self.register_buffer("inv_freq", _frequencies(*self._settings, device))
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The frequencies follow the device alone. In 16 bits, far angles are radians off."""
         before = self.inv_freq
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -195,7 +206,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
             self.inv_freq = _frequencies(*self._settings, device)
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         if (stored := state_dict.get(key := f"{prefix}inv_freq")) is not None:
             state_dict[key] = self._unrounded(stored)
         super()._load_from_state_dict(state_dict, prefix, *rest)

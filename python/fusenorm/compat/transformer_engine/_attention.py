@@ -10,7 +10,7 @@ from fusenorm._base import checks
 from fusenorm.compat.transformer_engine._arguments import supported, translated, used_mask
 from fusenorm.nn import _transformer
 from fusenorm.nn._attention import Rotary, SelfAttention, Window, attend, check_masking
-from fusenorm.nn._base import Initializer, LoadsTransformerEngine
+from fusenorm.nn._base import Initializer, LoadsTransformerEngine, Placement
 
 
 def _sequence_dim(qkv_format: str) -> int:
@@ -32,7 +32,7 @@ class DotProductAttention(LoadsTransformerEngine):
         window_size: Window = None,
         *,
         softmax_scale: float | None = None,
-        **options: Any,
+        **options: object,
     ) -> None:
         super().__init__()
         supported(options, ())
@@ -55,7 +55,7 @@ class DotProductAttention(LoadsTransformerEngine):
         *,
         attn_mask_type: str | None = None,
         window_size: Window = None,
-        **options: Any,
+        **options: object,
     ) -> Tensor:
         supported(options, ())
         checks.tensor("query_layer", query_layer)
@@ -103,19 +103,19 @@ class MultiheadAttention(LoadsTransformerEngine, SelfAttention):
         qk_norm_type: str | None = None,
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
-        **options: Any,
+        **options: object,
     ) -> None:
         heads = num_attention_heads
         groups, size = _transformer.head_sizes(hidden_size, heads, num_gqa_groups, kv_channels)
         check_masking(attn_mask_type, window_size)
         _transformer.check_probability("attention_dropout", attention_dropout)
-        placement = translated(("device",), options) | {"dtype": params_dtype}
+        placement = Placement(device=translated(("device",), options)["device"], dtype=params_dtype)
         parts = {"query": heads * size, "key": groups * size, "value": groups * size}
         first = {"parameters_split": None if fuse_qkv_params else parts, "init_method": init_method}
         last: dict[str, Any] = {"return_bias": return_bias, "init_method": output_layer_init_method}
         norm = {"normalization": normalization, "zero_centered_gamma": zero_centered_gamma}
         kind: Any = nn.LayerNormLinear if input_layernorm else nn.Linear
-        shared: dict[str, Any] = placement | {"bias": bias}
+        shared: dict[str, Any] = {**placement, "bias": bias}
         own = shared | first | (norm | {"eps": layernorm_epsilon} if input_layernorm else {})
         super().__init__(
             kind(hidden_size, sum(parts.values()), **own),
@@ -142,7 +142,7 @@ class MultiheadAttention(LoadsTransformerEngine, SelfAttention):
         attn_mask_type: str | None = None,
         window_size: Window = None,
         rotary_pos_emb: Rotary = None,
-        **options: Any,
+        **options: object,
     ) -> Any:
         supported(options, ())
         masking = attn_mask_type or self.attn_mask_type, window_size or self.window_size

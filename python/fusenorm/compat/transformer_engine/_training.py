@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -12,6 +12,8 @@ from fusenorm._base import checks
 from fusenorm._ops.products import fp8 as _fp8_gemm
 from fusenorm.compat.transformer_engine._arguments import supported
 from fusenorm.compat.transformer_engine.common.recipe import Format
+
+_T = TypeVar("_T")
 
 # What our block scaling does. Transformer Engine's own recipe objects pass too.
 _BLOCK_SCALING = {
@@ -26,7 +28,7 @@ _BLOCK_SCALING = {
 
 
 def autocast(
-    enabled: bool = True, calibrating: bool = False, recipe: Any = None, **options: Any
+    enabled: bool = True, calibrating: bool = False, recipe: object = None, **options: object
 ) -> AbstractContextManager[None]:
     """`fusenorm.fp8_autocast`. The recipe is None or a `Float8BlockScaling`."""
     supported({"calibrating": calibrating, **options}, ())
@@ -43,7 +45,7 @@ def fp8_autocast(enabled: bool = True, **options: Any) -> AbstractContextManager
     return autocast(enabled, **options)
 
 
-def _check_recipe(name: str, recipe: Any) -> None:
+def _check_recipe(name: str, recipe: object) -> None:
     if recipe is None:
         return
     if (kind := type(recipe).__name__) != "Float8BlockScaling":
@@ -60,9 +62,10 @@ def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
     return (available, "" if available else _fp8_gemm.REQUIREMENT) if return_reason else available
 
 
-def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def checkpoint(function: Callable[..., _T], *args: object, **kwargs: Any) -> _T:
     """PyTorch's non-reentrant checkpoint, whose recomputation follows `autocast`."""
     parallel = ("distribute_saved_activations", "tp_group", "get_rng_state_tracker")
     supported({name: kwargs.pop(name) for name in parallel if name in kwargs}, ())
     kwargs["use_reentrant"] = False
-    return torch.utils.checkpoint.checkpoint(function, *args, **kwargs)
+    result: _T = torch.utils.checkpoint.checkpoint(function, *args, **kwargs)
+    return result

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import fusenorm
 from fusenorm._base import checks
-from fusenorm._dispatch.record import Route
+from fusenorm._dispatch.record import Named, Route
 from fusenorm._dispatch.routes import planned
 from fusenorm._ops.activation.kernels import GELU_TANH, ActivationGradients
 from fusenorm._ops.norm.formulas import L2
@@ -75,6 +75,10 @@ def _gelu_gradients(
 
 class _NormWithFactor(Norm):
     for_backward = ()  # type: ignore[assignment]
+
+    def formula(self) -> Named:
+        squares = self.x.float().square().sum(-1, keepdim=True)
+        return super().formula() | {"statistics": (squares + self.eps).rsqrt()}
 
 
 @planned

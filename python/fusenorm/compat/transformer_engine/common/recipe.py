@@ -4,7 +4,6 @@ Each can be made, as programs do whether or not they turn FP8 on. Only block sca
 """
 
 import enum
-from typing import Any
 
 __all__ = [
     "DelayedScaling",
@@ -22,7 +21,7 @@ Format = enum.Enum("Format", ["E2M1", "E4M3", "E5M2", "HYBRID"])
 class Recipe:
     """Keeps its settings as attributes."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: object) -> None:
         vars(self).update(settings)
 
 
