@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fusenorm._base import checks
 from fusenorm._torch import internals
@@ -215,12 +214,12 @@ def settings(spec: Cast) -> Settings:
 
 def _flatten_with_keys(
     quantized: Quantized,
-) -> tuple[list[tuple[pytree.KeyEntry, Tensor]], Settings]:
+) -> tuple[list[tuple[object, Tensor]], Settings]:
     names = ["data", "scale", *["_global_scale"] * isinstance(quantized.spec, NvFp4)]
     names += [] if quantized.unquantized is None else ["unquantized"]
     context = settings(quantized.spec)
     return (
-        [(pytree.GetAttrKey(name), getattr(quantized, name)) for name in names],
+        [(internals.pytree.GetAttrKey(name), getattr(quantized, name)) for name in names],
         _Borrowing(context) if quantized._borrowed else context,
     )
 
@@ -247,7 +246,7 @@ def _unflatten(leaves: Iterable[Tensor], context: Settings) -> Quantized:
     return Quantized(data, scale, spec, *kept, _borrowed=isinstance(context, _Borrowing))
 
 
-pytree.register_pytree_node(
+internals.register_pytree_node(
     Quantized,
     _flatten,
     _unflatten,

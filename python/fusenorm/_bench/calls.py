@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 import fusenorm
 from fusenorm._bench import timing
+from fusenorm._torch.internals import pytree
 
 _WIDTH = 128
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fusenorm._bench import steps, timing
 from fusenorm._bench.steps import GIB, Results
+from fusenorm._torch.internals import pytree
 
 Function = Callable[..., Any]
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fusenorm._bench import contenders
 from fusenorm._bench.cases import Case, Inputs
+from fusenorm._torch.internals import pytree
 
 Step = Callable[[], Any]
 

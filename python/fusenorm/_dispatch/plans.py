@@ -5,7 +5,7 @@ NotImplemented if there is none, or if something observes operators.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -108,7 +108,7 @@ class Recorder:
             self._kernel = call.name
         return outputs
 
-    def then(self, function: Callable[..., object], *arguments: Any) -> None:
+    def then(self, function: Callable[..., object], *arguments: object) -> None:
         self._step(self._after, function, None, arguments)
 
     def empty(self, layout: ScaleLayout) -> Any:
@@ -142,7 +142,13 @@ class Recorder:
         self._constants.append(constant)
         return len(self._objects) - 1
 
-    def _step(self, steps: list[Any], function: object, names: object, values: Any) -> int:
+    def _step(
+        self,
+        steps: list[tuple[object, ...]],
+        function: object,
+        names: object,
+        values: Iterable[object],
+    ) -> int:
         slots = tuple(map(self._slot, values))
         steps.append((self._add(object(), None), function, names, slots))
         return len(self._objects) - 1
@@ -178,8 +184,8 @@ def _core_takes(call: Call, given: Named) -> bool:
 def learn(
     plans: Plans,
     record: Callable[..., object],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
     explain: Callable[..., object] | None = None,
     in_operator: bool = False,
 ) -> bool:

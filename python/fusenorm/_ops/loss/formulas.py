@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from typing_extensions import Self
 
 from fusenorm._base import checks
@@ -32,7 +31,7 @@ class LogProbs(NamedTuple):
 
 
 LogProbs.__module__ = "fusenorm"  # saved files name it
-pytree._register_namedtuple(LogProbs, serialized_type_name="fusenorm.LogProbs")
+internals.register_namedtuple(LogProbs, serialized_type_name="fusenorm.LogProbs")
 torch.serialization.add_safe_globals([LogProbs])
 
 _RETURNED = {

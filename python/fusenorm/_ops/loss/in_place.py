@@ -44,7 +44,8 @@ class _Overwriting(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, call: Loss) -> Tensor:
         found = ByOperator().launch(call, {})
         ctx.call = call.replaced(logits=None, labels=None)
-        ctx.save_for_backward(logits, call.labels, found["statistics"], found.get("count"))
+        (labels,) = internals.savable((call.labels,))
+        ctx.save_for_backward(logits, labels, found["statistics"], found.get("count"))
         return found["loss"]
 
     @staticmethod

@@ -7,7 +7,6 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 from typing_extensions import Self
 
 from fusenorm._base import checks
@@ -30,7 +29,7 @@ class Routing(NamedTuple):
 
 
 Routing.__module__ = "fusenorm"  # saved files name it
-pytree._register_namedtuple(Routing, serialized_type_name="fusenorm.Routing")
+internals.register_namedtuple(Routing, serialized_type_name="fusenorm.Routing")
 torch.serialization.add_safe_globals([Routing])
 internals.RECORDS[Routing] = Routing._fields
 
