@@ -48,8 +48,9 @@ def prefer(op: str, names: tuple[str, ...]) -> Iterator[None]:
 
 
 def unsteered() -> contextlib.AbstractContextManager[None]:
-    """For calls that are not the user's."""
-    return _steering(priorities=(), traces=()) if thread.steered else _AS_IT_IS
+    """For calls that are not the user's. Compiled ones are not traced, and choose only once."""
+    steered = not torch.compiler.is_dynamo_compiling() and thread.steered
+    return _steering(priorities=(), traces=()) if steered else _AS_IT_IS
 
 
 @contextlib.contextmanager

@@ -145,13 +145,8 @@ def _computed(
             else:
                 low, downs, start, cast_up = next(adapters)
                 keeps_input = keeps_input or down.requires_grad
-            saved += (
-                low,
-                downs,
-                None if down is downs else down,
-                cast_up,
-                None if up is cast_up else up,
-            )
+            own_down, own_up = None if down is downs else down, None if up is cast_up else up
+            saved += low, downs, own_down, cast_up, own_up
         if bias is None and up is None and quantized is None:
             y = functional.linear(x, cast_weight)
         else:

@@ -60,10 +60,6 @@ def in_compute_dtype(x: Tensor, width: int, weight: Tensor) -> Tensor:
     return x
 
 
-def as_rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
 def shaped_like(rows: Tensor, x: Tensor) -> Tensor:
     """The inverse of `as_rows`, for any width."""
     return rows.reshape(*x.shape[:-1], rows.shape[-1])

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fusenorm._base import checks
+from fusenorm._linear.matmuls import as_rows
 from fusenorm._ops.activation import functions as kinds
 from fusenorm.nn import _base
 from fusenorm.nn._base import Initializer, Layer
@@ -123,7 +124,7 @@ class Linear(_Projecting):
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """`is_first_microbatch` is a caching hint that changes nothing here."""
         x = self._prepared(inp)
-        return self._project(unstaged(_base.as_rows(x)), x)
+        return self._project(unstaged(as_rows(x)), x)
 
 
 class LayerNormLinear(_Projecting):
@@ -167,7 +168,7 @@ class LayerNormLinear(_Projecting):
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         x = self._prepared(inp)
-        normalised = self._normalised(_base.as_rows(x), None, self.return_layernorm_output)
+        normalised = self._normalised(as_rows(x), None, self.return_layernorm_output)
         extras = [_base.shaped_like(normalised.plain, x)] if self.return_layernorm_output else []
         return self._project(normalised, x, *extras)
 
@@ -233,8 +234,8 @@ class LayerNormMLP(Layer):
     ) -> Any:
         """`_residual` is for `TransformerLayer`: it is added first, and the sum returned last."""
         x = _base.in_compute_dtype(inp, self.hidden_size, self.fc1_weight)
-        residual = None if _residual is None else _base.as_rows(_residual)
-        normalised = self._normalised(_base.as_rows(x), residual, self.return_layernorm_output)
+        residual = None if _residual is None else as_rows(_residual)
+        normalised = self._normalised(as_rows(x), residual, self.return_layernorm_output)
         inner = project(normalised, [self.fc1_weight], self.fc1_bias, x.dtype)
         stage = _ACTIVATIONS[self.activation]
         activated = Staged(stage.apply(inner, quant=wanted_cast()), stage, (inner,))
