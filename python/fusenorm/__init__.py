@@ -30,20 +30,23 @@ from fusenorm._ops.norm.modulation import gated_add
 from fusenorm._ops.rope.functions import qk_norm_rope, rope
 
 # isort: split
-from fusenorm import nn, ops
+from fusenorm import _stored, nn, ops
 from fusenorm.nn._autocast import fp8_autocast
 
 if typing.TYPE_CHECKING:
-    from fusenorm._patch import patch, unpatch
+    from fusenorm._patch import patch, report, unpatch
 else:
 
     def __getattr__(name: str) -> object:
         """`patch` loads on first use, since it would add half to the import time."""
-        if name not in ("patch", "unpatch"):
+        if name not in ("patch", "report", "unpatch"):
             raise AttributeError(f"module 'fusenorm' has no attribute {name!r}")
         from fusenorm import _patch
 
         return getattr(_patch, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __version__: str = _C.version()
@@ -80,6 +83,7 @@ __all__ = [
     "patch",
     "qk_norm_rope",
     "quantize",
+    "report",
     "rms_norm",
     "rope",
     "silu_and_mul",
@@ -87,8 +91,4 @@ __all__ = [
     "unpatch",
 ]
 
-# Pickles name a function by its module. Older ones name these, and new ones the public place.
-for _name in ("_activations", "_casts", "_model_ops", "_norms", "_steering"):
-    sys.modules[f"fusenorm.{_name}"] = sys.modules[__name__]
-for _name in {*__all__} & {*ops.__all__}:
-    globals()[_name].__module__ = __name__
+_stored.register(sys.modules[__name__])

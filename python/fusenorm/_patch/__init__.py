@@ -1,56 +1,53 @@
-"""`patch` and `unpatch`. docs/patch.md says what is recognised, and how."""
+"""`patch`, `unpatch` and `report`. docs/patch.md says what is recognised, and how."""
+
+from collections.abc import Iterable
 
 from fusenorm._base import checks
-from fusenorm._patch import forward, holders, keeping, legacy, logits, trl_head
-from fusenorm._patch.examine import examine
-from fusenorm._patch.report import Report
-from fusenorm._patch.rules import loss
+from fusenorm._patch import driver, install, reports, skipping
+from fusenorm._patch.fusions import loss
+from fusenorm._patch.hosts import holders, trl
+from fusenorm._patch.reports import Report
+from fusenorm._patch.runtime.state import Settings, record_of
 
-legacy.register()
 
-
-def patch(model: object, *, keep_logits: bool = True) -> Report:
+def patch(model: object, *, keep_logits: bool = True, skip: Iterable[str] = ()) -> Report:
     """Fuse what each module of the model computes, in place.
 
     Parameters, state-dict keys and hooks stay as they are. Print the returned report to see what
-    was fused, and why the rest was not.
+    was fused, and why the rest was not. Patching again changes the settings.
 
     Args:
         model: A module; or a trainer or a pipeline, for every model that it holds.
         keep_logits: If false, a call that is given labels never holds the whole logits, and its
-            `.logits` is None. Patching again changes the setting.
+            `.logits` is None.
+        skip: What is to run as written. Each entry is a fusion, such as "rope" or "loss", or an
+            `fnmatch` pattern of module names, such as "*.layers.0".
     """
     checks.flag("keep_logits", keep_logits)
     modules = holders.modules_of(model)
-    # Children first: a module's fusions build on theirs.
-    examined = {module: examine(module) for _, module in reversed(modules)}
-    with_loss = {module for module, found in examined.items() if found.has_loss()}
-    findings = []
-    for name, module in modules:
-        found = trl_head.settled(module, loss.settled(module, examined[module], keep_logits))
-        if (
-            not found.left
-            and loss.is_expected_of(module)
-            and with_loss.isdisjoint(module.modules())
-        ):
-            found = found.adding(left="its loss is no call of a cross-entropy that we know")
-        findings.append((name, module, found))
-    keeping.settle(examined, keep_logits)
-    report = Report(
-        patched={name: found.fused for name, _, found in findings if found.fused},
-        skipped={n: f"{type(m).__name__}: {found.left}" for n, m, found in findings if found.left},
-    )
-    if getattr(model, "model_init", None) is not None:
-        report.skipped["model_init"] = "the trainer builds a new model with it: patch that there"
-    if not (keep_logits or with_loss):
-        report.skipped["keep_logits"] = "no module computes a loss over a vocabulary that we know"
-    return report
+    settings = skipping.settings_of(modules, skip, Settings(keep_logits))
+    children = {child for _, module in modules for child in module.children()}
+    roots = {m for m in settings if m not in children or loss.is_expected_of(m) or trl.wraps(m)}
+    driver.patch_all(settings, roots)
+    for module in roots:
+        install.edit(module, trl.edits(module, settings[module]))
+    return report(model)
 
 
 def unpatch(model: object) -> None:
-    """Give every patched module its own `forward` back. It takes what `patch` takes."""
+    """Undo all that `patch` did. It takes what `patch` takes."""
     for _, module in holders.modules_of(model):
-        forward.remove(module)
-        trl_head.remove(module)
-        for setting in (logits.DROPS, keeping.KEEPS):
-            vars(module).pop(setting, None)
+        install.remove(module)
+
+
+def report(model: object) -> Report:
+    """The report that `patch` returned, as it stands now. It takes what `patch` takes."""
+    modules = holders.modules_of(model)
+    found = reports.of(modules)
+    records = [record for _, module in modules if (record := record_of(module)) is not None]
+    if records and getattr(model, "model_init", None) is not None:
+        found.skipped["model_init"] = "the trainer builds a new model with it: patch that there"
+    drops = any(not record.settings.keep_logits for record in records)
+    if drops and not any(loss.has_loss(record.finding) for record in records):
+        found.skipped["keep_logits"] = "no module computes a loss over a vocabulary that we know"
+    return found

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
 
 from fusenorm import _C
 from fusenorm._torch.names import lacking, private
@@ -132,6 +133,16 @@ def needs_modules() -> bool:
     return (
         _C.is_observed() and (is_transformed() or _is_tracing() or torch.compiler.is_exporting())
     ) or in_forward_mode()
+
+
+def has_global_hooks() -> object:
+    """True if a hook is registered for every module."""
+    return (
+        every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
 
 
 @fixed_when_traced

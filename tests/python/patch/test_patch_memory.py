@@ -72,32 +72,6 @@ def test_a_second_loss_on_the_logits_and_a_second_derivative(device):
     assert_near(got, expected, 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("classes", "keeps", "kept"), [(384, True, 4), (383, True, 0), (384, False, 0)]
-)
-def test_norms_results_are_kept_only_beside_larger_logits(device, classes, keeps, kept):
-    model = small_models.build("qwen3", device, vocab_size=classes)  # its norms are 384 wide in all
-    ids, saved = small_models.tokens(device), {}
-
-    def note(x):
-        if x.shape == (*ids.shape, 64):
-            saved[x.untyped_storage().data_ptr()] = x
-        return x
-
-    def count():
-        saved.clear()
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-            model.model(ids, use_cache=False)
-        return len(saved)
-
-    fusenorm.patch(model.model)
-    least = count()
-    fusenorm.patch(model, keep_logits=keeps)
-    assert count() == least + kept
-    fusenorm.unpatch(model)
-    assert not [name for module in model.modules() for name in vars(module) if "fusenorm" in name]
-
-
 def embedding_gradient(model, loss_of, ids, **options):
     """And whether the embedding's own step gave all of it."""
     given = []

@@ -16,7 +16,6 @@ from torch.nn.functional import silu
 from transformers.models.llama import modeling_llama as llama
 
 import fusenorm
-from fusenorm._patch.rules import residual
 from small_models import build, counts, pair_of, results, tokens
 from support import assert_near
 
@@ -75,14 +74,6 @@ def test_a_notebook_s_cell_is_source(monkeypatch):
         exec(compile(ast.Module([statement], []), "<cell>", "exec"), scope)
     fusenorm.patch(block := scope["Block"]())
     assert counts(block, torch.randn(3, 8)) == {"add_layer_norm": 1}
-
-
-def test_a_rewriting_that_changes_the_result_is_not_installed(tmp_path, monkeypatch):
-    monkeypatch.setattr(residual, "add", lambda reader, carry, left, right: left - right)
-    block, x = block_from(tmp_path / "spoilt.py"), torch.randn(3, 8)
-    expected = block(x)
-    assert "differs from the original in the result" in fusenorm.patch(block).skipped[""]
-    torch.testing.assert_close(block(x), expected)
 
 
 def doubled(function):

@@ -1,0 +1,217 @@
+"""A loop over layers: each layer's last add joins the next layer's first norm, or the final one.
+
+The norm's gradient then bypasses the tensor between the layers. So this stops wherever a hook, a
+checkpoint or the loop's own code could get hold of that tensor.
+"""
+
+import ast
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, ModuleList
+
+from fusenorm._patch.analysis.draft import Draft, store
+from fusenorm._patch.analysis.flow import in_order, position
+from fusenorm._patch.fusions.norm.calls import Carry, Norms, Reader, Site, thread
+from fusenorm._patch.fusions.residual.adds import Ends, writes_state
+from fusenorm._patch.runtime.guards import bypassable
+from fusenorm._patch.runtime.state import Patch, offer, patch_of
+from fusenorm._torch.internals import is_dynamo_compiling
+
+
+class Stack(Carry):
+    def __init__(self, module: Module, name: str, last: Site | None) -> None:
+        super().__init__()
+        self._last = None if last is None else (last, module)
+        self._open: Any = None  # a layer that was just found to be
+        self._successors: dict[int, Any] = {}
+        layers = None if is_dynamo_compiling() else module._modules.get(name)
+        if isinstance(layers, ModuleList):
+            listed = list(layers._modules.values())
+            self._successors = dict(zip(map(id, listed), [*listed[1:], module], strict=True))
+        self._module = module
+
+    def call(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return layer(*args, **kwargs)
+        self.layer, self.next = layer, self._reader_after(layer)
+        outer, thread.carry = thread.carry, self
+        try:
+            return layer(*args, **kwargs)
+        finally:
+            thread.carry = outer
+
+    def seen(self, value: Any) -> Any:
+        """For any other use of a layer's result."""
+        self.reader = self.ahead = None
+        self._successors = {}
+        return value
+
+    def released(self, value: Any) -> Any:
+        """The same for a variable. Its copy, which no norm keeps, may be changed in place."""
+        pending = self.ahead is not None and self.ahead.x is value
+        return self.seen(value.clone() if pending else value)
+
+    def indexed(self, value: Any) -> Any:
+        """The same for what the code takes apart, which is a tuple in most models."""
+        return self.released(value) if isinstance(value, Tensor) else value
+
+    def _reader_after(self, layer: Module) -> Reader | None:
+        following = self._successors.get(id(layer))
+        if following is None or (layer is not self._open and _open(layer) is None):
+            return None
+        if following is self._module:
+            return self._last
+        ends = offer(_open(following), Ends)
+        self._open = None if ends is None else following
+        if ends is None or ends.entry is None or (ends.is_exposed and torch.is_grad_enabled()):
+            return None
+        return ends.entry, following
+
+
+def _open(layer: Module) -> Patch | None:
+    """Its patch, if nothing comes between the loop and the layer's own code."""
+    patch = bypassable(layer)
+    if patch is None or layer._compiled_call_impl is not None:
+        return None
+    checkpoints = layer.training and getattr(layer, "gradient_checkpointing", False)
+    return None if checkpoints and torch.is_grad_enabled() else patch
+
+
+def rewrite(draft: Draft, norms: Norms) -> None:
+    found = set()
+    for loop in (node for node in draft.live if isinstance(node, ast.For)):
+        for variable, name in _walked(draft, loop.target, loop.iter):
+            uses = draft.flow.uses(variable)
+            calls = [call for call in draft.calls if call.func in uses]
+            if calls and _ends_in_sums(draft.module._modules[name]):
+                found.add(name)
+                _rewrite_loop(draft, norms, loop, name, calls, variable)
+    for name, child in draft.module.named_children():
+        if name not in found and _ends_in_sums(child):
+            draft.left.append(f"the add between its {name} is not fused: no `for` loop calls them")
+
+
+def _ends(layers: Module | None) -> list[Ends]:
+    found = (
+        [offer(patch_of(layer), Ends) for layer in layers] if isinstance(layers, ModuleList) else []
+    )
+    return [ends or Ends(None, False, False) for ends in found]
+
+
+def _ends_in_sums(layers: Module | None) -> bool:
+    return any(ends.returns_a_sum for ends in _ends(layers))
+
+
+def _walked(draft: Draft, target: Any, items: Any) -> Iterator[tuple[ast.Name, str]]:
+    """The loop's variables that go through a child in order, and that child's name."""
+    function, parts = getattr(getattr(items, "func", None), "id", ""), getattr(target, "elts", [])
+    if function in ("enumerate", "zip"):
+        for part, inner in zip(parts[function == "enumerate" :], items.args, strict=False):
+            yield from _walked(draft, part, inner)
+    elif isinstance(items, ast.Subscript):
+        if isinstance(items.slice, ast.Slice) and items.slice.step is None:
+            yield from _walked(draft, target, items.value)
+    elif isinstance(target, ast.Name) and (name := draft.attribute(items)):
+        yield target, name
+
+
+def _rewrite_loop(
+    draft: Draft, norms: Norms, loop: ast.For, name: str, calls: list[Any], layer: ast.Name
+) -> None:
+    flow, unfused = draft.flow, f"the add between its {name} is not fused"
+    inputs = [argument for call in calls for argument in _arguments(call)[:1]]
+    indexed: set[ast.expr] = set()
+    uses = {use for call in calls for use in _uses(draft, call, indexed)}
+    others = in_order(uses.difference(inputs))
+    # The final norm must be the first to read the last result, unless a condition says otherwise.
+    after = [
+        use for use in others if flow.block(use) is flow.block(loop) and use.lineno > loop.lineno
+    ]
+    last: Any = draft.receiver(after[0]) if after else None
+    site = norms.sites.get(last)
+    if site is not None and not site.overwritten and others[-1] is after[0]:
+        others.remove(after[0])
+    else:
+        site = None
+    for use in others:
+        always = flow.block(use) is loop.body and not flow.is_conditional(use)
+        if (
+            always
+            or isinstance(getattr(use, "ctx", None), (ast.Store, ast.Del))
+            or use in flow.nested
+            or _is_late(draft, loop, calls, use)
+        ):
+            draft.leave(flow.statement(use), f"{unfused}, since the loop uses their result")
+            return
+    ahead = [s for s in flow.following(loop) if site is not None and s.lineno < last.lineno]
+    for statement in (*loop.body, *ahead):
+        if writes_state(draft, statement, {draft.me.id, layer.id}):
+            draft.leave(statement, f"{unfused}, since the loop may change the layers")
+            return
+    ends = _ends(draft.part(name))
+    readers = [*(following.entry for following in ends[1:]), site]
+    if not any(own.returns_a_sum and reader for own, reader in zip(ends, readers, strict=True)):
+        draft.leave(loop, f"{unfused}, since no norm reads the sum")
+        return
+
+    stack = draft.variable(draft.call(Stack, draft.me, ast.Constant(name), draft.bind(site)))
+    if site is not None:
+        norms.carries[last] = stack
+    for call in calls:
+        draft.replace(
+            call, ast.Call(_method(stack, "call"), [call.func, *call.args], call.keywords)
+        )
+    for use in others:
+        draft.wrap(use, functools.partial(_seen, stack, "released", flow.can_assign_at(use)))
+    for use in indexed - flow.nested:
+        draft.wrap(use, functools.partial(_seen, stack, "indexed", flow.can_assign_at(use)))
+    draft.fused.append(f"residual add across {name}")
+
+
+def _arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
+def _method(stack: ast.Name, name: str) -> ast.expr:
+    return ast.Attribute(stack, name, ast.Load())
+
+
+def _seen(stack: ast.Name, method: str, rebinds: bool, value: ast.expr) -> ast.expr:
+    if rebinds and isinstance(value, ast.Name):
+        return ast.NamedExpr(store(value.id), ast.Call(_method(stack, method), [value], []))
+    return ast.Call(_method(stack, "seen" if method == "released" else method), [value], [])
+
+
+def _is_late(draft: Draft, loop: ast.For, calls: list[ast.Call], use: ast.expr) -> bool:
+    """Whether it may get a layer's result when the next layer has read that already."""
+    step = [s for s in loop.body if not set(calls).isdisjoint(ast.walk(s))][-1]
+    if not isinstance(use, ast.Name) or use.lineno <= (step.end_lineno or 0):
+        return False
+    inside = draft.flow.definitions(use) & set(ast.walk(loop))
+    stale = any(not position(step) <= position(d) < position(use) for d in inside)
+    return stale and not isinstance(draft.flow.parents[use], ast.BinOp)
+
+
+def _uses(draft: Draft, value: ast.AST, indexed: set[ast.expr]) -> Iterator[Any]:
+    """Of a layer's result, which may be the first of a tuple."""
+    flow = draft.flow
+    for use in flow.consumers(value):
+        parent, target = flow.parents[use], flow.target(use)
+        index = parent.slice if isinstance(parent, ast.Subscript) else None
+        if isinstance(target, ast.Tuple) and isinstance(target.elts[0], ast.Name):
+            indexed.add(use)
+            yield from _uses(draft, target.elts[0], indexed)
+        elif isinstance(index, ast.Constant):
+            indexed.add(use)
+            yield from _uses(draft, parent, indexed) if index.value == 0 else ()
+        elif not _is_inspected(draft, use):
+            yield use
+
+
+def _is_inspected(draft: Draft, use: ast.expr) -> bool:
+    function = getattr(draft.receiver(use), "func", None)
+    return draft.flow.reads_metadata(use) or getattr(function, "id", "") in ("len", "isinstance")

@@ -1,0 +1,1 @@
+"""Shows what a piece of a model computes, and that it does nothing else."""

@@ -1,0 +1,125 @@
+"""Watches the Python that a probe runs, and stops it before it does anything but compute.
+
+Each function is inspected as it is entered, and each builtin before it is called. So a side effect
+never happens, not even once. Code that passes can only have chosen its way by its tensors, which
+watch.py looks after, and by values that facts.py can find.
+"""
+
+import re
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType, ModuleType
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from fusenorm._patch.analysis.mismatch import Mismatch
+from fusenorm._patch.probing.code import is_library, summary
+from fusenorm._patch.probing.facts import Walk
+
+# The libraries' functions that the code may call, by module and name.
+_CALLS = re.compile(
+    r"(torch\.(nn\.functional|functional|_tensor|_ops|_VF|_jit_internal|_library.*|overrides)"
+    r"|torch\.nn\.modules\.(container|activation|utils)|torch\.(cuda\.)?amp\.autocast_mode"
+    r"|einops.*|kernels.*|fusenorm.*|enum|typing.*|functools|contextlib|abc|types"
+    r"|(_frozen_)?importlib[\w.]*):.*"
+    r"|torch\.nn\.modules\.module:(_wrapped_call_impl|__getattr__|__init__)"
+    r"|torch\.autograd\.function:(apply|save_for_backward)"
+    r"|torch[\w.]*:(is_tensor|is_scripting|is_tracing|is_\w*(compiling|exporting)|__getattr__)"
+)
+_BUILTINS = re.compile(
+    r"(math|_operator|torch\._C\._(nn|special|linalg)):.*"
+    r"|builtins:(abs|all|any|callable|divmod|getattr|hasattr|isinstance|issubclass|len|max|min"
+    r"|pow|round|sorted|sum)"
+    r"|torch:(_VariableFunctionsClass\..*|promote_types)"
+)
+_READS = frozenset({"get", "__getitem__", "keys", "values", "items", "index", "count"})
+_IMMUTABLE = (str, tuple, int, float, frozenset, Tensor)  # a tensor's methods are watch.py's
+
+
+class Stopped(BaseException):
+    """Leaves the code at once: no `except Exception` of its own catches this."""
+
+
+class Purity:
+    """A profile function, for the probe's own thread.
+
+    Attributes:
+        codes: The model's functions that ran, each with its globals.
+        asks_about_autocast: Whether they did, so that the verdict holds outside autocast only.
+        depth: How many of them are running.
+        paused: Set while PyTorch runs an operation.
+    """
+
+    def __init__(self, stop: Callable[[str], NoReturn]) -> None:
+        self.codes: dict[CodeType, dict[str, object]] = {}
+        self.asks_about_autocast = self.paused = False
+        self.depth = 0
+        self._stop = stop
+        self._import: FrameType | None = None
+        self._passed: set[CodeType] = set()
+
+    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
+        if self._import is not None or frame.f_code.co_name == "_find_and_load":
+            # A first import runs a whole module, and is no part of what the code computes.
+            ends = event == "return" and frame is self._import
+            self._import = None if ends else self._import or frame
+            return
+        if self.paused:
+            return
+        if not is_inspected(frame):
+            if event == "call" and frame.f_back is not None and is_inspected(frame.f_back):
+                name = f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"
+                if not _CALLS.fullmatch(name):
+                    self._stop(f"it calls {name.replace(':', '.')}")
+        elif event == "c_call":
+            self._builtin(argument)
+        elif event == "return":
+            self.depth -= 1
+        elif event == "call":
+            self.depth += 1
+            if frame.f_code not in self._passed:
+                self._enter(frame)
+
+    def _enter(self, frame: FrameType) -> None:
+        code, found = frame.f_code, summary(frame.f_code)
+        self.codes[code] = frame.f_globals
+        if found.stores is not None:
+            self._stop(f"it assigns `{found.stores}`")
+        if "__dict__" in found.attributes:
+            self._stop("it reads a `__dict__`")
+        if found.imports and any(map(_is_being_imported, list(sys.modules.values()))):
+            self._stop("it imports, which would wait for the import that is calling patch")
+        if found.updates:
+            try:
+                writes = Walk({code: frame.f_globals}, frame.f_locals, None).mutable
+            except Mismatch:
+                writes = True
+            if writes:
+                self._stop("it may write to a container")
+        self._passed.add(code)
+
+    def _builtin(self, function: object) -> None:
+        owner, name = getattr(function, "__self__", None), getattr(function, "__qualname__", "")
+        if "autocast" in name and name.startswith(("is_", "get_")):
+            self.asks_about_autocast = True
+        elif not (
+            isinstance(owner, _IMMUTABLE)
+            or (isinstance(owner, (dict, list)) and name.rpartition(".")[2] in _READS)
+            or (isinstance(owner, type) and issubclass(owner, torch.autograd.Function))
+            or _BUILTINS.fullmatch(f"{getattr(function, '__module__', None)}:{name}")
+        ):
+            self._stop(f"it calls {name}")
+
+
+def is_inspected(frame: FrameType) -> bool:
+    """PyTorch's own modules have settings too, so each `forward` of those counts as the model's."""
+    home = frame.f_globals.get("__name__")
+    if frame.f_code.co_name == "forward" and str(home).startswith("torch."):
+        return True
+    return not is_library(home) and not frame.f_code.co_filename.startswith("<frozen")
+
+
+def _is_being_imported(module: ModuleType) -> bool:
+    return bool(getattr(getattr(module, "__dict__", {}).get("__spec__"), "_initializing", False))

@@ -1,0 +1,76 @@
+"""Where a probe runs: on a thread of its own, and on a twin of the module.
+
+A twin is a copy on the CPU with random parameters. So a probe never reads the model's weights, and
+costs the same for any dtype and device, `meta` included.
+"""
+
+import copy
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
+
+from fusenorm._patch.analysis.mismatch import Mismatch
+from fusenorm._patch.analysis.modules import has_parameters, shape_of
+from fusenorm._patch.probing.samples import random
+from fusenorm._torch import internals
+
+_Result = TypeVar("_Result")
+
+_MOST_ELEMENTS = 1 << 22
+_WRAPPERS = ("forward", "_old_forward", "_compiled_call_impl", "_diffusers_hook")
+_THREAD = "fusenorm.patch"
+_one_at_a_time = threading.Lock()
+
+
+def isolated(work: Callable[[], _Result]) -> _Result:
+    """A new thread has none of the caller's modes, autocast, default device, tracers or steering.
+
+    So nothing has to be switched off, and nothing that we switch on can reach the caller.
+    """
+    if threading.current_thread().name.startswith(_THREAD):
+        return work()
+    with _one_at_a_time, ThreadPoolExecutor(1, _THREAD) as pool:
+        return pool.submit(torch.no_grad()(work)).result()
+
+
+def twin(module: Module, dtype: torch.dtype, training: bool) -> Any:
+    """It has no hooks and no patch, and its children that have parameters are empty."""
+    made = object.__new__(type(module))
+    for name, value in {**vars(module), **vars(Module()), "training": training}.items():
+        if not (name in _WRAPPERS or name.startswith(("_fusenorm", "__"))):
+            value = _like(name, value, dtype) if isinstance(value, Tensor) else value
+            vars(made)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        made._parameters[name] = None if tensor is None else _like(name, tensor, dtype)
+    for name, child in module._modules.items():
+        if child is not None:
+            child = Module() if has_parameters(child) else twin(child, dtype, training)
+        made._modules[name] = child
+    if internals.has_global_hooks():  # which must not see a probe
+        vars(made)["_call_impl"] = MethodType(type(made).forward, weakref.proxy(made))
+    return made
+
+
+def _like(name: str, tensor: Tensor, dtype: torch.dtype) -> Parameter:
+    """One that is too large has no values, and fails the code that needs them."""
+    shape = () if is_lazy(tensor) else shape_of(tensor)
+    if math.prod(shape) > _MOST_ELEMENTS:
+        return Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
+    return Parameter((random(name, shape) / 2 + 0.75).to(dtype), False)
+
+
+def attempt(function: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
+    """Run a library's code unwatched, to learn whether this release still computes what we know."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:  # it is someone else's code, on inputs that it may never have met
+        raise Mismatch("it does not run on a probe's small inputs on the CPU") from error

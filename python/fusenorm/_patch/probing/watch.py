@@ -1,0 +1,239 @@
+"""Runs a piece of a model, and shows that it does nothing but what a fusion would do in its place.
+
+Equal values on a few inputs prove little. So a probe also knows each operator that ran, each
+question that the code asked of its tensors, and, through purity.py, each function that it called.
+"""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+from fusenorm._patch.analysis.draft import Draft
+from fusenorm._patch.analysis.mismatch import Mismatch
+from fusenorm._patch.probing import samples
+from fusenorm._patch.probing.code import summary
+from fusenorm._patch.probing.facts import Facts
+from fusenorm._patch.probing.purity import Purity, Stopped, is_inspected
+from fusenorm._patch.probing.sizes import Size
+from fusenorm._torch import probing as private
+
+# Every fusion's code may use these operators: views, copies, casts and plain arithmetic.
+_ALWAYS = """
+    view _unsafe_view view_as_complex view_as_real alias expand permute transpose t squeeze
+    unsqueeze slice select split split_with_sizes unbind cat stack repeat flip
+    clone copy _to_copy lift_fresh empty empty_like zeros zeros_like ones ones_like scalar_tensor
+    detach promote_types add sub rsub mul div neg pow addcmul
+"""
+CLAMPS = "clamp clamp_min clamp_max"
+# What the code may ask of a tensor. Each dtype and each rank is probed by itself.
+_QUESTIONS = re.compile("dtype|ndim|dim|ndimension|is_floating_point|is_complex|device|__iter__")
+_EFFECTS = re.compile(r"(register|retain|requires)_.*|backward|apply_|map_|data|detach_?|__len__")
+_DEVICES = {"cpu", "cuda"}
+_END = 2**62  # from here on, a slice's bound means that it has none
+
+
+class Probe:
+    """The runs of one piece of code. A run that fails rules out only what it was to show.
+
+    Attributes:
+        numbers: The operators' scalar arguments and the widths of their inputs, among which are an
+            eps or a group's size.
+        bounds: Those of its clamps, all of which the fusion must have too.
+        pins_width: Whether a branch depended on a width, so that only the probed one is covered.
+        wrote: Whether it wrote to an argument.
+        reason: Why the latest run that was stopped was.
+    """
+
+    def __init__(self, operators: str, widths: int = 1) -> None:
+        """`widths` is how many of a tensor's last dimensions the fusion works along."""
+        self.numbers: dict[float, None] = {}
+        self.bounds: set[float] = set()
+        self.pins_width = self.wrote = False
+        self.reason: str | None = None
+        self.operators, self.widths = {*_ALWAYS.split(), *operators.split()}, widths
+        self.purity = Purity(self.stop)
+        self._stopped = False
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A module among the arguments must be a twin. Raises Mismatch for anything impure."""
+        questions = _Questions(self)
+        with self._watching([*args, *kwargs.values()], backward=False), questions:
+            result = function(*args, **kwargs)
+        strings = {text for code in self.purity.codes for text in summary(code).strings}
+        if questions.of_device and strings & _DEVICES:
+            self.reason = "it may branch on the device"
+            raise Mismatch(self.reason)
+        return result
+
+    def has_gradients_of(
+        self,
+        ours: Callable[..., Any],
+        function: Callable[..., Any],
+        *args: Any,
+        constants: Sequence[Tensor] = (),
+    ) -> bool:
+        """Whether both give the same gradients to the float32 arguments and a twin's weights.
+
+        That shows a `detach`, or an autograd function of the model's, whose code is watched too.
+        `constants` are further arguments of `function`.
+        """
+        leaves = [t.requires_grad_() for t in _tensors_in(args) if t.dtype == torch.float32]
+        found = []
+        with torch.enable_grad(), contextlib.suppress(Mismatch):
+            for is_ours in (False, True):
+                given = [a.clone() if isinstance(a, Tensor) else a for a in args]
+                outputs = list(
+                    _tensors_in(
+                        [ours(*given) if is_ours else self.run(function, *given, *constants)]
+                    )
+                )
+                if not all(y.requires_grad for y in outputs):
+                    break
+                total = sum(y.mul(samples.random("dy", y.shape) + 0.5).sum() for y in outputs)
+                with contextlib.nullcontext() if is_ours else self._watching([], backward=True):
+                    found.append(torch.autograd.grad(total, leaves, allow_unused=True))
+        for leaf in leaves:
+            leaf.requires_grad_(False)
+        if len(found) == 2 and samples.agree(found[1], found[0], within=1e-3):
+            return True
+        self.reason = self.reason or "its gradients are not those of its values"
+        return False
+
+    def facts(self, module: Module | None, function: object = None, own: Any = None) -> Facts:
+        """Of all the runs so far, for the real module.
+
+        `function` is what ran, if it has a closure. `own` is one of ours that read the module.
+        """
+        ours = {} if own is None else {own.__code__: {}}
+        return Facts(self.purity.codes | ours, module, function)
+
+    def note_facts(self, draft: Draft, module: Module | None, function: object = None) -> Facts:
+        """The same, as part of a draft's verdict. If they cannot be listed, it is not shared."""
+        draft.facts.append(lambda _: False)
+        draft.facts[-1] = (facts := self.facts(module, function)).hold
+        return facts
+
+    def stop(self, reason: str) -> NoReturn:
+        self.reason, self._stopped = reason, True
+        raise Stopped
+
+    @contextlib.contextmanager
+    def _watching(self, arguments: Sequence[object], backward: bool) -> Iterator[None]:
+        self._stopped, self.purity.depth, self.purity.paused = False, 0, False
+        try:
+            with private.dispatching_to(_Operators(self, arguments, backward)):
+                sys.setprofile(self.purity)
+                try:
+                    yield
+                finally:
+                    sys.setprofile(None)
+        except (Stopped, Exception):  # it is someone else's code, on inputs that it never met
+            if not self._stopped:
+                raise Mismatch("it does not run on a probe's small inputs on the CPU") from None
+        if self._stopped:
+            raise Mismatch(self.reason)
+
+
+class _Operators(private.DispatchMode):
+    def __init__(self, probe: Probe, arguments: Sequence[object], backward: bool) -> None:
+        super().__init__()
+        self._probe, self._backward = probe, backward
+        self._given = {_memory(tensor): tensor for tensor in _tensors_in(arguments)}
+        self._arguments = {_memory(a) for a in arguments if isinstance(a, Tensor)}
+        self._made: dict[int, Tensor] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # In backward, only an autograd function's own code needs watching.
+        if not self._backward or self._probe.purity.depth:
+            self._check(func, [*args, *kwargs.values()])
+        result = func(*args, **kwargs)
+        self._made |= {_memory(tensor): tensor for tensor in _tensors_in([result])}
+        return result
+
+    def _check(self, func: Any, values: list[Any]) -> None:
+        probe, name = self._probe, func.overloadpacket.__name__.rstrip("_")
+        if name not in probe.operators or func.namespace != "aten":
+            probe.stop(f"it runs {func.namespace}.{name}")
+        if "out" in func.__name__.partition(".")[2]:
+            probe.stop("it writes to an `out=`")
+        tensors = list(_tensors_in(values))
+        known = self._given.keys() | self._made.keys()
+        if name != "lift_fresh" and not (self._backward or known >= {*map(_memory, tensors)}):
+            probe.stop("it reads a tensor that is neither an input nor a parameter of its own")
+        if private.writes(func) and (written := _memory(tensors[0])) in self._given:
+            if written not in self._arguments:
+                probe.stop("it writes to its own state")
+            probe.wrote = True
+        scalars = [value for value in values if type(value) in (int, float)]
+        probe.numbers |= dict.fromkeys([*scalars, *(t.shape[-1] for t in tensors if t.dim())])
+        if name in CLAMPS.split():
+            probe.bounds.update(scalars if len(tensors) == 1 else [float("nan")])
+        if name in ("slice", "split") and len(values) > 1:
+            dim, *limits = values[1:4] if name == "slice" else [*values[2:3], 0][:1] + values[1:2]
+            if any(tensors[0].shape[dim] < abs(n or 0) < _END for n in limits):
+                probe.stop("it cuts a tensor at a place that only larger inputs reach")
+
+
+class _Questions(TorchFunctionMode):
+    """Hands out sizes that tell of a branch, and refuses questions that no probe could vary."""
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__()
+        self._probe, self.of_device = probe, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        probe, name = self._probe, getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name
+        asked = is_inspected(sys._getframe(1))
+        if _EFFECTS.fullmatch(name) and (asked or name != "requires_grad"):
+            probe.stop(f"it uses a tensor's `{name}`")
+        paused, probe.purity.paused = probe.purity.paused, True
+        try:
+            result = func(*args, **(kwargs or {}))
+        finally:
+            probe.purity.paused = paused
+        if not asked or result is None or any(True for _ in _tensors_in([result])):
+            return result
+        self.of_device |= name == "device"
+        if name in ("shape", "size", "numel"):
+            return self._sizes(name, args[0], [*args[1:], *(kwargs or {}).values()])
+        if not (_QUESTIONS.fullmatch(name) or isinstance(result, torch.dtype)):
+            probe.stop(f"it asks a tensor for `{name}`")
+        return result
+
+    def _sizes(self, name: str, tensor: Tensor, dims: list[int]) -> object:
+        first = tensor.dim() - self._probe.widths
+        if name == "numel":
+            return Size(tensor.numel(), first <= 0, self._decides)
+        sizes = [Size(n, dim >= first, self._decides) for dim, n in enumerate(tensor.shape)]
+        return sizes[dims[0]] if dims else torch.Size(sizes)
+
+    def _decides(self, is_width: bool) -> None:
+        if self._probe.purity.paused:
+            return
+        if not is_width:
+            self._probe.stop("it branches on a size")
+        self._probe.pins_width = True
+
+
+def _tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, Module):
+            for part in value.modules():
+                yield from _tensors_in([*part._parameters.values(), *vars(part).values()])
+        elif isinstance(value, (tuple, list)):
+            yield from _tensors_in([item for item in value if isinstance(item, Tensor)])
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,89 @@
+"""What `patch` and `report` return."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torch.nn import Module
+
+from fusenorm._base import checks
+from fusenorm._patch.driver import FUSIONS
+from fusenorm._patch.runtime.state import Tally, record_of
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """By module name. Printed, it also counts the eager calls so far that ran fused or did not.
+
+    Attributes:
+        patched: What each patched module now runs.
+        skipped: Why each candidate was left as it was. A module with several may be in both.
+    """
+
+    patched: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    _sources: dict[str, str] = field(default_factory=dict)
+    _tallies: dict[str, Tally] = field(default_factory=dict, compare=False)
+
+    def source(self, name: str) -> str:
+        """The code that runs in place of that module's `forward`."""
+        if not isinstance(name, str):
+            raise checks.wrong_type("name", "a str", name)
+        if name not in self._sources:
+            example = f", such as {[*self._sources][-1]!r}" if self._sources else ""
+            raise checks.wrong_value("name", f"that of a patched module{example}", repr(name))
+        return self._sources[name]
+
+    def __repr__(self) -> str:
+        lines = [f"Patched {len(self.patched)} modules.", *_grouped(_ones(self.patched))]
+        if self.skipped:
+            lines += [f"Left {len(self.skipped)} as they were.", *_grouped(_ones(self.skipped))]
+        fused = sum(tally.fused for tally in self._tallies.values())
+        unfused = {
+            (name, reason): count
+            for name, tally in self._tallies.items()
+            for reason, count in list(tally.unfused.items())
+        }
+        if fused or unfused:
+            others = f", and {sum(unfused.values())} did not." if unfused else "."
+            lines += [f"{fused} calls ran fused{others}", *_grouped(unfused)]
+        return "\n".join(lines)
+
+
+def of(modules: list[tuple[str, Module]]) -> Report:
+    report, inside_skipped = Report(), set[Module]()
+    for name, module in modules:
+        if (record := record_of(module)) is None:
+            continue
+        finding, settings = record.finding, record.settings
+        if settings.is_skipped:
+            if module not in inside_skipped:
+                report.skipped[name] = f"{type(module).__name__}: `skip` names it"
+            inside_skipped.update(module.children())
+            continue
+        for fusion in FUSIONS:
+            if fusion.name not in settings.skip:
+                finding = fusion.describe(module, finding, settings)
+        if finding.fused:
+            report.patched[name] = finding.fused
+        if finding.left:
+            report.skipped[name] = f"{type(module).__name__}: {finding.left}"
+        if finding.patch is not None:
+            whole = f"# Its whole forward is replaced by: {finding.fused or finding.left}"
+            report._sources[name] = finding.patch.source or whole
+        report._tallies[name] = record.tally
+    return report
+
+
+def _ones(texts: dict[str, str]) -> dict[tuple[str, str], int]:
+    return dict.fromkeys(texts.items(), 1)
+
+
+def _grouped(counts: dict[tuple[str, str], int]) -> list[str]:
+    """One line for the modules that differ only in their layer's number."""
+    totals: Counter[tuple[str, str]] = Counter()
+    for (name, text), count in counts.items():
+        totals[re.sub(r"\b\d+\b", "*", name), text] += count
+    return [
+        f"{count:5} x {name or '(the model)'}: {text}" for (name, text), count in totals.items()
+    ]

@@ -1,4 +1,0 @@
-"""One fusion a module.
-
-`norm`, `gated_norm` and `lora` recognise whole modules. The others rewrite a `Draft`.
-"""

@@ -1,0 +1,1 @@
+"""What a patched module holds and runs, and what its sites check on each call."""

@@ -1,0 +1,110 @@
+"""What a site asks before it runs a fusion: would anyone notice that a module is not called?
+
+Sites ask many times in each layer. So this reads a module's dictionary, which costs a third of what
+its attributes do.
+"""
+
+import ast
+import sys
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from fusenorm import _C
+from fusenorm._patch.analysis.draft import Draft
+from fusenorm._patch.probing.facts import Facts
+from fusenorm._patch.runtime.state import CHANGED, MARK, Patch, ran_unfused
+from fusenorm._torch.checkpoints import as_in_forward
+from fusenorm._torch.internals import has_global_hooks, is_dynamo_compiling
+
+WATCHED = "a fusion would skip a child that has a hook or another forward"
+
+
+def has_hooks(*modules: Module) -> bool:
+    found: object = has_global_hooks()
+    for module in modules:
+        fields = module.__dict__
+        found = (
+            found
+            or fields["_forward_pre_hooks"]
+            or fields["_backward_hooks"]
+            or fields["_backward_pre_hooks"]
+            or (
+                fields["_forward_hooks"]
+                and not all(map(_is_idle, fields["_forward_hooks"].values()))
+            )
+        )
+    answer = True if found else False  # noqa: SIM210 (the compiler takes no `bool` of a dictionary)
+    return as_in_forward(answer) if torch.is_grad_enabled() else answer
+
+
+def bypassable(module: Module | None) -> Patch | None:
+    """The module's patch, if nothing else runs when the module is called."""
+    fields = {} if module is None else module.__dict__
+    record, method = fields.get(MARK), fields.get("forward")
+    if module is None or not isinstance(method, MethodType) or method.__self__ is not record:
+        return None
+    return None if record is None or has_hooks(module) else record.patch
+
+
+def holds(facts: Facts, module: Module) -> bool:
+    """Whether a probe's verdict is true of this call. If not, the report learns why."""
+    if not facts.hold(module):
+        ran_unfused(module, CHANGED, warns=True)
+        return False
+    if is_watched(facts, module):
+        ran_unfused(module, WATCHED)
+        return False
+    return True
+
+
+def is_watched(facts: Facts, module: Module) -> bool:
+    for child in facts.children(module):
+        if has_hooks(child) or ("forward" in child.__dict__ and not _is_stock(child)):
+            return True
+    return False
+
+
+def _is_stock(module: Module) -> bool:
+    """Whether a child without parameters runs its class's code, or what is meant to equal it."""
+    fields = module.__dict__
+    moves = type(fields.get("_hf_hook")).__name__ == "AlignDevicesHook"
+    inner = fields.get("_old_forward" if moves else "forward")
+    if not isinstance(inner, MethodType):
+        return False
+    if inner.__self__ is not module:
+        return inner.__self__ is fields.get(MARK)
+    return "_kernel_repo" in fields or inner.__func__ is type(module).forward
+
+
+def is_plain_inference() -> bool:
+    """Whether this is eager, without gradients, and watched by no mode and no global hook."""
+    return not (
+        is_dynamo_compiling() or torch.is_grad_enabled() or _C.is_observed() or has_global_hooks()
+    )
+
+
+def inference(draft: Draft, node: ast.AST) -> ast.expr:
+    """`is_plain_inference()` at that node. Outside every `with`, it is asked once for all."""
+    inside = draft.flow.context(node) is not None
+    return draft.call(is_plain_inference) if inside else draft.once(is_plain_inference)
+
+
+def parameter(module: Module, name: str) -> Any:
+    """`getattr`, at a fifth of its cost."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def _is_idle(hook: Any) -> bool:
+    """transformers leaves its recording hooks in place after the one call that needed them."""
+    home = "transformers.utils.output_capturing"
+    if is_dynamo_compiling() or getattr(hook, "__module__", None) != home:
+        return False
+    collector = getattr(sys.modules[home], "_active_collector", None)
+    names = getattr(getattr(hook, "__code__", None), "co_freevars", ())
+    if collector is None or "key" not in names:
+        return False
+    return hook.__closure__[names.index("key")].cell_contents not in (collector.get() or ())
