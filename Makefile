@@ -10,13 +10,15 @@ INSTALL = $(BIN)/pip install $(IN_BUILD) --editable .
 PYTEST = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(1)/pytest -q -n $(JOBS) --dist worksteal
 ACCEPTANCE ?= ../shared/acceptance/run.py
 SECONDS ?= 60
+MODELS ?= 2000
+SEED ?= 0
 ARCHITECTURES ?= 80-real;89-real;90-real;100;120-real
 SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 export PATH := $(BIN):$(PATH)
 # uv leaves each module's bytecode to its first import, which must keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest .venv-newest lint format test-acceptance test-gpu test-sanitized test-package test-arm test-vllm test-sglang fuzz wheel build clean
+.PHONY: demo test test-newest .venv-newest lint format test-generated test-acceptance test-gpu test-sanitized test-package test-arm test-vllm test-sglang fuzz wheel build clean
 
 demo: .venv/ready
 	@echo "Building fusenorm. The first time takes a few minutes."
@@ -53,6 +55,11 @@ format: .venv/ready
 	$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# Many more generated models than `make test` has, stock against patched.
+test-generated: build
+	FUSENORM_TEST_MODELS=$(MODELS) FUSENORM_TEST_SEED=$(SEED) \
+	  $(BIN)/pytest -q tests/python/patch/test_patch_generated.py -k mix_habits
 
 # Other projects' suites, where they are present.
 test-acceptance: build
