@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fusenorm._base import checks
 from fusenorm._patch import driver, install, reports, skipping
 from fusenorm._patch.fusions import loss
-from fusenorm._patch.hosts import holders, trl
+from fusenorm._patch.hosts import holders, trainers, trl
 from fusenorm._patch.reports import Report
 from fusenorm._patch.runtime.state import Settings, record_of
 
@@ -31,6 +31,7 @@ def patch(model: object, *, keep_logits: bool = True, skip: Iterable[str] = ()) 
     driver.patch_all(settings, roots)
     for module in roots:
         install.edit(module, trl.edits(module, settings[module]))
+    install.enter(model)
     return report(model)
 
 
@@ -38,6 +39,7 @@ def unpatch(model: object) -> None:
     """Undo all that `patch` did. It takes what `patch` takes."""
     for _, module in holders.modules_of(model):
         install.remove(module)
+    install.leave(model)
 
 
 def report(model: object) -> Report:
@@ -45,7 +47,13 @@ def report(model: object) -> Report:
     modules = holders.modules_of(model)
     found = reports.of(modules)
     records = [record for _, module in modules if (record := record_of(module)) is not None]
-    if records and getattr(model, "model_init", None) is not None:
+    if not records:
+        raise checks.wrong_value(
+            "model", "one that fusenorm.patch has patched", "one that it has not"
+        )
+    if reason := trainers.own_loss(model):
+        found._without_losses(reason)
+    if getattr(model, "model_init", None) is not None:
         found.skipped["model_init"] = "the trainer builds a new model with it: patch that there"
     drops = any(not record.settings.keep_logits for record in records)
     if drops and not any(loss.has_loss(record.finding) for record in records):

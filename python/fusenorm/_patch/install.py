@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from fusenorm._patch.hosts import accelerate, diffusers, transformers, trl
+from fusenorm._patch.hosts import accelerate, diffusers, trainers, transformers, trl
 from fusenorm._patch.hosts.places import Edit, Place
 from fusenorm._patch.hosts.transformers import HUB_KERNEL, UnlessPatched
 from fusenorm._patch.probing.facts import function_of
@@ -30,7 +30,7 @@ def obstacle(module: Module, finding: Finding) -> str | None:
         return None
     if HUB_KERNEL in vars(module) and not isinstance(finding.patch, Leaf):
         return "a hub kernel runs the whole layer, and stays"
-    if _slots(module) or _is_ours(vars(module).get("_original_forward"), module):
+    if _slots(module):
         return None
     return "other code has replaced its forward: patch before that code runs"
 
@@ -62,6 +62,17 @@ def edit(module: Module, edits: Iterable[Edit]) -> None:
         _set(place, value)
 
 
+def enter(holder: object) -> None:
+    """Give a trainer our methods. They do nothing for a model that is not patched."""
+    for place, door in trainers.doors(holder):
+        _set(place, door)
+
+
+def leave(holder: object) -> None:
+    for name in [name for name, value in vars(holder).items() if isinstance(value, trainers.Door)]:
+        _set(Place(holder, name), None)
+
+
 def remove(module: Module) -> None:
     if (record := record_of(module)) is None:
         return
@@ -80,7 +91,7 @@ def remove(module: Module) -> None:
 def _set(place: Place, value: object) -> None:
     """None deletes an attribute."""
     if isinstance(place.holder, (CellType, FunctionType)):
-        setattr(place.holder, place.name, value)
+        setattr(place.holder, place.name, value if place.bound is None else function_of(value))
     elif value is None:
         vars(place.holder).pop(place.name, None)
     else:

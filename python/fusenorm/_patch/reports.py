@@ -34,6 +34,15 @@ class Report:
             raise checks.wrong_value("name", f"that of a patched module{example}", repr(name))
         return self._sources[name]
 
+    def _without_losses(self, reason: str) -> None:
+        for name, text in list(self.patched.items()):
+            if re.search("cross_entropy|log_probs", text):
+                kept = [p for p in text.split("; ") if not re.search("entropy|log_probs|chunk", p)]
+                self.patched[name] = "; ".join(kept)
+                self.skipped[name] = "; ".join(filter(None, [self.skipped.get(name), reason]))
+                if not kept:
+                    del self.patched[name]
+
     def __repr__(self) -> str:
         lines = [f"Patched {len(self.patched)} modules.", *_grouped(_ones(self.patched))]
         if self.skipped:

@@ -85,7 +85,8 @@ will_run: Callable[[object], bool] = private(
 keeps_graph: _Flag = private(
     "_C._autograd._get_current_graph_task_keep_graph", lambda: True, _SLOWER
 )
-_count_users = private("_C._storage_Use_Count", None, _SLOWER)
+# It shares the memory until either tensor is written.
+lazy_clone: Callable[[Tensor], Tensor] = private("_lazy_clone", torch.clone, _SLOWER)
 _has_kernel = private(
     "_C._dispatch_has_kernel_for_dispatch_key", None, "takes autocast to leave a norm's dtype alone"
 )
@@ -171,15 +172,6 @@ def in_forward_mode() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds its values, and can be looked at now."""
     return not is_dynamo_compiling() and _C.is_plain(tensor)
-
-
-def is_sole_user(tensor: Tensor) -> bool:
-    """Whether no other tensor or array has its memory."""
-    if _count_users is None:
-        return False
-    tensors = tensor, torch.empty(1, device="cpu")
-    own, alone = (int(_count_users(t.untyped_storage()._cdata)) for t in tensors)
-    return own == alone
 
 
 def keys_below_autograd(keys: torch.DispatchKeySet) -> torch.DispatchKeySet:

@@ -2,16 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from fusenorm._torch.internals import Operator
+from fusenorm._torch.names import private
+
+_EFFECT = "cannot prove what a model's code computes, and `patch` leaves that code unfused"
+_push = private("_C._push_on_torch_dispatch_stack", None, _EFFECT)
+_pop = private("_C._pop_torch_dispatch_stack", None, _EFFECT)
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = private("utils._python_dispatch:TorchDispatchMode", object, _EFFECT)
 
 
 class DispatchMode(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Or the first operator would import the compiler, which takes seconds."""
@@ -21,12 +26,12 @@ class DispatchMode(TorchDispatchMode):
 @contextlib.contextmanager
 def dispatching_to(mode: DispatchMode) -> Iterator[None]:
     """For this thread alone. `with mode` would also set flags that the whole process reads."""
-    torch._C._push_on_torch_dispatch_stack(mode)
+    _push(mode)
     try:
         yield
     finally:
-        torch._C._pop_torch_dispatch_stack(None)
+        _pop(None)
 
 
-def writes(operator: Any) -> bool:
+def writes(operator: Operator) -> bool:
     return bool(operator._schema.is_mutable)

@@ -9,7 +9,6 @@ import fusenorm
 
 PACKAGE = Path(fusenorm.__file__).parent
 EXEMPT = ["_torch"]
-EXEMPT += ["_patch"]
 # Documented or as good as public, or members of Python's named tuples.
 ALLOWED = {
     *("_modules", "_parameters", "_buffers", "_apply", "_load_from_state_dict", "_version"),

@@ -187,23 +187,23 @@ def test_unpatch_leaves_nothing_behind_in_a_stored_pickle(file):
 
 
 @contextlib.contextmanager
-def interrupted(action, every):
-    """Stop this thread at each so-manyth Python call, and let another thread run `action`."""
-    results, calls = [], 0
+def meanwhile(action):
+    """Another thread runs `action` again and again, and the threads take short turns."""
+    results, done, interval = [], threading.Event(), sys.getswitchinterval()
 
-    def interrupt(frame, event, _):
-        nonlocal calls
-        calls += event == "call"
-        if event == "call" and calls % every == 0:
-            results.append(other.submit(action).result(timeout=60))
+    def repeat():
+        while not done.wait(2e-4):
+            results.append(action())
 
+    sys.setswitchinterval(1e-4)
     with concurrent.futures.ThreadPoolExecutor(1) as other:
-        other.submit(action).result()
-        sys.setprofile(interrupt)
+        running = other.submit(repeat)
         try:
             yield results
         finally:
-            sys.setprofile(None)
+            done.set()
+            sys.setswitchinterval(interval)
+        running.result()
 
 
 def unseen(eps):
@@ -217,12 +217,12 @@ def unseen(eps):
 def test_another_thread_s_random_numbers_go_on_in_order():
     model = unseen(1e-3)
     torch.manual_seed(5)
-    with interrupted(lambda: torch.rand(()).item(), every=200) as drawn:
+    with meanwhile(lambda: torch.rand(()).item()) as drawn:
         fusenorm.patch(model)
     drawn.append(torch.rand(()).item())
     torch.manual_seed(5)
     assert len(drawn) > 10
-    assert drawn == [torch.rand(()).item() for _ in range(len(drawn) + 1)][1:]
+    assert drawn == [torch.rand(()).item() for _ in drawn]
 
 
 def test_another_thread_sees_no_setting_change():
@@ -240,7 +240,7 @@ def test_another_thread_sees_no_setting_change():
     model = unseen(2e-3)
     torch.manual_seed(5)
     before = settings()
-    with interrupted(settings, every=50) as seen:
+    with meanwhile(settings) as seen:
         fusenorm.patch(model)
     assert set(seen) == {before}
 
@@ -248,7 +248,7 @@ def test_another_thread_sees_no_setting_change():
 def test_another_thread_may_run_the_model_meanwhile():
     model, ids = unseen(3e-3), tokens("cpu")
     expected = model(ids)["logits"]
-    with interrupted(lambda: model(ids)["logits"], every=1000) as seen:
+    with meanwhile(lambda: model(ids)["logits"]) as seen:
         fusenorm.patch(model)
     assert seen
     torch.testing.assert_close(seen, [expected] * len(seen), rtol=1e-4, atol=1e-4)

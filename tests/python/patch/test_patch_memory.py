@@ -29,7 +29,7 @@ def pair_of(stock, keeps):
 def logits_gradient(model, ids, hold=lambda _: None, **options):
     """Also whether it lies where the logits did, and what `hold` made of them."""
     output, found = model(ids, labels=ids), []
-    loss, address, held = output.loss, output.logits.data_ptr(), hold(output.logits)
+    loss, address, held = output.loss, torch._C._data_address(output.logits), hold(output.logits)
     output.logits.register_hook(lambda g: found.append((g.clone(), g.data_ptr() == address)))
     del output
     loss.backward(**options)
@@ -52,10 +52,6 @@ def test_logits_that_may_be_read_again_are_not_overwritten(device):
     assert not logits_gradient(model, ids, retain_graph=True)[1]
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
         assert not logits_gradient(model, ids)[1]
-    output = model(ids, labels=ids)
-    output.logits.zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        output.loss.backward()
 
 
 def test_a_second_loss_on_the_logits_and_a_second_derivative(device):

@@ -745,5 +745,5 @@ def test_t5_s_norms_are_fused_with_float32_inputs_and_float16_weights(device, mo
     with mode():
         ran = counts(model, tokens(device))
         got = model(tokens(device)).last_hidden_state
-    assert ran.get("rms_norm", 0) + ran.get("add_rms_norm", 0) == 5
+    assert ran["rms_norm"] == 5
     torch.testing.assert_close(got, expected, rtol=5e-3, atol=5e-3)

@@ -1,19 +1,24 @@
 """How a host library's file names what is to be changed. install.py makes and undoes the change."""
 
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import NamedTuple
 
 
 class Place(NamedTuple):
-    """An attribute of an object's own, or a closure's `cell_contents`."""
+    """An attribute of an object's own, or a closure's `cell_contents`.
+
+    With `bound`, it holds the bare function of one of that object's methods.
+    """
 
     holder: object
     name: str
+    bound: object = None
 
     def get(self) -> object:
-        if isinstance(self.holder, (CellType, FunctionType)):
-            return getattr(self.holder, self.name)
-        return vars(self.holder).get(self.name)
+        if not isinstance(self.holder, (CellType, FunctionType)):
+            return vars(self.holder).get(self.name)
+        value = getattr(self.holder, self.name)
+        return value if self.bound is None else MethodType(value, self.bound)
 
 
 class Edit(NamedTuple):
@@ -31,3 +36,11 @@ def cell_of(function: object, name: str) -> CellType:
 def home_of(function: object) -> str:
     """A wrapper takes on the `__module__` of what it wraps, but not its globals."""
     return str(function.__globals__.get("__name__")) if isinstance(function, FunctionType) else ""
+
+
+def is_a(value: object, *kinds: str) -> bool:
+    """`isinstance`, for classes named as "package.Class". None of them need be installed."""
+    return any(
+        f"{kind.__module__.partition('.')[0]}.{kind.__name__}" in kinds
+        for kind in type(value).__mro__
+    )

@@ -29,6 +29,9 @@ from fusenorm._patch.probing import samples, twins
 from fusenorm._patch.probing.facts import function_of
 from fusenorm._patch.runtime.state import CHANGED, Finding, Settings, warn_of_fallback
 
+# The modules whose trainers' `compute_loss` we know.
+TRAINERS = {f"trl.trainer.{n}_trainer" for n in ("sft", "dpo", "kto", "grpo", "rloo", "reward")}
+
 _MARK = "_fusenorm_log_probs"
 _SEAM = "_ChunkedLogProbFunction"
 _PARAMETERS = ("hidden", "weight", "bias", "targets", "temperature", "chunk_size")

@@ -40,6 +40,8 @@ def agree(got: object, expected: object, *roundings: torch.dtype, within: float 
         return got is None and expected is None
     if (got.dtype, got.shape) != (expected.dtype, expected.shape) or not expected.numel():
         return False
+    if expected.is_complex():
+        got, expected = (torch.view_as_real(t.resolve_conj()) for t in (got, expected))
     if not expected.is_floating_point():
         return torch.equal(got, expected)
     info, wanted = torch.finfo(expected.dtype), expected.double()

@@ -35,8 +35,9 @@ CLAMPS = "clamp clamp_min clamp_max"
 # What the code may ask of a tensor. Each dtype and each rank is probed by itself.
 _QUESTIONS = re.compile("dtype|ndim|dim|ndimension|is_floating_point|is_complex|device|__iter__")
 _EFFECTS = re.compile(r"(register|retain|requires)_.*|backward|apply_|map_|data|detach_?|__len__")
-_DEVICES = {"cpu", "cuda"}
-_END = 2**62  # from here on, a slice's bound means that it has none
+_WIDE = (torch.float32, torch.complex64)
+_DEVICES = {"cpu", "cuda", "meta", "mps", "xpu", "npu", "hpu", "xla"}
+_CUTS = "it cuts a tensor at a place that only larger inputs reach"
 
 
 class Probe:
@@ -77,22 +78,18 @@ class Probe:
         ours: Callable[..., Any],
         function: Callable[..., Any],
         *args: Any,
-        constants: Sequence[Tensor] = (),
     ) -> bool:
         """Whether both give the same gradients to the float32 arguments and a twin's weights.
 
         That shows a `detach`, or an autograd function of the model's, whose code is watched too.
-        `constants` are further arguments of `function`.
         """
-        leaves = [t.requires_grad_() for t in _tensors_in(args) if t.dtype == torch.float32]
+        leaves = [t.requires_grad_() for t in _tensors_in(args) if t.dtype in _WIDE]
         found = []
         with torch.enable_grad(), contextlib.suppress(Mismatch):
             for is_ours in (False, True):
                 given = [a.clone() if isinstance(a, Tensor) else a for a in args]
                 outputs = list(
-                    _tensors_in(
-                        [ours(*given) if is_ours else self.run(function, *given, *constants)]
-                    )
+                    _tensors_in([ours(*given) if is_ours else self.run(function, *given)])
                 )
                 if not all(y.requires_grad for y in outputs):
                     break
@@ -176,10 +173,8 @@ class _Operators(private.DispatchMode):
         probe.numbers |= dict.fromkeys([*scalars, *(t.shape[-1] for t in tensors if t.dim())])
         if name in CLAMPS.split():
             probe.bounds.update(scalars if len(tensors) == 1 else [float("nan")])
-        if name in ("slice", "split") and len(values) > 1:
-            dim, *limits = values[1:4] if name == "slice" else [*values[2:3], 0][:1] + values[1:2]
-            if any(tensors[0].shape[dim] < abs(n or 0) < _END for n in limits):
-                probe.stop("it cuts a tensor at a place that only larger inputs reach")
+        if name == "split" and values[1] > tensors[0].shape[[*values, 0][2]]:
+            probe.stop(_CUTS)
 
 
 class _Questions(TorchFunctionMode):
@@ -197,6 +192,8 @@ class _Questions(TorchFunctionMode):
             probe.stop(f"it uses a tensor's `{name}`")
         paused, probe.purity.paused = probe.purity.paused, True
         try:
+            if name in ("__getitem__", "__setitem__") and _reaches_past(args[0].shape, args[1]):
+                probe.stop(_CUTS)
             result = func(*args, **(kwargs or {}))
         finally:
             probe.purity.paused = paused
@@ -222,6 +219,18 @@ class _Questions(TorchFunctionMode):
         if not is_width:
             self._probe.stop("it branches on a size")
         self._probe.pins_width = True
+
+
+def _reaches_past(shape: torch.Size, index: object) -> bool:
+    """PyTorch runs no operator for a slice that takes all there is."""
+    parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not None]
+    dots = next((place for place, part in enumerate(parts) if part is Ellipsis), len(parts))
+    pairs = (
+        *zip(parts[:dots], shape, strict=False),
+        *zip(parts[:dots:-1], shape[::-1], strict=False),
+    )
+    bounds = [(n, size) for p, size in pairs if isinstance(p, slice) for n in (p.start, p.stop)]
+    return any(isinstance(n, int) and abs(n) > size for n, size in bounds)
 
 
 def _tensors_in(values: Sequence[object]) -> Iterator[Tensor]:

@@ -40,6 +40,15 @@ def has_hooks(*modules: Module) -> bool:
     return as_in_forward(answer) if torch.is_grad_enabled() else answer
 
 
+def has_foreign_hooks(module: Module) -> bool:
+    """Apart from FSDP2's, which do the same whatever the module's tensors hold."""
+    fields = module.__dict__
+    hooks = [*fields["_forward_pre_hooks"].values(), *fields["_forward_hooks"].values()]
+    homes = [str(getattr(hook, "__module__", "")) for hook in hooks if not _is_idle(hook)]
+    others = has_global_hooks() or fields["_backward_hooks"] or fields["_backward_pre_hooks"]
+    return bool(others) or not all(home.startswith("torch.distributed.fsdp.") for home in homes)
+
+
 def bypassable(module: Module | None) -> Patch | None:
     """The module's patch, if nothing else runs when the module is called."""
     fields = {} if module is None else module.__dict__

@@ -89,8 +89,10 @@ def _is_candidate(draft: Draft, region: Region) -> bool:
 
 
 def _fed(draft: Draft, value: ast.AST) -> bool:
-    """Whether a dense layer reads it, perhaps after dropout."""
+    """Whether a dense layer reads it, perhaps after dropout, or may in the caller, as in BERT."""
     for use in draft.flow.consumers(value):
+        if isinstance(draft.flow.parents[use], ast.Return):
+            return True
         call = draft.receiver(use)
         if call is not None and "dropout" in ast.unparse(call.func).lower() and _fed(draft, call):
             return True
@@ -130,6 +132,7 @@ def _rewrite_region(draft: Draft, region: Region) -> None:
     origins = origins[::-1] if form.up_first else origins
     text = f"{_NAMES[form.kind]}{'_and_mul' * form.gated} of {' and '.join(dict.fromkeys(origins))}"
     text += f", limit={form.limit:g}" if form.limit else ""
+    text += f", alpha={form.alpha:g}" if form.alpha != 1 else ""
     draft.fused.append(text + samples.dtype_note(set(site.dtypes)))
 
 
@@ -182,6 +185,8 @@ def _matched(
     agreeing([], torch.float32, 3, False)  # to learn its clamps
     kinds, limit = range(len(_NAMES)), limit_of(probe.bounds)
     forms = [Form(kind, False) for kind in kinds if count == 1]
+    factors = [n for n in probe.numbers if type(n) is float and n > 0 and count == 1]
+    forms += [Form(kernels.SILU, False, alpha=factor) for factor in factors]
     if count == 2 or (width or 0) % 2 == 0:
         forms += [Form(k, True, up, limit) for k, up in itertools.product(kinds, (False, True))]
     found = agreeing(forms, torch.float32, 3, False)

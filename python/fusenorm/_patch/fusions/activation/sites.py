@@ -25,6 +25,7 @@ class Form:
     gated: bool
     up_first: bool = False
     limit: float | None = None
+    alpha: float = 1.0  # for a SiLU that is not gated: QuickGELU has 1.702
 
     def operands(self, parts: Any) -> tuple[Tensor, Tensor | None]:
         if self.up_first:
@@ -37,6 +38,8 @@ class Form:
     def apply(self, x: Tensor, up: Tensor | None = None) -> Tensor:
         if self.gated and self.kind in kernels.GATED:
             return kernels.GATED[self.kind](x, up, limit=self.limit)
+        if self.alpha != 1:  # which only the gated kernel takes. Its `up` is one row.
+            return kernels.silu_and_mul(x, x.new_ones(x.shape[-1]).expand_as(x), alpha=self.alpha)
         if self.kind == kernels.GELU_TANH:
             return kernels.bias_gelu(x)
         return kernels.activation(x, self.kind, self.gated, up, limit=self.limit)

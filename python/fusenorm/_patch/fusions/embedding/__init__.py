@@ -8,7 +8,7 @@ same backward pass, and the lookup adds its rows in place. The sum has the same 
 import ast
 import functools
 import weakref
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from fusenorm._patch.runtime.guards import has_hooks, inference
 from fusenorm._torch import internals
 from fusenorm._torch.checkpoints import as_in_forward
 
+_Result = TypeVar("_Result", bound=Tensor)
 _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 # The steps of autograd whose result for a weight is a tensor that nobody else has.
 _GIVERS = ("TBackward0", "ToCopyBackward0", "ProductsBackward", "FusedLinearLossBackward")
@@ -73,7 +74,7 @@ class _Lookup(torch.autograd.Function):
         places = ids.new_empty(rows).scatter_(0, ids, torch.arange(count, device=ids.device))[ids]
         places.masked_fill_(ids == ctx.padding, count)
         sums = _dense_gradient(dy.reshape(count, -1), places, count + 1, count, False)[:count]
-        return total.index_add_(0, ids, sums), None, None
+        return total.index_add_(0, ids, sums.to(total.dtype)), None, None
 
 
 def look_up(module: Module, name: str, inference: bool, ids: Any) -> Any:
@@ -102,7 +103,7 @@ def _is_plain(layer: Any) -> bool:
     return type(layer).forward is own_forward(Embedding) and "forward" not in layer.__dict__
 
 
-def of_head(module: Module, name: str, result: Any) -> Any:
+def of_head(module: Module, name: str, result: _Result) -> _Result:
     """For a result that was just computed from the head's weight."""
     if internals.is_dynamo_compiling() or not _ties or getattr(result, "grad_fn", None) is None:
         return result

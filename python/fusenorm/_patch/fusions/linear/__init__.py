@@ -88,7 +88,9 @@ def _may_bypass(x: Any) -> bool:
 def is_fused(draft: Draft, call: ast.AST | None) -> bool:
     """Whether it is a call of a linear layer that will become a site."""
     name = draft.projection(call) if "linear" in draft.rules.fusions else None
-    return name is not None and ("lora" in draft.rules.fusions or not lora.claims(draft.part(name)))
+    if name is None or not isinstance(call, ast.Call) or draft.flow.is_overwritten(call.args[0]):
+        return False  # a LoRA layer's own `forward` may keep a copy of its input
+    return "lora" in draft.rules.fusions or not lora.claims(draft.part(name))
 
 
 def _rewrite(draft: Draft) -> None:

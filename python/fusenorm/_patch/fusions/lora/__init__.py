@@ -40,7 +40,9 @@ class LoraPatch(Leaf):
         if not isinstance(x, Tensor) or x.is_nested or internals.is_dynamo_compiling():
             return None
         product = None if as_in_forward(internals.needs_modules()) else _own_product(module)
-        results = [] if product is None else products.multiply(x, [product])
+        # PEFT keeps a copy of an input that it casts, so the caller may overwrite that one.
+        casts = product is not None and any(a.down.dtype != x.dtype for a in product.adapters)
+        results = [] if product is None else products.multiply(x, [product], copy_input=casts)
         if not results:
             ran_unfused(module, _OWN_CODE)
             return None

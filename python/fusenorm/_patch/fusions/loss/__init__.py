@@ -16,10 +16,10 @@ from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.analysis.modules import output_width, parameters
 from fusenorm._patch.fusions import Fusion
 from fusenorm._patch.fusions.linear import products_of
-from fusenorm._patch.fusions.loss import logits
+from fusenorm._patch.fusions.loss import heads, logits
 from fusenorm._patch.fusions.loss import sites as losses
 from fusenorm._patch.runtime import guards
-from fusenorm._patch.runtime.state import Finding, Settings, offer, record_of
+from fusenorm._patch.runtime.state import Finding, Settings, offer, patch_of, record_of
 
 _FUSED = "cross_entropy"
 _STEPS = ("tanh", "float", "contiguous", "view", "reshape")  # methods of `Logits`
@@ -48,17 +48,18 @@ class _Heads(NamedTuple):
 
     joined: list[str]  # the children whose logits a fused loss can do without
     reasons: list[str]  # why others cannot
+    direct: bool = False  # whether no other code of the module gets the logits on their way out
 
 
 def _rewrite(draft: Draft) -> None:
-    found = _Heads([], [])
+    found = _Heads([], [], draft.is_bare)
     for inner in filter(None, (offers.get(_Heads) for offers in draft.offers_of_methods)):
         assert isinstance(inner, _Heads)
         found = _Heads(found.joined + inner.joined, found.reasons + inner.reasons)
     sites = {call: site for call in draft.calls if (site := _site(draft, call)) is not None}
-    heads = {call: _head_of(draft, call, site) for call, site in sites.items()}
+    owners = {call: _head_of(draft, call, site) for call, site in sites.items()}
     joined = set()
-    for head in dict.fromkeys(heads.values()):
+    for head in dict.fromkeys(owners.values()):
         try:
             _join(draft, head, set(sites))
         except Mismatch as reason:
@@ -66,9 +67,9 @@ def _rewrite(draft: Draft) -> None:
         else:
             joined.add(head)
             found.joined.append(draft.projection(head))
-    draft.offers |= {_Heads: found} if any(found) else {}
+    draft.offers |= {_Heads: found} if found.joined or found.reasons else {}
     for call, site in sites.items():
-        has_head = ast.Constant(heads[call] in joined)
+        has_head = ast.Constant(owners[call] in joined)
         new = draft.call(site, draft.me, has_head, call.func, *call.args)
         new.keywords = call.keywords
         draft.replace(call, new)
@@ -154,19 +155,21 @@ def _join(draft: Draft, head: Any, calls: set[ast.Call]) -> None:
         raise Mismatch("its loss does not read the result of one linear layer")
     flow, waiting = draft.flow, [head]
     uses: dict[Any, Any] = {}  # of the logits, each with the site that it needs
+    shown = set()
     for value in waiting:
         for use in flow.consumers(value):
             parent, (method, call) = flow.parents[use], flow.method(use)
             step = call if method in _STEPS else parent
             if use in uses:
-                continue
-            if use in _operands(step) and use not in flow.nested:
+                pass
+            elif use in _operands(step) and use not in flow.nested:
                 waiting.append(step)
                 uses[use] = None
             elif method in _METADATA or (draft.receiver(use) in calls and _is_logits(draft, use)):
                 uses[use] = None
             else:
                 uses[use] = logits.returned if _is_returned(draft, use) else logits.whole
+            shown |= {value} if uses[use] and value is not head else set()
 
     live = set(draft.live) | flow.nested
     for use, site in uses.items():
@@ -185,6 +188,8 @@ def _join(draft: Draft, head: Any, calls: set[ast.Call]) -> None:
     if flow.is_overwritten(head.args[0]):
         raise Mismatch(f"it changes the input of its head, at {draft.source.line(head)}")
 
+    for step in shown:
+        draft.wrap(step, functools.partial(draft.call, logits.shown))
     for use, site in uses.items():
         if site is not None:
             draft.wrap(use, functools.partial(draft.call, site))
@@ -226,20 +231,25 @@ def has_loss(finding: Finding) -> bool:
     return offer(finding.patch, _Heads) is not None
 
 
+def only_returns_logits(module: Module) -> bool:
+    found = offer(patch_of(module), _Heads)
+    return found is not None and found.direct
+
+
 def _describe(module: Module, finding: Finding, settings: Settings) -> Finding:
-    heads = offer(finding.patch, _Heads)
-    if heads is None and not finding.left and is_expected_of(module):
+    found = offer(finding.patch, _Heads)
+    if found is None and not finding.left and is_expected_of(module):
         records = filter(None, map(record_of, module.modules()))
         if not any(has_loss(record.finding) for record in records):
             return finding.adding(left="its loss is no call of a cross-entropy that we know")
-    if settings.keep_logits or heads is None:
+    if settings.keep_logits or found is None:
         return finding
-    reasons, fused = list(heads.reasons), finding.fused
-    for name in heads.joined:
+    reasons, fused = list(found.reasons), finding.fused
+    for name in found.joined:
         plain = products_of(module, [name])
-        if logits.is_watched(getattr(module, name)):
-            reasons.append(logits.WATCHED)
-        elif plain and not plain[0].adapters:
+        if heads.is_watched(getattr(module, name)):
+            reasons.append(heads.WATCHED)
+        elif (plain and not plain[0].adapters) or heads.is_sharded(getattr(module, name)):
             fused = fused.replace(_FUSED, f"linear_{_FUSED}").replace("linear_linear", "linear")
         else:
             fused += f"; {name}, called for one chunk of tokens at a time"

@@ -4,113 +4,42 @@ It notes the steps that the code takes, so that the loss can take them in its ke
 the tensor gets it, computed as written.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.nn import Module
 
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._dispatch.op import OPS
 from fusenorm._linear import products
-from fusenorm._ops.loss.functions import linear_cross_entropy
-from fusenorm._ops.loss.in_place import cross_entropy
-from fusenorm._ops.loss.linear_loss import chunks
-from fusenorm._patch.fusions.embedding import of_head
-from fusenorm._patch.fusions.linear import products_of, project
-from fusenorm._patch.runtime.guards import bypassable, has_hooks
-from fusenorm._patch.runtime.state import ran_unfused, record_of
+from fusenorm._patch.fusions.loss.heads import Head, drops, is_watched, projected
 from fusenorm._torch import internals
-
-WATCHED = "its head has hooks or is offloaded or sharded, so it is called once for the whole logits"
-
-# Each chunk rewrites the weight's gradient. Half as many save 1% of a step with a large head, for
-# memory that is small beside the layers'.
-_in_long_chunks = OPS["linear_cross_entropy"]._variant(long_chunks=True)
-
-
-def drops(module: torch.nn.Module) -> bool:
-    record = record_of(module)
-    return record is not None and not record.settings.keep_logits
-
-
-def is_watched(head: Any) -> bool:
-    parts = list(head.modules())
-    wrapped = [m for m in parts if "forward" in m.__dict__ and bypassable(m) is None]
-    return len(wrapped) > 0 or has_hooks(*parts)
 
 
 def is_ordinary(x: Any) -> bool:
     return type(x) is Tensor and x.dtype in FLOAT_DTYPES and x.dim() > 0 and not x.is_nested
 
 
-def begin(module: Any, name: str, has_steps: bool, inference: bool, x: Any) -> Any:
+def begin(module: Module, name: str, has_steps: bool, inference: bool, x: Any) -> object:
     """In place of `module.name(x)`."""
     if not (has_steps or drops(module)):
-        return _projected(module, name, inference, x)
-    head = _Head(module, name, inference, products.settle(x))
-    if not head.drops or not is_ordinary(head.x) or is_watched(getattr(module, name)):
+        return projected(module, name, inference, x)
+    head = Head(module, name, inference, products.settle(x))
+    if not head.drops or not is_ordinary(head.x) or is_watched(head.layer):
         head.result()
     return Logits(head, _Steps()) if is_ordinary(head.source()) else head.result()
 
 
-def _projected(module: Any, name: str, inference: bool, x: Any) -> Any:
-    return of_head(module, name, project(module, name, inference, x))
-
-
-class _Head:
-    """One call of a head."""
-
-    def __init__(self, module: Any, name: str, inference: bool, x: Any) -> None:
-        self.module, self.name, self.inference, self.x = module, name, inference, x
-        self.drops = drops(module)
-        self.logits: Any = None
-        self.has_loss = False
-
-    def result(self) -> Any:
-        if self.logits is None:
-            self.logits = _projected(self.module, self.name, self.inference, self.x)
-        return self.logits
-
-    def source(self) -> Any:
-        return self.x if self.logits is None else self.logits
-
-    def classes(self) -> Any:
-        if self.logits is not None:
-            return self.logits.shape[-1]
-        layer = getattr(self.module, self.name)
-        return layer.weight.shape[0] if products.is_linear(layer) else layer.out_features
-
-    def loss(self, rows: Tensor, labels: Tensor, reduction: Any, options: dict[str, Any]) -> Tensor:
-        """`rows` are some of the source's."""
-        if self.logits is not None:
-            if self.drops:
-                ran_unfused(self.module, WATCHED, warns=True)
-            return cross_entropy(rows, labels, reduction=reduction, **options)
-        found = products_of(self.module, (self.name,))
-        if found and not found[0].adapters and type(found[0].weight) in products.ORDINARY:
-            weight, bias, _ = found[0]
-            function = (
-                _in_long_chunks if internals.needs_gradient([weight]) else linear_cross_entropy
-            )
-            loss = function(rows, weight, labels, bias, reduction=reduction, **options)
-            return of_head(self.module, self.name, loss)  # type: ignore[no-any-return]
-        losses = self._losses_in_chunks(rows.reshape(-1, rows.shape[-1]), labels.flatten(), options)
-        if reduction == "mean":
-            return losses.sum() / labels.ne(options["ignore_index"]).sum()
-        return losses.sum() if reduction == "sum" else losses
-
-    def _losses_in_chunks(self, x: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
-        """For an adapted or quantised head, whose own `forward` must run."""
-        layer = getattr(self.module, self.name)
-
-        def losses(x: Tensor, labels: Tensor) -> Tensor:
-            return cross_entropy(layer(x), labels, reduction="none", **options)
-
-        parts = chunks(len(x), self.classes(), x.device)
-        return torch.cat([checkpoint(losses, x[p], labels[p], use_reentrant=False) for p in parts])
+def shown(value: object) -> object:
+    """For a step whose result the caller may get. The loss's gradient has to pass through that."""
+    if not isinstance(value, Logits) or value.head.drops:
+        return value
+    head = copy.copy(value.head)
+    head.logits = value.tensor()
+    return Logits(head, _Steps())
 
 
 class _Steps(NamedTuple):
@@ -126,7 +55,7 @@ class _Steps(NamedTuple):
 class Logits:
     """Its methods are `Tensor`'s. One whose step the loss cannot take returns a tensor."""
 
-    def __init__(self, head: _Head, steps: _Steps, make: Any = None) -> None:
+    def __init__(self, head: Head, steps: _Steps, make: Any = None) -> None:
         self.head, self._steps, self._make = head, steps, make
         self._tensor: Any = None
 
@@ -141,7 +70,7 @@ class Logits:
         options |= (
             {"logit_scale": scale} if cap is None else {"logit_scale": scale * cap, "softcap": cap}
         )
-        loss = self.head.loss(rows, labels.reshape(rows.shape[:-1]), reduction, options)
+        loss = self.head.loss(rows, labels.reshape(rows.shape[:-1]), reduction=reduction, **options)
         return loss.reshape(labels.shape) if reduction == "none" else loss
 
     def _rows(self) -> Any:

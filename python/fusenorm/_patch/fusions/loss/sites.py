@@ -11,7 +11,8 @@ from torch.nn import CrossEntropyLoss, functional
 
 from fusenorm._ops.loss.in_place import cross_entropy
 from fusenorm._patch.analysis.mismatch import Mismatch
-from fusenorm._patch.fusions.loss.logits import Logits, drops, is_ordinary, whole
+from fusenorm._patch.fusions.loss.heads import is_told_to_drop
+from fusenorm._patch.fusions.loss.logits import Logits, is_ordinary, whole
 from fusenorm._patch.probing import samples
 from fusenorm._patch.probing.watch import Probe
 from fusenorm._patch.runtime.guards import has_hooks
@@ -56,7 +57,7 @@ class Site:
             cause = "its loss got tensors or options that the kernels do not take"
             ran_unfused(module, cause if known else CHANGED, warns=True)
             return function(*map(whole, args), **{name: whole(v) for name, v in kwargs.items()})
-        if has_head and not given and drops(module):
+        if has_head and not given and is_told_to_drop(module):
             ran_unfused(module, "a step after its head needs the whole logits", warns=True)
         ran_fused(module)
         return loss

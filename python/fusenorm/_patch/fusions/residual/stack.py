@@ -1,4 +1,4 @@
-"""A loop over layers: each layer's last add joins the next layer's first norm, or the final one.
+"""Layers that are called in turn: each layer's last add joins the next layer's first norm, or the final one.
 
 The norm's gradient then bypasses the tensor between the layers. So this stops wherever a hook, a
 checkpoint or the loop's own code could get hold of that tensor.
@@ -6,6 +6,7 @@ checkpoint or the loop's own code could get hold of that tensor.
 
 import ast
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,17 +19,19 @@ from fusenorm._patch.analysis.flow import in_order, position
 from fusenorm._patch.fusions.norm.calls import Carry, Norms, Reader, Site, thread
 from fusenorm._patch.fusions.residual.adds import Ends, writes_state
 from fusenorm._patch.runtime.guards import bypassable
-from fusenorm._patch.runtime.state import Patch, offer, patch_of
+from fusenorm._patch.runtime.state import Patch, offer, patch_of, ran_unfused
 from fusenorm._torch.internals import is_dynamo_compiling
+
+_CLOSED = "the add between two layers cannot cross a checkpoint, a hook or a wrapper"
 
 
 class Stack(Carry):
-    def __init__(self, module: Module, name: str, last: Site | None) -> None:
+    def __init__(self, module: Module, path: str, last: Site | None) -> None:
         super().__init__()
         self._last = None if last is None else (last, module)
         self._open: Any = None  # a layer that was just found to be
         self._successors: dict[int, Any] = {}
-        layers = None if is_dynamo_compiling() else module._modules.get(name)
+        layers = None if is_dynamo_compiling() else _at(module, path)
         if isinstance(layers, ModuleList):
             listed = list(layers._modules.values())
             self._successors = dict(zip(map(id, listed), [*listed[1:], module], strict=True))
@@ -61,7 +64,10 @@ class Stack(Carry):
 
     def _reader_after(self, layer: Module) -> Reader | None:
         following = self._successors.get(id(layer))
-        if following is None or (layer is not self._open and _open(layer) is None):
+        if following is None:
+            return None
+        if layer is not self._open and _open(layer) is None:
+            ran_unfused(self._module, _CLOSED)
             return None
         if following is self._module:
             return self._last
@@ -81,18 +87,38 @@ def _open(layer: Module) -> Patch | None:
     return None if checkpoints and torch.is_grad_enabled() else patch
 
 
+def _at(module: Module | None, path: str) -> Module | None:
+    for name in path.split("."):
+        module = None if module is None else module._modules.get(name)
+    return module
+
+
+def _path(draft: Draft, node: ast.expr) -> str | None:
+    """That of `self.layers` or `self.transformer.h`, if that is a descendant."""
+    me, *names = ast.unparse(node).split(".")
+    found = me == draft.me.id and names and _at(draft.module, ".".join(names)) is not None
+    if found and names[1:]:  # a verdict's key has the children alone
+        path = ".".join(names)
+        draft.facts.append(functools.partial(_ends_are, path, _ends(_at(draft.module, path))))
+    return ".".join(names) if found else None
+
+
+def _ends_are(path: str, ends: list[Ends], module: Module) -> bool:
+    return _ends(_at(module, path)) == ends
+
+
 def rewrite(draft: Draft, norms: Norms) -> None:
     found = set()
     for loop in (node for node in draft.live if isinstance(node, ast.For)):
         for variable, name in _walked(draft, loop.target, loop.iter):
             uses = draft.flow.uses(variable)
             calls = [call for call in draft.calls if call.func in uses]
-            if calls and _ends_in_sums(draft.module._modules[name]):
+            if calls and _ends_in_sums(draft.part(name)):
                 found.add(name)
                 _rewrite_loop(draft, norms, loop, name, calls, variable)
     for name, child in draft.module.named_children():
         if name not in found and _ends_in_sums(child):
-            draft.left.append(f"the add between its {name} is not fused: no `for` loop calls them")
+            _rewrite_sequence(draft, name)
 
 
 def _ends(layers: Module | None) -> list[Ends]:
@@ -115,7 +141,7 @@ def _walked(draft: Draft, target: Any, items: Any) -> Iterator[tuple[ast.Name, s
     elif isinstance(items, ast.Subscript):
         if isinstance(items.slice, ast.Slice) and items.slice.step is None:
             yield from _walked(draft, target, items.value)
-    elif isinstance(target, ast.Name) and (name := draft.attribute(items)):
+    elif isinstance(target, ast.Name) and (name := _path(draft, items)):
         yield target, name
 
 
@@ -123,10 +149,7 @@ def _rewrite_loop(
     draft: Draft, norms: Norms, loop: ast.For, name: str, calls: list[Any], layer: ast.Name
 ) -> None:
     flow, unfused = draft.flow, f"the add between its {name} is not fused"
-    inputs = [argument for call in calls for argument in _arguments(call)[:1]]
-    indexed: set[ast.expr] = set()
-    uses = {use for call in calls for use in _uses(draft, call, indexed)}
-    others = in_order(uses.difference(inputs))
+    others, indexed = _other_uses(draft, calls)
     # The final norm must be the first to read the last result, unless a condition says otherwise.
     after = [
         use for use in others if flow.block(use) is flow.block(loop) and use.lineno > loop.lineno
@@ -158,9 +181,51 @@ def _rewrite_loop(
         draft.leave(loop, f"{unfused}, since no norm reads the sum")
         return
 
-    stack = draft.variable(draft.call(Stack, draft.me, ast.Constant(name), draft.bind(site)))
+    stack = _call_through_stack(draft, name, calls, site, others, indexed)
     if site is not None:
         norms.carries[last] = stack
+
+
+def _rewrite_sequence(draft: Draft, name: str) -> None:
+    """`self.layer[0](x)`, then `self.layer[1](x)`, as in T5."""
+    flow, unfused = draft.flow, f"the add between its {name} is not fused"
+    items = [call for call in draft.calls if isinstance(call.func, ast.Subscript)]
+    calls = [call for call in items if draft.attribute(call.func.value) == name]
+    loops = [node for node in draft.live if isinstance(node, (ast.For, ast.While))]
+    if len(calls) < 2 or loops:
+        draft.left.append(f"{unfused}: no `for` loop or sequence of calls runs through them")
+        return
+    for index, call in enumerate(calls[:-1]):
+        for use in set(_uses(draft, call, set())) - {_arguments(c)[0] for c in calls if c.args}:
+            stored = isinstance(getattr(use, "ctx", None), (ast.Store, ast.Del))
+            if stored or use in flow.nested or position(use) > position(calls[index + 1]):
+                draft.leave(flow.statement(use), f"{unfused}, since the code uses their result")
+                return
+    for node in flow.between(calls[0], calls[-1]):
+        if isinstance(node, ast.stmt) and writes_state(draft, node, {draft.me.id}):
+            draft.leave(node, f"{unfused}, since the code may change the layers")
+            return
+    _call_through_stack(draft, name, calls, None, *_other_uses(draft, calls))
+
+
+def _other_uses(draft: Draft, calls: list[ast.Call]) -> tuple[list[ast.expr], set[ast.expr]]:
+    """Of the layers' results, besides being the next layer's input; and where they are unpacked."""
+    inputs = [argument for call in calls for argument in _arguments(call)[:1]]
+    indexed: set[ast.expr] = set()
+    uses = {use for call in calls for use in _uses(draft, call, indexed)}
+    return in_order(uses.difference(inputs)), indexed
+
+
+def _call_through_stack(
+    draft: Draft,
+    name: str,
+    calls: list[ast.Call],
+    last: Site | None,
+    others: list[ast.expr],
+    indexed: set[ast.expr],
+) -> ast.Name:
+    flow = draft.flow
+    stack = draft.variable(draft.call(Stack, draft.me, ast.Constant(name), draft.bind(last)))
     for call in calls:
         draft.replace(
             call, ast.Call(_method(stack, "call"), [call.func, *call.args], call.keywords)
@@ -170,6 +235,7 @@ def _rewrite_loop(
     for use in indexed - flow.nested:
         draft.wrap(use, functools.partial(_seen, stack, "indexed", flow.can_assign_at(use)))
     draft.fused.append(f"residual add across {name}")
+    return stack
 
 
 def _arguments(call: ast.Call) -> list[ast.expr]:
@@ -205,9 +271,11 @@ def _uses(draft: Draft, value: ast.AST, indexed: set[ast.expr]) -> Iterator[Any]
         if isinstance(target, ast.Tuple) and isinstance(target.elts[0], ast.Name):
             indexed.add(use)
             yield from _uses(draft, target.elts[0], indexed)
-        elif isinstance(index, ast.Constant):
+        elif isinstance(index, ast.Constant) or re.fullmatch(
+            r"[1-9]:", (index and ast.unparse(index)) or ""
+        ):
             indexed.add(use)
-            yield from _uses(draft, parent, indexed) if index.value == 0 else ()
+            yield from _uses(draft, parent, indexed) if getattr(index, "value", None) == 0 else ()
         elif not _is_inspected(draft, use):
             yield use
 

@@ -32,6 +32,7 @@ class Form:
     regroups: bool  # reads neighbours as pairs, and writes halves
     clockwise: bool
     partial: bool = False  # whether the heads may be wider than the tables
+    cuts: bool = False  # whether it takes the first rows of a longer table
     dtypes: Any = None  # of the result, by those of the heads and the tables
 
     def cos_and_sin(self, tables: Any) -> tuple[Tensor, Tensor]:
@@ -124,17 +125,20 @@ class _Prober:
         heads, tables = self._arguments(form, rank, table_rank)
         given = [x.transpose(1, 2) if form.heads_first else x for x in heads]
 
-        def ours(*heads: Tensor) -> Any:
-            q, k = (*(x.transpose(1, 2) if form.heads_first else x for x in heads), None)[:2]
-            return form.apply(q, k, *form.cos_and_sin(tables))  # type: ignore[arg-type]
+        def ours(*tensors: Tensor) -> Any:
+            own = [x.transpose(1, 2) if form.heads_first else x for x in tensors[: self.heads]]
+            k = own[1] if self.heads == 2 else None
+            return form.apply(own[0], k, *form.cos_and_sin(tensors[self.heads :]))
 
-        if not self.probe.has_gradients_of(ours, self.function, *given, constants=tables):
+        if not self.probe.has_gradients_of(ours, self.function, *given, *tables):
             return None
         dtypes = {}
         for x, table in itertools.product(FLOAT_DTYPES, repeat=2):
             if found := self._agreeing([form], *self._arguments(form, rank, table_rank, x, table)):
                 dtypes[x, torch.complex64 if form.tables == "complex" else table] = found[1]
-        return dataclasses.replace(form, partial=partial, dtypes=dtypes)
+        longer = self._result(form, heads, [torch.cat([table, -table]) for table in tables])
+        cuts = table_rank == 2 and samples.agree(longer, self._result(form, heads, tables))
+        return dataclasses.replace(form, partial=partial, cuts=cuts, dtypes=dtypes)
 
     def _arguments(
         self,

@@ -17,7 +17,7 @@ from fusenorm._patch.runtime.guards import is_plain_inference
 from fusenorm._patch.runtime.state import ran_fused, ran_unfused
 from fusenorm._torch import internals
 
-_UNCOVERED = "its RoPE has tables that need a gradient, or shapes or dtypes that we do not take"
+_UNCOVERED = "its RoPE has shapes or dtypes that we do not take"
 
 
 class Heads(Pending):
@@ -164,7 +164,7 @@ class Rotation:
         wanted = form.dtypes.get((given, table.dtype))
         if wanted is None:
             return None
-        cos, sin = form.cos_and_sin(tables)
+        cos, sin = form.cos_and_sin([t[: q.shape[-3]] for t in tables] if form.cuts else tables)
         if not _fit(q, k, cos, form.partial):
             return None
         widens = wanted != q.dtype
@@ -180,8 +180,7 @@ class Rotation:
 def _are_alike(cos: Any, sin: Any) -> bool:
     if not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
         return False
-    constant = not (cos.requires_grad or sin.requires_grad)
-    return constant and cos.dtype == sin.dtype and cos.shape == sin.shape
+    return cos.dtype == sin.dtype and cos.shape == sin.shape
 
 
 def _can_join(q: Any, k: Any) -> bool:

@@ -1,0 +1,165 @@
+"""One call of a head, and the ways in which its loss can do without the whole logits."""
+
+import copy
+import functools
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.checkpoint import checkpoint
+
+from fusenorm._dispatch.op import OPS
+from fusenorm._linear import products
+from fusenorm._ops.loss.functions import linear_cross_entropy
+from fusenorm._ops.loss.in_place import cross_entropy
+from fusenorm._ops.loss.linear_loss import chunks
+from fusenorm._patch.analysis.modules import output_width
+from fusenorm._patch.fusions.embedding import of_head
+from fusenorm._patch.fusions.linear import products_of, project
+from fusenorm._patch.runtime import guards, unseen
+from fusenorm._patch.runtime.state import MARK, Installed, ran_unfused, record_of
+from fusenorm._torch import internals
+
+WATCHED = (
+    "its head has hooks, is offloaded or is no linear layer that we know, so it is called once for"
+    " the whole logits"
+)
+# These libraries' linear layers treat each token by itself, and keep no state.
+_LIBRARIES = ("torch.nn.modules.", "peft.", "bitsandbytes.", "transformers.integrations.")
+
+# Each chunk rewrites the weight's gradient. Half as many save 1% of a step with a large head, for
+# memory that is small beside the layers'.
+_in_long_chunks = OPS["linear_cross_entropy"]._variant(long_chunks=True)
+
+
+def is_told_to_drop(module: Module) -> bool:
+    record = record_of(module)
+    return record is not None and not record.settings.keep_logits
+
+
+def drops(module: Module) -> bool:
+    if is_told_to_drop(module):
+        return True
+    return not internals.is_dynamo_compiling() and unseen.thread.logits is module
+
+
+def is_watched(head: Module) -> bool:
+    """Whether it must be called as written: once, and for all the tokens."""
+    if output_width(head) is None:
+        return True
+    parts = list(head.modules())
+    for part in parts:
+        if "forward" in part.__dict__ and guards.bypassable(part) is None:
+            return True
+        if not (products.is_linear(part) or type(part).forward.__module__.startswith(_LIBRARIES)):
+            return True
+    return guards.has_hooks(*parts) and not is_sharded(head)
+
+
+def is_sharded(head: Module) -> bool:
+    """Whether it is a plain linear layer whose only hooks are those of FSDP2."""
+    plain = not internals.is_dynamo_compiling() and products.is_linear(head)
+    return plain and guards.has_hooks(head) and not guards.has_foreign_hooks(head)
+
+
+def projected(module: Module, name: str, inference: bool, x: object) -> Any:
+    record = record_of(module)
+    if record is not None and "linear" in record.settings.skip:
+        return of_head(module, name, getattr(module, name)(x))
+    return of_head(module, name, project(module, name, inference, x))
+
+
+class Head:
+    def __init__(self, module: Module, name: str, inference: bool, x: Tensor) -> None:
+        self.module, self.name, self.inference, self.x = module, name, inference, x
+        self.layer: Module = getattr(module, name)
+        self.drops = drops(module)
+        self.logits: Tensor | None = None
+        self.has_loss = False
+
+    def result(self) -> Tensor:
+        if self.logits is None:
+            self.logits = projected(self.module, self.name, self.inference, self.x)
+        return self.logits
+
+    def source(self) -> Tensor:
+        return self.x if self.logits is None else self.logits
+
+    def classes(self) -> Any:
+        if self.logits is not None:
+            return self.logits.shape[-1]
+        layer: Any = self.layer
+        weight = getattr(layer, "weight", None)  # a quantised one is packed
+        plain = isinstance(weight, Tensor) and weight.shape[1:] == self.x.shape[-1:]
+        return layer.weight.shape[0] if plain else layer.out_features
+
+    def loss(self, rows: Tensor, labels: Tensor, **options: Any) -> Tensor:
+        """`rows` are some of the source's."""
+        if self.logits is not None:
+            if is_told_to_drop(self.module):
+                ran_unfused(self.module, WATCHED, warns=True)
+            return cross_entropy(rows, labels, **options)
+        if is_sharded(self.layer):
+            return self._inside_hooks(rows, labels, options)
+        found = products_of(self.module, (self.name,))
+        if found and not found[0].adapters and type(found[0].weight) in products.ORDINARY:
+            loss = _linear(rows, found[0].weight, found[0].bias, labels, options)
+            return of_head(self.module, self.name, loss)
+        losses = self._in_chunks(rows.reshape(-1, rows.shape[-1]), labels.flatten(), options)
+        if options["reduction"] == "mean":
+            return losses.sum() / labels.ne(options["ignore_index"]).sum()
+        return losses.sum() if options["reduction"] == "sum" else losses
+
+    def _inside_hooks(self, rows: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
+        """FSDP2's hooks gather the weight around the layer's call, and watch whatever it returns."""
+        layer: Any = self.layer
+        losses = []  # as they are, since the last hook may round its result
+
+        def forward(x: Tensor) -> Tensor:
+            losses.append(_linear(x, layer.weight, layer.bias, labels, options))
+            return losses[0]
+
+        vars(layer)["forward"] = forward
+        try:
+            layer(rows)
+        finally:
+            del vars(layer)["forward"]
+        return losses[0]
+
+    def _in_chunks(self, x: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
+        """For an adapted or quantised head, whose own `forward` runs again in backward."""
+        layer = self.layer if internals.is_dynamo_compiling() else _as_it_stands(self.layer)
+
+        def losses(x: Tensor, labels: Tensor) -> Tensor:
+            return cross_entropy(layer(x), labels, **options | {"reduction": "none"})
+
+        parts = chunks(len(x), self.classes(), x.device)
+        run = functools.partial(checkpoint, losses, use_reentrant=False)
+        return torch.cat([run(x[part], labels[part]) for part in parts])
+
+
+def _linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: dict[str, Any]
+) -> Tensor:
+    function = _in_long_chunks if internals.needs_gradient([weight]) else linear_cross_entropy
+    loss: Tensor = function(x, weight, labels, bias, **options)
+    return loss
+
+
+def _as_it_stands(module: Module) -> Module:
+    """A copy with the same weights, which no later switch of an adapter or a mode reaches."""
+    made = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(made)[name] = copy.copy(value) if isinstance(value, (list, dict, set)) else value
+    for name, tensor in module._parameters.items():
+        if tensor is not None and type(tensor) in products.ORDINARY:  # it may be frozen later
+            alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+            vars(made)["_parameters"][name] = alias
+    made._modules.update({n: _as_it_stands(c) for n, c in module._modules.items() if c is not None})
+    if (record := record_of(module)) is not None and record.patch is not None:
+        own = vars(made)[MARK] = Installed(made, record.finding, record.settings)
+        own.tally = record.tally
+        vars(made)["forward"] = MethodType(record.patch.forward, own)
+    return made

@@ -1,0 +1,112 @@
+"""transformers' `Trainer` and its subclasses: what their steps read of a model's results."""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.nn import Module
+
+from fusenorm._patch.fusions import loss
+from fusenorm._patch.hosts import trl
+from fusenorm._patch.hosts.places import Edit, Place, is_a
+from fusenorm._patch.runtime import guards, unseen
+from fusenorm._patch.runtime.state import record_of
+
+# Each of these wrappers returns what its one model returns.
+_WRAPPERS = {
+    "torch.DistributedDataParallel": "module",
+    "torch.FullyShardedDataParallel": "module",
+    "torch.OptimizedModule": "_orig_mod",
+    "peft.PeftModel": "base_model",
+    "peft.BaseTuner": "model",
+}
+
+
+class Door:
+    """Stands in a trainer for one of its methods. A copy of the trainer gets the class's own."""
+
+    def __init__(self, trainer: object, name: str, around: Callable[..., object]) -> None:
+        self._trainer, self._name, self._around = weakref.ref(trainer), name, around
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._around(self._trainer(), self._stock(), *args, **kwargs)
+
+    def _stock(self) -> functools.partial[object]:
+        trainer = self._trainer()
+        return functools.partial(getattr(type(trainer), self._name), trainer)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return functools.partial, (self._stock(),)
+
+
+def doors(holder: object) -> list[Edit]:
+    """A method that other code has put on the instance stays."""
+    around = {"compute_loss": _compute_loss, "prediction_step": _prediction_step}
+    names = [n for n in around if is_a(holder, "transformers.Trainer") and n not in vars(holder)]
+    return [Edit(Place(holder, name), Door(holder, name, around[name])) for name in names]
+
+
+def own_loss(trainer: Any) -> str | None:
+    """Why the trainer may not use the loss that `patch` has fused, if there is a reason."""
+    if not is_a(trainer, "transformers.Trainer"):
+        return None
+    if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
+        return (
+            "with label smoothing or a `compute_loss_func`, the trainer computes the loss from the"
+            " logits itself, unfused"
+        )
+    function = type(trainer).compute_loss
+    known = function.__module__ == "transformers.trainer" or function.__module__ in trl.TRAINERS
+    if known and isinstance(vars(trainer).get("compute_loss"), (Door, type(None))):
+        return None
+    return (
+        f"{type(trainer).__name__} has a `compute_loss` of its own. The loss is fused only where that"
+        " passes labels to the model; `fusenorm.cross_entropy` fuses one that it computes itself"
+    )
+
+
+def inner(model: Module) -> Module | None:
+    """The module whose very result a call of this one returns, if nobody sees it on the way."""
+    if guards.has_foreign_hooks(model):
+        return None
+    name = next((name for kind, name in _WRAPPERS.items() if is_a(model, kind)), None)
+    if name is None:
+        return model
+    # Prompt tuning changes the inputs, and some of its kinds read the logits.
+    prompts = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+    return None if prompts else inner(getattr(model, name))
+
+
+def _compute_loss(
+    trainer: Any, stock: Callable[..., object], model: Module, *args: object, **kwargs: object
+) -> object:
+    returns_outputs = kwargs.get("return_outputs") or any(args[1:2])
+    target = None if returns_outputs or own_loss(trainer) else inner(model)
+    stock_loss = type(trainer).compute_loss.__module__ == "transformers.trainer"
+    drops = stock_loss and target is not None and loss.only_returns_logits(target)
+    with unseen.logits_of(target if drops else None):
+        return stock(model, *args, **kwargs)
+
+
+def _prediction_step(
+    trainer: Any, stock: Callable[..., object], model: Module, *args: object, **kwargs: object
+) -> object:
+    loss_only = kwargs.get("prediction_loss_only") or any(args[1:2])
+    with contextlib.nullcontext() if loss_only else _keeping_logits(model):
+        return stock(model, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _keeping_logits(model: Module) -> Iterator[None]:
+    """For every thread, since DataParallel has workers."""
+    records = [r for r in map(record_of, model.modules()) if r and not r.settings.keep_logits]
+    for record in records:
+        record.settings = dataclasses.replace(record.settings, keep_logits=True)
+    try:
+        yield
+    finally:
+        for record in records:
+            record.settings = dataclasses.replace(record.settings, keep_logits=False)
