@@ -6,6 +6,7 @@ import importlib.util
 import json
 import shlex
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from fusenorm._bench import (
     report,
     timing,
 )
+from fusenorm._bench.jobs import contest, table
 
 _STEPS = {
     "layer": layer,
@@ -59,9 +61,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_argument("--modulation", action="store_true", help="modulated norms, and gated_add")
     shapes.add_argument("--formats", action="store_true", help="INT8, FP4, and counts with FP8")
     shapes.add_argument("--calls", action="store_true", help="the host's cost of each operation")
+    shapes.add_argument(
+        "--jobs",
+        nargs="*",
+        choices=list(table.JOBS),
+        metavar="NAME",
+        help=f"trainers and generate, tiny on the CPU: {', '.join(table.JOBS)}; default: all",
+    )
+    add("--depth", type=int, metavar="LAYERS", help="cut the models of --jobs to so many layers")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--device", choices=["cuda", "cpu"], help="default: the GPU if there is one")
-    add("--peers", nargs="*", choices=list(contenders.PEERS), help="default: all installed")
+    add(
+        "--peers",
+        nargs="*",
+        choices=list(contenders.PEERS | table.PEERS),
+        help="default: all installed",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--plot", type=Path, metavar="FILE", help="draw them, as .svg or .png")
 
@@ -71,23 +86,33 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--device: cuda was asked for, but PyTorch sees no GPU")
     device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     dtype = getattr(torch, arguments.dtype)
-    peers = _peers(arguments.peers, device)
+    of_jobs = arguments.jobs is not None
+    in_steps = any(getattr(arguments, name) for name in ("model", "calls", *_STEPS))
+    if (of_jobs or in_steps) and (arguments.op or arguments.plot):
+        raise ValueError("--op and --plot do not go with a benchmark of steps or of calls")
+    if arguments.depth is not None and not of_jobs:
+        raise ValueError("--depth goes only with --jobs")
+    peers = (contest.installed_peers if of_jobs else _peers)(arguments.peers, device)
     _check_files(arguments.json, arguments.plot)
     machine = _info.facts()
     processor = (
         f"{machine['CPU']} ({machine['CPU instruction set']}, {machine['CPU threads']} threads)"
     )
-    title = (
-        f"{torch.cuda.get_device_name() if device.type == 'cuda' else processor}, {arguments.dtype}"
-    )
+    title = torch.cuda.get_device_name() if device.type == "cuda" else processor
+    title += "" if of_jobs else f", {arguments.dtype}"  # each job has a dtype of its own
+
+    def save(results: Mapping[str, object]) -> None:
+        if arguments.json:
+            command = shlex.join(["fusenorm", *sys.argv[1:]])
+            record = {"command": command, "title": title, "machine": machine, "peers": peers}
+            arguments.json.write_text(json.dumps({**record, **results}, indent=1) + "\n")
+
     torch.manual_seed(0)
-    in_steps = any(getattr(arguments, name) for name in ("model", "calls", *_STEPS))
-    time = _time_steps if in_steps else _time_cases
-    results = time(arguments, device, dtype, list(peers), title)
-    if arguments.json:
-        command = shlex.join(["fusenorm", *sys.argv[1:]])
-        record = {"command": command, "title": title, "machine": machine, "peers": peers, **results}
-        arguments.json.write_text(json.dumps(record, indent=1) + "\n")
+    if of_jobs:
+        contest.run(arguments.jobs, list(peers), arguments.depth, device, title, save)
+    else:
+        time = _time_steps if in_steps else _time_cases
+        save(time(arguments, device, dtype, list(peers), title))
 
 
 def _time_steps(
@@ -97,8 +122,6 @@ def _time_steps(
     peers: list[str],
     title: str,
 ) -> dict[str, Any]:
-    if arguments.op or arguments.plot:
-        raise ValueError("--op and --plot do not go with a benchmark of steps or of calls")
     if arguments.calls:
         subject, results = calls.run(device, dtype)
     elif arguments.model == "diffusion":
@@ -141,6 +164,8 @@ def _time_cases(
 def _peers(wanted: list[str] | None, device: torch.device) -> dict[str, str]:
     installed = contenders.installed_peers(device)
     for name in wanted or []:
+        if name not in contenders.PEERS:
+            raise ValueError(f"--peers: {name} goes only with --jobs")
         if name not in installed:
             raise ValueError(f"--peers: {name} is not installed, or does not run on {device}")
     return {

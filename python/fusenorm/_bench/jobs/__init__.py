@@ -1,0 +1,4 @@
+"""`fusenorm bench --jobs`: whole jobs, through the real trainers and `generate`.
+
+`models`, `training` and `generation` import transformers, so only a contender's process loads them.
+"""

@@ -1,0 +1,55 @@
+"""A job that runs through `generate`. The prompt's time is shared among the new tokens."""
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.integrations.liger import apply_liger_kernel
+
+import fusenorm
+from fusenorm._bench.jobs import models
+from fusenorm._bench.jobs.clock import Clock, Result
+from fusenorm._bench.jobs.table import CONTENDERS, OURS, Job
+
+
+@torch.no_grad()
+def likely_share(job: Job, tokens: Tensor, prompt_mask: Tensor, top_k: int) -> float:
+    """The share of the new tokens that the stock model could have chosen after those before them.
+
+    Tokens cannot simply be compared, since one rounding in a near tie changes all that follow.
+    """
+    new = tokens[:, prompt_mask.shape[1] :]
+    mask = torch.cat([prompt_mask, torch.ones_like(new)], 1)
+    stock = models.build(job, tokens.device).eval()
+    logits = stock(tokens[:, :-1], mask[:, :-1], logits_to_keep=new.shape[1]).logits
+    least = logits.topk(top_k).values[..., -1] - 0.25 * logits.std(-1)
+    return float((logits.gather(-1, new[..., None])[..., 0] >= least).float().mean())
+
+
+def run(job: Job, contender: str, device: torch.device) -> Result:
+    model = models.build(job, device).eval()
+    prompts = [torch.tensor(sample) for sample in models.samples(job, job.rows)]
+    ids = torch.nn.utils.rnn.pad_sequence(prompts, True, models.PAD, "left").to(device)
+    mask = (ids != models.PAD).long()
+    config = GenerationConfig(
+        min_new_tokens=job.steps,
+        max_new_tokens=job.steps,
+        pad_token_id=models.PAD,
+        eos_token_id=models.EOS,
+        # With that cache, `generate` compiles the decoding step on a GPU.
+        cache_implementation="static" if contender == "compile" else None,
+        **job.options,
+    )
+    clock = Clock(device, job.steps, CONTENDERS[contender].warm_ups)
+    if contender == OURS:
+        fusenorm.patch(model, **job.patch)
+    elif contender == "liger":
+        apply_liger_kernel(model, {})
+    while True:
+        tokens = model.generate(ids, config, attention_mask=mask)
+        if clock.end_pass():
+            break
+    result = clock.result()
+    top_k = config.top_k if config.do_sample else 1
+    result.checks = {"share of likely tokens": likely_share(job, tokens, mask, top_k)}
+    result.report = str(fusenorm.report(model)) if contender == OURS else ""
+    return result
