@@ -15,6 +15,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from fusenorm._bench import report
+from fusenorm._bench.jobs.table import CONTENDERS, JOBS, OURS
 
 ROOT = Path(__file__).parents[1]
 RESULTS, IMAGES = ROOT / "benchmarks", ROOT / "docs/images"
@@ -53,12 +54,28 @@ def grouped(name: str) -> dict[str, dict[str, Any]]:
     return cases
 
 
+def time_and_peak(row: dict[str, float] | None) -> str:
+    return f"{row['step, ms']:.1f} / {row['peak, GiB']:.1f}" if row else ""
+
+
 def steps() -> str:
     works, lines = grouped("model.json"), [["ms / peak GiB", *WAYS.values()]]
     for work, title in WORKS.items():
-        rows = [works[work].get(way) for way in WAYS]
-        cells = [f"{r['step, ms']:.1f} / {r['peak, GiB']:.1f}" if r else "" for r in rows]
-        lines.append([title, *cells])
+        lines.append([title, *(time_and_peak(works[work].get(way)) for way in WAYS)])
+    return report.markdown(lines)
+
+
+def jobs() -> str:
+    """From every jobs*.json. A job's row is from one run: the last file, by name, that has it."""
+    runs = [grouped(path.name) for path in sorted(RESULTS.glob("jobs*.json"))]
+    found = {job: ways for run in runs for job, ways in run.items()}
+    ways = [way for way in CONTENDERS if any(way in rows for rows in found.values())]
+    titles = [WAYS.get(way, way.title()) for way in ways]
+    lines = [["ms / peak GiB", *titles, "patch: GPU busy, %", "patch: start-up, s"]]
+    for job in filter(found.__contains__, JOBS):
+        ours = found[job].get(OURS, {})
+        more = [report.duration(ours.get(column)) for column in ("busy, %", "start-up, s")]
+        lines.append([job, *(time_and_peak(found[job].get(way)) for way in ways), *more])
     return report.markdown(lines)
 
 
@@ -125,7 +142,7 @@ def main(arguments: list[str]) -> int:
     if arguments and arguments != ["--check"]:
         print("\n\n".join(map(whole, arguments)))
         return 0
-    tables = {table.__name__: table() for table in (steps, kernels, files)}
+    tables = {table.__name__: table() for table in (steps, jobs, kernels, files)}
     for page in PAGES:
         old = page.read_text()
         new = PLACE.sub(lambda found: f"{found[1]}{tables[found[2]]}\n{found[3]}", old)
