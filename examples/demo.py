@@ -1,6 +1,5 @@
 """Fine-tune a pretrained model for a few steps, stock and patched: demo.py [NAME_OR_FOLDER]."""
 
-import collections
 import copy
 import statistics
 import sys
@@ -27,6 +26,7 @@ ARCHITECTURE: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 STEPS, TOKENS = 5, 512
+RUNS = {"stock": None, "patched": True, "patched, no logits": False}  # and their `keep_logits`
 
 
 def load(name: str, text: str) -> tuple[Any, list[int]]:
@@ -61,14 +61,10 @@ def fine_tune(model: Any, batches: Tensor) -> dict[str, float]:
         seconds.append(time.perf_counter() - start)
         optimizer.step()
         optimizer.zero_grad()
-    figures["forward and backward, s"] = statistics.median(seconds)
+    figures["seconds a step"] = statistics.median(seconds)
     with fusenorm.trace() as calls:
-        figures["their peak memory, GiB"] = (
-            peak_bytes(lambda: backward(tokens), tokens.device) / 2**30
-        )
-    ran = collections.Counter(f"{call.op} on {call.backend}" for call in calls)
-    print("A step ran", ", ".join(f"{count} x {name}" for name, count in ran.items()) or "unfused")
-    return figures
+        figures["peak memory, GiB"] = peak_bytes(lambda: backward(tokens), tokens.device) / 2**30
+    return figures | {"fused calls a step": len(calls)}
 
 
 def main() -> None:
@@ -76,22 +72,35 @@ def main() -> None:
     device, dtype, batch = ("cuda", torch.bfloat16, 16) if gpu else ("cpu", torch.float32, 2)
     stock, ids = load(sys.argv[1] if sys.argv[1:] else MODEL, "\n".join(topics.values()))
     batches = torch.tensor(ids[: STEPS * batch * TOKENS], device=device).view(STEPS, batch, TOKENS)
-    print(f"Training on Python's manual: {batch} x {TOKENS} tokens a step, in {dtype} on {device}.")
+    place = torch.cuda.get_device_name() if gpu else "CPU"
+    print(
+        f"Training it three times on Python's manual, {batch} x {TOKENS} tokens a step, on the {place}."
+    )
 
     columns = {}
-    for name, keep_logits in (("stock", None), ("patch", True), ("keep_logits=False", False)):
+    for index, (name, keep_logits) in enumerate(RUNS.items(), 1):
         model = copy.deepcopy(stock).to(device, dtype)
-        if keep_logits is not None:
+        if keep_logits is None:
+            print(f"\n{index}. {name}: as it was loaded")
+        else:
+            print(
+                f"\n{index}. {name}: after fusenorm.patch(model{', keep_logits=False' * (not keep_logits)})"
+            )
             report = fusenorm.patch(model, keep_logits=keep_logits)
-            print(report if keep_logits else "Now without the logits.")
+            print(report if keep_logits else "The same, and the loss never holds the whole logits.")
         columns[name] = fine_tune(model, batches)
 
-    print(f"\n{'':24}", *(f"{name:>18}" for name in columns))
+    print(f"\n{'':20}", *(f"{name:>20}" for name in columns))
     for row in columns["stock"]:
-        print(f"{row:24}", *(f"{column[row]:18.4f}" for column in columns.values()))
+        print(f"{row:20}", *(f"{column[row]:20.4g}" for column in columns.values()))
     expected, *others = (column["loss of step 1"] for column in columns.values())
     if any(abs(loss - expected) > (5e-3 if gpu else 1e-5) * expected for loss in others):
         raise SystemExit("The losses disagree.")
+    print(
+        "\nThe losses agree to within rounding. Time and memory are those of forward and backward."
+    )
+    if not gpu:
+        print("On a CPU the matmuls take most of a step, so patch saves more memory than time.")
 
 
 if __name__ == "__main__":

@@ -2,13 +2,15 @@
 
 import copy
 import itertools
-import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,7 +19,15 @@ import fusenorm
 import ranks
 import small_models
 from ranks import DEVICE, whole
-from support import LOSSES, floats_of, outputs_and_gradients, sample_call, seeds_for, trainable
+from support import (
+    LOSSES,
+    assert_near,
+    floats_of,
+    outputs_and_gradients,
+    sample_call,
+    seeds_for,
+    trainable,
+)
 
 CUT = 13  # of 40 classes
 SHARED = {"logit_scale": 1.5, "softcap": 4.0, "temperature": 0.7, "ignore_index": 3}
@@ -178,24 +188,79 @@ def patched_under_ddp(mesh):
         train_both(single, parallel, "cross_entropy" if keeps else "linear_cross_entropy")
 
 
+def shard(model, mesh, layout, **options):
+    """Accelerate puts the last norm and the head into one group, with the embedding if it is tied."""
+    tail = [model.model.norm, *[model.model.embed_tokens] * model.config.tie_word_embeddings]
+    parts = {"root": [], "alone": [model.lm_head], "accelerate": [[*tail, model.lm_head]]}[layout]
+    for part in (*model.model.layers, *parts, model):
+        fully_shard(part, mesh=mesh, **options)
+
+
+LAYOUTS = [("root", True), ("alone", False), ("accelerate", False), ("accelerate", True)]
+
+
 def patched_under_fsdp2(mesh):
-    for keeps, first, alone in itertools.product((True, False), repeat=3):
-        single = small_models.build("qwen3", DEVICE, tie_word_embeddings=not alone)
+    for keeps, first, (layout, tied) in itertools.product((True, False), (True, False), LAYOUTS):
+        single = small_models.build("qwen3", DEVICE, tie_word_embeddings=tied)
         parallel = copy.deepcopy(single)
         if first:
             fusenorm.patch(parallel, keep_logits=keeps)
-        for module in (*parallel.model.layers, *[parallel.lm_head] * alone, parallel):
-            fully_shard(module, mesh=mesh)
+        shard(parallel, mesh, layout)
         if not first:
-            assert bool(fusenorm.patch(parallel, keep_logits=keeps).skipped) == (
-                alone and not keeps
-            )
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("always")
-            train_both(
-                single, parallel, "cross_entropy" if keeps or alone else "linear_cross_entropy"
-            )
-        assert any("whole logits" in str(w.message) for w in warned) == (alone and not keeps)
+            assert not fusenorm.patch(parallel, keep_logits=keeps).skipped
+        train_both(single, parallel, "cross_entropy" if keeps else "linear_cross_entropy")
+
+
+def mixed_precision_and_accumulation_under_fsdp2(mesh):
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.bfloat16)
+    for keeps, (layout, tied) in itertools.product((True, False), LAYOUTS):
+        stock, patched = small_models.pair_of(
+            small_models.build("qwen3", DEVICE, tie_word_embeddings=tied)
+        )
+        fusenorm.patch(patched, keep_logits=keeps)
+        batches, found = [ranks.own(torch.randint(97, (4, 5))) for _ in range(3)], []
+        for model in (patched, stock):
+            shard(model, mesh, layout, mp_policy=policy)
+            for ids in batches:
+                model.set_requires_gradient_sync(ids is batches[-1])
+                model(ids, labels=ids).loss.backward()
+            found.append(whole({name: p.grad for name, p in model.named_parameters()}))
+        assert_near(*found, 0.1)
+
+
+def what_a_report_names_runs(model, report):
+    ids = torch.randint(97, (2, 6))
+    with fusenorm.trace() as traced:
+        model(ids, labels=ids).loss.backward()
+    ran, told = {call.op for call in traced}, str(report.patched)
+    names = {"rms_norm,": {"rms_norm"}, "add in": {"add_rms_norm"}, "RoPE": {"rope"}}
+    names |= {name: {name} for name in ("qk_norm_rope", "silu_and_mul", "cross_entropy")}
+    assert [name for name, needed in names.items() if name in told and not needed <= ran] == []
+    return ran
+
+
+def patched_after_fsdp1(mesh):
+    for original in (False, True):
+        model = small_models.build("qwen3", DEVICE)
+        policy = ModuleWrapPolicy({type(model.model.layers[0])})
+        place = torch.empty(0).device
+        model = FSDP(model, auto_wrap_policy=policy, use_orig_params=original, device_id=place)
+        report = fusenorm.patch(model)
+        assert "silu_and_mul" in what_a_report_names_runs(model, report)
+        assert "FSDP1" in str(report.skipped), report
+
+
+def patched_under_tensor_parallelism(mesh):
+    for first in (True, False):
+        model = small_models.build("llama", DEVICE)
+        if first:
+            fusenorm.patch(model)
+        plan = {f"*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
+        plan |= {f"*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
+        for layer in model.model.layers:
+            parallelize_module(layer, mesh, plan)
+        report = fusenorm.report(model) if first else fusenorm.patch(model)
+        assert what_a_report_names_runs(model, report) >= small_models.WHOLE
 
 
 if __name__ == "__main__":
@@ -206,4 +271,7 @@ if __name__ == "__main__":
         dtensors,
         patched_under_ddp,
         patched_under_fsdp2,
+        mixed_precision_and_accumulation_under_fsdp2,
+        patched_after_fsdp1,
+        patched_under_tensor_parallelism,
     )

@@ -25,9 +25,9 @@ from fusenorm._patch.fusions import (
     residual,
     rope,
 )
-from fusenorm._patch.hosts import diffusers, trl
+from fusenorm._patch.hosts import diffusers, fsdp, trl
 from fusenorm._patch.probing.twins import isolated
-from fusenorm._patch.runtime.state import Finding, Leaf, Settings, patch_of
+from fusenorm._patch.runtime.state import Finding, Leaf, Settings, patch_of, record_of
 
 # An earlier one has the first pick of a module's expressions. So those that take a norm's call
 # along come before the norm's own, and the linear layers, which all the others feed, come last.
@@ -55,8 +55,9 @@ def patch_all(settings: dict[Module, Settings], roots: set[Module]) -> None:
 
     def work() -> None:
         found = []  # which keeps each verdict alive for the modules that are still to come
+        flattened = fsdp.flattened(settings)
         for module in reversed(settings):  # a module's fusions build on its children's
-            found.append(finding := _examine(module, settings[module]))
+            found.append(finding := _examine(module, settings[module], module in flattened))
             if finding.patch or finding.left or settings[module].is_skipped or module in roots:
                 _give(module, finding, settings[module])
             else:
@@ -98,7 +99,7 @@ def _give(module: Module, finding: Finding, settings: Settings) -> None:
     install.install(module, finding, settings, restored)
 
 
-def _examine(module: Module, settings: Settings) -> Finding:
+def _examine(module: Module, settings: Settings, is_flattened: bool = False) -> Finding:
     kind = type(module)
     ours = kind.__module__.startswith("fusenorm.")
     if ours or settings.is_skipped or isinstance(module, torch.jit.ScriptModule):
@@ -107,6 +108,9 @@ def _examine(module: Module, settings: Settings) -> Finding:
         if fusion.claims(module):
             if fusion.name in settings.skip or settings.skipped_children:
                 return Finding()
+            if is_flattened:
+                record = record_of(module)
+                return Finding(left=fsdp.FLATTENED) if record is None else record.finding
             shapes = tuple((name, shape_of(t)) for name, t in own_tensors(module).items())
             find = functools.partial(fusion.replace, module)
             return verdicts.shared((kind, kind.forward, shapes), module, find)

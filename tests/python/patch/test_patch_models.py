@@ -71,7 +71,7 @@ def test_logits_and_gradients_are_kept(device, architecture):
             "llama",
             {"hidden_act": "mish"},
             "model.layers.1.mlp",
-            r"GELU.* at modeling_llama.py:\d+: `",
+            r"runs aten.mish, at modeling_llama.py:\d+: `",
         ),
         (
             "llama4_text",

@@ -98,7 +98,7 @@ def test_recognised(device, module, shape, text):
             lambda x, w, eps: w * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True).clamp(min=eps))
         ),
         Computes(lambda x, w, eps: llama(x.clamp(-256, 256), w, eps)),
-        Computes(lambda x, w, eps: llama(x, w, 2 * eps)),
+        Computes(lambda x, w, eps: llama(x, w, eps) + eps),
         Computes(lambda x, w, eps: llama(x, w.abs(), eps)),
         Computes(lambda x, w, eps: x.copy_(llama(x, w, eps))),
         Computes(lambda x, w, eps: 1 / 0),
@@ -307,5 +307,5 @@ def test_another_library_s_forward_is_respected():
     assert "other code has replaced its forward" in fusenorm.patch(norm).skipped[""]
     fusenorm.unpatch(norm)
     assert norm.forward is torch.neg
-    with pytest.raises(TypeError, match=r"model: expected a torch\.nn\.Module, got str"):
+    with pytest.raises(TypeError, match=r"model: expected a torch\.nn\.Module, .* got str"):
         fusenorm.patch("Qwen/Qwen3-1.7B")

@@ -131,7 +131,7 @@ def test_trainer_has_the_stock_losses(pretrained, tokenizer, tmp_path, device, c
 
     (stock, patched), ran = train_both(make)
     assert patched == pytest.approx(stock, rel=1e-4)
-    assert ran["cross_entropy"] == STEPS
+    assert ran["linear_cross_entropy"] == STEPS
     assert ran.items() >= expected_calls(checkpoints, device).items()
 
 

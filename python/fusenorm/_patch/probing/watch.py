@@ -67,7 +67,9 @@ class Probe:
         questions = _Questions(self)
         with self._watching([*args, *kwargs.values()], backward=False), questions:
             result = function(*args, **kwargs)
-        strings = {text for code in self.purity.codes for text in summary(code).strings}
+        # transformers' `maybe_autocast` asks only whether the device has an autocast.
+        codes = [code for code in self.purity.codes if code.co_name != "maybe_autocast"]
+        strings = {text for code in codes for text in summary(code).strings}
         if questions.of_device and strings & _DEVICES:
             self.reason = "it may branch on the device"
             raise Mismatch(self.reason)
