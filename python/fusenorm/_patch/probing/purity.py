@@ -25,6 +25,7 @@ _CALLS = re.compile(
     r"|einops.*|kernels.*|fusenorm.*|enum|typing.*|functools|contextlib|abc|types"
     r"|(_frozen_)?importlib[\w.]*):.*"
     r"|torch\.nn\.modules\.module:(_wrapped_call_impl|__getattr__|__init__)"
+    r"|torch\._dynamo\.mutation_guard:patched_init"  # once anything has been compiled
     r"|torch\.autograd\.function:(apply|save_for_backward)"
     r"|torch[\w.]*:(is_tensor|is_scripting|is_tracing|is_\w*(compiling|exporting)|__getattr__)"
 )
