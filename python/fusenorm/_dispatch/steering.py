@@ -53,6 +53,13 @@ def unsteered() -> contextlib.AbstractContextManager[None]:
     return _steering(priorities=(), traces=()) if steered else _AS_IT_IS
 
 
+def note(op: str, backend: str, *tensors: torch.Tensor) -> None:
+    """For a step that is no operation of ours, and so has no record."""
+    for calls in thread.traces:
+        shapes, dtypes = tuple(tuple(t.shape) for t in tensors), tuple(t.dtype for t in tensors)
+        calls.append(TracedCall(op, backend, shapes, dtypes))
+
+
 @contextlib.contextmanager
 def trace() -> Iterator[list[TracedCall]]:
     """List this thread's eager calls, each with its `op`, `backend`, `shapes` and `dtypes`."""

@@ -5,12 +5,16 @@ from collections.abc import Iterable
 from fusenorm._base import checks
 from fusenorm._patch import driver, install, reports, skipping
 from fusenorm._patch.fusions import loss
+from fusenorm._patch.fusions.padding import promises
+from fusenorm._patch.fusions.padding.rows import Gathers
 from fusenorm._patch.hosts import holders, trainers, trl
 from fusenorm._patch.reports import Report
-from fusenorm._patch.runtime.state import Settings, record_of
+from fusenorm._patch.runtime.state import Settings, offer, record_of
 
 
-def patch(model: object, *, keep_logits: bool = True, skip: Iterable[str] = ()) -> Report:
+def patch(
+    model: object, *, keep_logits: bool = True, keep_padding: bool = True, skip: Iterable[str] = ()
+) -> Report:
     """Fuse what each module of the model computes, in place.
 
     Parameters, state-dict keys and hooks stay as they are. Print the returned report to see what
@@ -20,12 +24,16 @@ def patch(model: object, *, keep_logits: bool = True, skip: Iterable[str] = ()) 
         model: A module; or a trainer or a pipeline, for every model that it holds.
         keep_logits: If false, a call that is given labels never holds the whole logits, and its
             `.logits` is None.
+        keep_padding: If false, every call without a cache drops the positions that its
+            `attention_mask` marks 0, and has zeros there. If true, they are dropped only where
+            nobody could see them.
         skip: What is to run as written. Each entry is a fusion, such as "rope" or "loss", or an
             `fnmatch` pattern of module names, such as "*.layers.0".
     """
     checks.flag("keep_logits", keep_logits)
+    checks.flag("keep_padding", keep_padding)
     modules = holders.modules_of(model)
-    settings = skipping.settings_of(modules, skip, Settings(keep_logits))
+    settings = skipping.settings_of(modules, skip, Settings(keep_logits, keep_padding))
     children = {child for _, module in modules for child in module.children()}
     roots = {m for m in settings if m not in children or loss.is_expected_of(m) or trl.wraps(m)}
     driver.patch_all(settings, roots)
@@ -58,4 +66,7 @@ def report(model: object) -> Report:
     drops = any(not record.settings.keep_logits for record in records)
     if drops and not any(loss.has_loss(record.finding) for record in records):
         found.skipped["keep_logits"] = "no module computes a loss over a vocabulary that we know"
+    drops = any(not record.settings.keep_padding for record in records)
+    if drops and not any(offer(record.patch, Gathers) for record in records):
+        found.skipped["keep_padding"] = promises.NO_STACK
     return found

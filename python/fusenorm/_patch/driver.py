@@ -25,7 +25,7 @@ from fusenorm._patch.fusions import (
     residual,
     rope,
 )
-from fusenorm._patch.hosts import diffusers, fsdp, trl
+from fusenorm._patch.hosts import diffusers, fsdp, sentence_transformers, trl
 from fusenorm._patch.probing.twins import isolated
 from fusenorm._patch.runtime.state import Finding, Leaf, Settings, patch_of, record_of
 
@@ -45,6 +45,7 @@ FUSIONS: tuple[Fusion, ...] = (
     trl.HEAD,
     embedding.FUSION,
     padding.FUSION,
+    sentence_transformers.POOLING,
     linear.FUSION,
 )
 _CONTAINERS = (Module.__module__, ModuleList.__module__)

@@ -47,15 +47,10 @@ class Report:
         lines = [f"Patched {len(self.patched)} modules.", *_grouped(_ones(self.patched))]
         if self.skipped:
             lines += [f"Left {len(self.skipped)} as they were.", *_grouped(_ones(self.skipped))]
-        fused = sum(tally.fused for tally in self._tallies.values())
-        unfused = {
-            (name, reason): count
-            for name, tally in self._tallies.items()
-            for reason, count in list(tally.unfused.items())
-        }
-        if fused or unfused:
-            others = f", and {sum(unfused.values())} did not." if unfused else "."
-            lines += [f"{fused} calls ran fused{others}", *_grouped(unfused)]
+        tallies = self._tallies.items()
+        fused, unpadded = (sum(getattr(t, n) for _, t in tallies) for n in ("fused", "unpadded"))
+        lines += _counted(fused, "fused", {name: tally.unfused for name, tally in tallies})
+        lines += _counted(unpadded, "without padding", {name: t.padded for name, t in tallies})
         return "\n".join(lines)
 
 
@@ -82,6 +77,12 @@ def of(modules: list[tuple[str, Module]]) -> Report:
             report._sources[name] = finding.patch.source or whole
         report._tallies[name] = record.tally
     return report
+
+
+def _counted(count: int, how: str, reasons: dict[str, Counter[str]]) -> list[str]:
+    others = {(name, why): n for name, own in reasons.items() for why, n in list(own.items())}
+    ending = f", and {sum(others.values())} did not." if others else "."
+    return [f"{count} calls ran {how}{ending}", *_grouped(others)] if count or others else []
 
 
 def _ones(texts: dict[str, str]) -> dict[tuple[str, str], int]:

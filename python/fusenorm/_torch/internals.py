@@ -90,6 +90,9 @@ lazy_clone: Callable[[Tensor], Tensor] = private("_lazy_clone", torch.clone, _SL
 _has_kernel = private(
     "_C._dispatch_has_kernel_for_dispatch_key", None, "takes autocast to leave a norm's dtype alone"
 )
+flash_attention = private(
+    "ops.aten._flash_attention_forward.default", None, "attends to each sequence by itself"
+)
 scaled_mm = private("_scaled_mm", None, "multiplies FP8 values in float32")
 _UNREGISTERED = "cannot pass its own kinds of result through torch.export or torch.func"
 pytree = private("utils:_pytree", None, _UNREGISTERED)
@@ -172,6 +175,13 @@ def in_forward_mode() -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds its values, and can be looked at now."""
     return not is_dynamo_compiling() and _C.is_plain(tensor)
+
+
+def may_read(tensor: Tensor) -> bool:
+    """Whether the host may wait for its values, and act on them: nothing is recording this call."""
+    if not is_plain(tensor) or needs_modules():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def keys_below_autograd(keys: torch.DispatchKeySet) -> torch.DispatchKeySet:

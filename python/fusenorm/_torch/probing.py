@@ -1,7 +1,7 @@
 """What `patch` needs in order to watch the operators that a probe runs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fusenorm._torch.internals import Operator
@@ -35,3 +35,11 @@ def dispatching_to(mode: DispatchMode) -> Iterator[None]:
 
 def writes(operator: Operator) -> bool:
     return bool(operator._schema.is_mutable)
+
+
+def arguments_of(
+    operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    """By name, with the defaults."""
+    found = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return found | dict(zip(found, args, strict=False)) | dict(kwargs)

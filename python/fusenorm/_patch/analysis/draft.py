@@ -78,6 +78,7 @@ class Draft:
         self.other_sources: list[str] = []  # of the helper functions that were rewritten for it
         self.replaced: dict[ast.AST, ast.AST] = {}
         self._prologue: list[ast.stmt] = []
+        self._contexts: list[ast.withitem] = []
         self._wrappers: dict[ast.AST, list[Callable[[Any], ast.expr]]] = defaultdict(list)
         self._bound: dict[str, object] = {}
         self._shared: dict[object, Any] = {}
@@ -175,9 +176,24 @@ class Draft:
         """Around whatever the node becomes."""
         self._wrappers[node].append(wrapper)
 
+    def route(self, call: ast.Call, site: object, *first: ast.expr) -> None:
+        """`f(x)` becomes `site(*first, f, x)`, whatever other fusions make of f and x."""
+        function = site if isinstance(site, ast.expr) else self.bind(site)
+        self.wrap(call, lambda new: ast.Call(function, [*first, new.func, *new.args], new.keywords))
+
+    def route_value(self, node: ast.AST, site: ast.expr) -> None:
+        self.wrap(node, lambda new: ast.Call(site, [new], []))
+
+    def enclose(self, context: ast.expr) -> None:
+        """Put the whole body into a `with`, which must not change how tensors are computed."""
+        self._contexts.append(ast.withitem(context))
+        self.needed = True
+
     def compiled(self) -> tuple[FunctionType, str]:
         """The new function, and its text."""
         tree = self._built(self.source.tree)
+        if self._contexts:
+            tree.body = [ast.copy_location(ast.With(self._contexts, tree.body), tree.body[0])]
         tree.body = [ast.copy_location(s, tree.body[0]) for s in self._prologue] + tree.body
         return self.source.compiled(tree, self._bound), ast.unparse(tree)
 

@@ -5,6 +5,27 @@ import inspect
 from torch import Tensor
 from torch.nn import Module
 
+# Code of these libraries has no side effects, and their linear layers treat each token by itself.
+LIBRARIES = ("torch.nn.modules.", "transformers.", "peft.", "bitsandbytes.")
+
+
+def is_a(value: object, *kinds: str) -> bool:
+    """`isinstance`, for classes named as "package.Class". None of them need be installed."""
+    return any(
+        f"{kind.__module__.partition('.')[0]}.{kind.__name__}" in kinds
+        for kind in type(value).__mro__
+    )
+
+
+def is_from_a_library(module: Module) -> bool:
+    return str(getattr(type(module).forward, "__module__", "")).startswith(LIBRARIES)
+
+
+def unwrapped(module: Module) -> Module:
+    """What PyTorch's checkpoint wrapper holds."""
+    inner = module._modules.get("_checkpoint_wrapped_module")
+    return module if inner is None else inner
+
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
     """DeepSpeed's ZeRO-3 empties parameters between their uses, and notes their shapes."""

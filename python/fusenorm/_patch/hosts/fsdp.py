@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch.nn import Module
 
-from fusenorm._patch.hosts.places import is_a
+from fusenorm._patch.analysis.modules import is_a
 
 FLATTENED = "FSDP1 has flattened its parameters: patch the model before it is wrapped"
 

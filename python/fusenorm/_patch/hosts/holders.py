@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from torch.nn import Module
 
-from fusenorm._patch.hosts.places import is_a
+from fusenorm._patch.analysis.modules import is_a
 
 _HOLDERS = (
     "transformers.Trainer",

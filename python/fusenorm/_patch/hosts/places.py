@@ -36,11 +36,3 @@ def cell_of(function: object, name: str) -> CellType:
 def home_of(function: object) -> str:
     """A wrapper takes on the `__module__` of what it wraps, but not its globals."""
     return str(function.__globals__.get("__name__")) if isinstance(function, FunctionType) else ""
-
-
-def is_a(value: object, *kinds: str) -> bool:
-    """`isinstance`, for classes named as "package.Class". None of them need be installed."""
-    return any(
-        f"{kind.__module__.partition('.')[0]}.{kind.__name__}" in kinds
-        for kind in type(value).__mro__
-    )

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch.nn import Module
 
-from fusenorm._patch.fusions import loss
+from fusenorm._patch.analysis.modules import is_a
 from fusenorm._patch.hosts import trl
-from fusenorm._patch.hosts.places import Edit, Place, is_a
+from fusenorm._patch.hosts.places import Edit, Place
 from fusenorm._patch.runtime import guards, unseen
 from fusenorm._patch.runtime.state import record_of
 
+_LOSS_OR_SCORES = ("transformers.trainer", "trl.trainer.reward_trainer")
 # Each of these wrappers returns what its one model returns.
 _WRAPPERS = {
     "torch.DistributedDataParallel": "module",
@@ -60,6 +61,7 @@ def own_loss(trainer: Any) -> str | None:
         )
     function = type(trainer).compute_loss
     known = function.__module__ == "transformers.trainer" or function.__module__ in trl.TRAINERS
+    known = known or function.__module__.startswith("sentence_transformers.")
     if known and isinstance(vars(trainer).get("compute_loss"), (Door, type(None))):
         return None
     return (
@@ -85,9 +87,9 @@ def _compute_loss(
 ) -> object:
     returns_outputs = kwargs.get("return_outputs") or any(args[1:2])
     target = None if returns_outputs or own_loss(trainer) else inner(model)
-    stock_loss = type(trainer).compute_loss.__module__ == "transformers.trainer"
-    drops = stock_loss and target is not None and loss.only_returns_logits(target)
-    with unseen.logits_of(target if drops else None):
+    # TRL's other trainers call a head of their own.
+    reads_little = type(trainer).compute_loss.__module__ in _LOSS_OR_SCORES
+    with unseen.knowing(loss_only=target if reads_little else None):
         return stock(model, *args, **kwargs)
 
 

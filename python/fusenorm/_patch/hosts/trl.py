@@ -24,10 +24,12 @@ from fusenorm._patch.analysis import source
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.fusions import Fusion
 from fusenorm._patch.fusions.loss.logits import is_ordinary
+from fusenorm._patch.fusions.padding import promises
 from fusenorm._patch.hosts.places import Edit, Place, cell_of, home_of
 from fusenorm._patch.probing import samples, twins
 from fusenorm._patch.probing.facts import function_of
 from fusenorm._patch.runtime.state import CHANGED, Finding, Settings, warn_of_fallback
+from fusenorm._torch.internals import is_dynamo_compiling
 
 # The modules whose trainers' `compute_loss` we know.
 TRAINERS = {f"trl.trainer.{n}_trainer" for n in ("sft", "dpo", "kto", "grpo", "rloo", "reward")}
@@ -54,6 +56,15 @@ class _StandIn:
             return self
         warn_of_fallback("TRL trainer", CHANGED)
         return function
+
+    def backbone(self, model: Module, labels: object, shifted: object, backbone: Module) -> object:
+        """TRL's head returns only what belongs to the labels."""
+
+        def call(*args: object, **kwargs: object) -> object:
+            with promises.of_labels(model, kwargs.get("attention_mask"), labels, shifted):
+                return backbone(*args, **kwargs)
+
+        return backbone if is_dynamo_compiling() else call
 
     def apply(self, *args: Any) -> Any:
         given = dict(zip((*_PARAMETERS, *self._further), args, strict=False))
@@ -173,19 +184,24 @@ def _asking(function: FunctionType) -> CodeType:
     if function.__code__ not in _codes:
         text = source.read(function)
         tree = copy.deepcopy(text.tree)
-        mark = f"{tree.args.args[0].arg}.__dict__.get({_MARK!r})"
-        asking = f"{mark}.instead_of({_SEAM}) if {mark} else {_SEAM}"
+        me = tree.args.args[0].arg
+        mark, backbone = f"{me}.__dict__.get({_MARK!r})", f"getattr({me}, backbone_attr)"
+        # What is called in place of each of these, by a model that has the mark.
+        ours = {f"{_SEAM}.apply": f"{mark}.instead_of({_SEAM}).apply"}
+        ours["_use_triton"] = "bool"  # on any device, only the rows with a label are then scored
+        if {"labels", "shift_labels"} <= {*function.__code__.co_varnames}:
+            ours[backbone] = f"{mark}.backbone({me}, labels, shift_labels, {backbone})"
         for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)]:
-            if ast.unparse(call.func) != f"{_SEAM}.apply":
+            if (called := ast.unparse(call.func)) not in ours:
                 continue
-            if len(call.args) < len(_PARAMETERS) or call.keywords:
+            if _SEAM in called and (len(call.args) < len(_PARAMETERS) or call.keywords):
                 raise Mismatch(_UNKNOWN)
-            new = ast.parse(f"({asking}).apply", mode="eval").body
+            new = ast.parse(f"{ours[called]} if {mark} else {called}", mode="eval").body
             for node in ast.walk(new):
                 ast.copy_location(node, call.func)
             call.func = new
         code = text.compiled(tree, {}).__code__
-        if _MARK not in code.co_consts:
+        if "instead_of" not in code.co_names:
             raise Mismatch(_UNKNOWN)
         _codes[function.__code__] = _codes[code] = code
     return _codes[function.__code__]

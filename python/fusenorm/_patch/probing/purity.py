@@ -53,7 +53,9 @@ class Purity:
         paused: Set while PyTorch runs an operation.
     """
 
-    def __init__(self, stop: Callable[[str], NoReturn]) -> None:
+    def __init__(self, stop: Callable[[str], NoReturn], trusted: tuple[str, ...] = ()) -> None:
+        """Code of the `trusted` packages may do anything."""
+        self._trusted = trusted
         self.codes: dict[CodeType, dict[str, object]] = {}
         self.asks_about_autocast = self.paused = False
         self.depth = 0
@@ -69,10 +71,10 @@ class Purity:
             return
         if self.paused:
             return
-        if not is_inspected(frame):
-            if event == "call" and frame.f_back is not None and is_inspected(frame.f_back):
+        if not self._inspects(frame):
+            if event == "call" and frame.f_back is not None and self._inspects(frame.f_back):
                 name = f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"
-                if not _CALLS.fullmatch(name):
+                if not (_CALLS.fullmatch(name) or name.startswith(self._trusted)):
                     self._stop(f"it calls {name.replace(':', '.')}")
         elif event == "c_call":
             self._builtin(argument)
@@ -82,6 +84,10 @@ class Purity:
             self.depth += 1
             if frame.f_code not in self._passed:
                 self._enter(frame)
+
+    def _inspects(self, frame: FrameType) -> bool:
+        trusted = self._trusted and str(frame.f_globals.get("__name__")).startswith(self._trusted)
+        return is_inspected(frame) and not trusted
 
     def _enter(self, frame: FrameType) -> None:
         code, found = frame.f_code, summary(frame.f_code)

@@ -43,18 +43,30 @@ def isolated(work: Callable[[], _Result]) -> _Result:
 
 
 def twin(module: Module, dtype: torch.dtype, training: bool) -> Any:
-    """It has no hooks and no patch, and its children that have parameters are empty."""
+    """Its children that have parameters are empty."""
+
+    def child(part: Module) -> Module:
+        return Module() if has_parameters(part) else twin(part, dtype, training)
+
+    return copied(module, training, lambda name, tensor: _like(name, tensor, dtype), child)
+
+
+def copied(
+    module: Module,
+    training: bool,
+    like: Callable[[str, Tensor], Any],
+    child: Callable[[Module], Module],
+) -> Module:
+    """Without hooks and without a patch, and with stand-ins for its tensors and children."""
     made = object.__new__(type(module))
     for name, value in {**vars(module), **vars(Module()), "training": training}.items():
         if not (name in _WRAPPERS or name.startswith(("_fusenorm", "__"))):
-            value = _like(name, value, dtype) if isinstance(value, Tensor) else value
+            value = like(name, value) if isinstance(value, Tensor) else value
             vars(made)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        made._parameters[name] = None if tensor is None else _like(name, tensor, dtype)
-    for name, child in module._modules.items():
-        if child is not None:
-            child = Module() if has_parameters(child) else twin(child, dtype, training)
-        made._modules[name] = child
+        made._parameters[name] = None if tensor is None else like(name, tensor)
+    for name, part in module._modules.items():
+        made._modules[name] = None if part is None else child(part)
     if internals.has_global_hooks():  # which must not see a probe
         vars(made)["_call_impl"] = MethodType(type(made).forward, weakref.proxy(made))
     return made

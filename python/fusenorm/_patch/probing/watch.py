@@ -85,13 +85,13 @@ class Probe:
 
         That shows a `detach`, or an autograd function of the model's, whose code is watched too.
         """
-        leaves = [t.requires_grad_() for t in _tensors_in(args) if t.dtype in _WIDE]
+        leaves = [t.requires_grad_() for t in tensors_in(args) if t.dtype in _WIDE]
         found = []
         with torch.enable_grad(), contextlib.suppress(Mismatch):
             for is_ours in (False, True):
                 given = [a.clone() if isinstance(a, Tensor) else a for a in args]
                 outputs = list(
-                    _tensors_in([ours(*given) if is_ours else self.run(function, *given)])
+                    tensors_in([ours(*given) if is_ours else self.run(function, *given)])
                 )
                 if not all(y.requires_grad for y in outputs):
                     break
@@ -144,7 +144,7 @@ class _Operators(private.DispatchMode):
     def __init__(self, probe: Probe, arguments: Sequence[object], backward: bool) -> None:
         super().__init__()
         self._probe, self._backward = probe, backward
-        self._given = {_memory(tensor): tensor for tensor in _tensors_in(arguments)}
+        self._given = {_memory(tensor): tensor for tensor in tensors_in(arguments)}
         self._arguments = {_memory(a) for a in arguments if isinstance(a, Tensor)}
         self._made: dict[int, Tensor] = {}
 
@@ -154,7 +154,7 @@ class _Operators(private.DispatchMode):
         if not self._backward or self._probe.purity.depth:
             self._check(func, [*args, *kwargs.values()])
         result = func(*args, **kwargs)
-        self._made |= {_memory(tensor): tensor for tensor in _tensors_in([result])}
+        self._made |= {_memory(tensor): tensor for tensor in tensors_in([result])}
         return result
 
     def _check(self, func: Any, values: list[Any]) -> None:
@@ -163,7 +163,7 @@ class _Operators(private.DispatchMode):
             probe.stop(f"it runs {func.namespace}.{name}")
         if "out" in func.__name__.partition(".")[2]:
             probe.stop("it writes to an `out=`")
-        tensors = list(_tensors_in(values))
+        tensors = list(tensors_in(values))
         known = self._given.keys() | self._made.keys()
         if name != "lift_fresh" and not (self._backward or known >= {*map(_memory, tensors)}):
             probe.stop("it reads a tensor that is neither an input nor a parameter of its own")
@@ -199,7 +199,7 @@ class _Questions(TorchFunctionMode):
             result = func(*args, **(kwargs or {}))
         finally:
             probe.purity.paused = paused
-        if not asked or result is None or any(True for _ in _tensors_in([result])):
+        if not asked or result is None or any(True for _ in tensors_in([result])):
             return result
         self.of_device |= name == "device"
         if name in ("shape", "size", "numel"):
@@ -235,15 +235,15 @@ def _reaches_past(shape: torch.Size, index: object) -> bool:
     return any(isinstance(n, int) and abs(n) > size for n, size in bounds)
 
 
-def _tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
+def tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, Module):
             for part in value.modules():
-                yield from _tensors_in([*part._parameters.values(), *vars(part).values()])
+                yield from tensors_in([*part._parameters.values(), *vars(part).values()])
         elif isinstance(value, (tuple, list)):
-            yield from _tensors_in([item for item in value if isinstance(item, Tensor)])
+            yield from tensors_in([item for item in value if isinstance(item, Tensor)])
 
 
 def _memory(tensor: Tensor) -> int:

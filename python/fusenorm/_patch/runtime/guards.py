@@ -19,6 +19,7 @@ from fusenorm._patch.runtime.state import CHANGED, MARK, Patch, ran_unfused
 from fusenorm._torch.checkpoints import as_in_forward
 from fusenorm._torch.internals import has_global_hooks, is_dynamo_compiling
 
+_RECORDER = "transformers.utils.output_capturing"
 WATCHED = "a fusion would skip a child that has a hook or another forward"
 
 
@@ -41,12 +42,27 @@ def has_hooks(*modules: Module) -> bool:
 
 
 def has_foreign_hooks(module: Module) -> bool:
-    """Apart from FSDP2's, which do the same whatever the module's tensors hold."""
+    """Apart from FSDP2's and transformers' recorders, which take tensors of any shape."""
     fields = module.__dict__
-    hooks = [*fields["_forward_pre_hooks"].values(), *fields["_forward_hooks"].values()]
-    homes = [str(getattr(hook, "__module__", "")) for hook in hooks if not _is_idle(hook)]
-    others = has_global_hooks() or fields["_backward_hooks"] or fields["_backward_pre_hooks"]
-    return bool(others) or not all(home.startswith("torch.distributed.fsdp.") for home in homes)
+    if fields["_backward_hooks"] or fields["_backward_pre_hooks"] or has_global_hooks():
+        return True
+    for hook in (*fields["_forward_pre_hooks"].values(), *fields["_forward_hooks"].values()):
+        if not str(getattr(hook, "__module__", "")).startswith(
+            ("torch.distributed.fsdp.", _RECORDER)
+        ):
+            return True
+    return False
+
+
+def runs_its_class(module: Module) -> bool:
+    return "forward" not in module.__dict__ or _is_stock(module)
+
+
+def records() -> list[list[object]]:
+    """The lists into which transformers is recording the layers' results."""
+    collector = getattr(sys.modules.get(_RECORDER), "_active_collector", None)
+    found = (collector and collector.get()) or {}
+    return [values for name, values in found.items() if not name.startswith("_")]
 
 
 def bypassable(module: Module | None) -> Patch | None:
@@ -71,7 +87,7 @@ def holds(facts: Facts, module: Module) -> bool:
 
 def is_watched(facts: Facts, module: Module) -> bool:
     for child in facts.children(module):
-        if has_hooks(child) or ("forward" in child.__dict__ and not _is_stock(child)):
+        if has_hooks(child) or not runs_its_class(child):
             return True
     return False
 
@@ -109,10 +125,9 @@ def parameter(module: Module, name: str) -> Any:
 
 def _is_idle(hook: Any) -> bool:
     """transformers leaves its recording hooks in place after the one call that needed them."""
-    home = "transformers.utils.output_capturing"
-    if is_dynamo_compiling() or getattr(hook, "__module__", None) != home:
+    if is_dynamo_compiling() or getattr(hook, "__module__", None) != _RECORDER:
         return False
-    collector = getattr(sys.modules[home], "_active_collector", None)
+    collector = getattr(sys.modules[_RECORDER], "_active_collector", None)
     names = getattr(getattr(hook, "__code__", None), "co_freevars", ())
     if collector is None or "key" not in names:
         return False

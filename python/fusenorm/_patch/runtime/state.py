@@ -10,8 +10,8 @@ import dataclasses
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from types import FunctionType
+from collections.abc import Callable, Hashable, Mapping
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 from torch.nn import Module
@@ -37,6 +37,7 @@ class Settings:
     """
 
     keep_logits: bool = True
+    keep_padding: bool = True
     skip: frozenset[str] = frozenset()
     is_skipped: bool = False
     skipped_children: frozenset[str] = frozenset()
@@ -61,6 +62,9 @@ class Patch(abc.ABC):
         vars(self.forward)["__signature__"] = inspect.signature(original)
         self.forward.__doc__ = original.__doc__
         self.forward.__qualname__ = getattr(original, "__qualname__", "forward")
+
+    def is_of(self, code: CodeType) -> bool:
+        return getattr(inspect.unwrap(self.original), "__code__", None) is code
 
     @abc.abstractmethod
     def run(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object: ...
@@ -121,10 +125,11 @@ class Finding:
 
 
 class Tally:
-    """How many calls of a module's fusions ran fused, and by their reason how many did not."""
+    """How many calls ran fused and without padding, and by their reason how many did not."""
 
     def __init__(self) -> None:
-        self.fused = 0
+        self.fused = self.unpadded = 0
+        self.padded: collections.Counter[str] = collections.Counter()
         self.unfused: collections.Counter[str] = collections.Counter()
 
 
@@ -138,11 +143,13 @@ class Installed:
 
     Attributes:
         undo: What install.py has to put back.
+        proofs: Those that had to wait for a call's arguments, by what they rest on.
     """
 
     def __init__(self, module: Module, finding: Finding, settings: Settings) -> None:
         self.finding, self.patch, self.settings = finding, finding.patch, settings
         self.tally = Tally()
+        self.proofs: dict[Hashable, str] = {}
         self.undo: list[Callable[[Module], None]] = []
         self._kind, self._fields = type(module), vars(module)
         self._revived: Module | None = None
@@ -209,6 +216,12 @@ def ran_unfused(module: Module, reason: str, warns: bool = False) -> None:
         record.tally.unfused[reason] += 1
     if warns:
         warn_of_fallback(type(module).__name__, reason)
+
+
+def ran_padded(module: Module, reason: str) -> None:
+    """For a call whose padding nobody would have missed."""
+    if (record := record_of(module)) is not None and "padding" not in record.settings.skip:
+        record.tally.padded[reason] += 1
 
 
 @internals.fixed_when_traced

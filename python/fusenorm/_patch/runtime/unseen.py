@@ -2,22 +2,36 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from torch import Tensor
 from torch.nn import Module
 
 
+@dataclass
+class Promise:
+    """That nobody reads what `model` computes where `mask` is 0, unless `reads()` is true there."""
+
+    model: Module
+    mask: Tensor
+    reads: Callable[[], Tensor]
+    is_met: bool = False  # whether a stack of layers has had its chance
+
+
 class _Thread(threading.local):
-    logits: Module | None = None
+    loss_only: Module | None = None  # of its results, only the loss or the pooled scores are read
+    promise: Promise | None = None
 
 
 thread = _Thread()
 
 
 @contextlib.contextmanager
-def logits_of(module: Module | None) -> Iterator[None]:
-    outer, thread.logits = thread.logits, module
+def knowing(**fields: object) -> Iterator[None]:
+    outer = thread.loss_only, thread.promise
+    vars(thread).update(fields)
     try:
         yield
     finally:
-        thread.logits = outer
+        thread.loss_only, thread.promise = outer

@@ -196,7 +196,14 @@ def _join(draft: Draft, head: Any, calls: set[ast.Call]) -> None:
     for step in filter(_is_tanh, waiting):
         draft.replace(step, draft.call(logits.tanh, step.func, step.args[0]))
     name, has_steps = ast.Constant(draft.projection(head)), ast.Constant(len(waiting) > 1)
-    given = draft.me, name, has_steps, guards.inference(draft, head), head.args[0]
+    given = (
+        draft.me,
+        name,
+        has_steps,
+        ast.Constant(draft.is_bare),
+        guards.inference(draft, head),
+        head.args[0],
+    )
     draft.replace(head, draft.call(logits.begin, *given))
 
 
@@ -231,9 +238,11 @@ def has_loss(finding: Finding) -> bool:
     return offer(finding.patch, _Heads) is not None
 
 
-def only_returns_logits(module: Module) -> bool:
+def hides_logits(module: Module) -> bool:
+    """Whether `keep_logits=False` keeps them from everyone in a call with labels."""
     found = offer(patch_of(module), _Heads)
-    return found is not None and found.direct
+    joined = found is not None and found.direct and not found.reasons
+    return joined and heads.is_told_to_drop(module)
 
 
 def _describe(module: Module, finding: Finding, settings: Settings) -> Finding:

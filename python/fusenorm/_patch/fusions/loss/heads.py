@@ -15,7 +15,7 @@ from fusenorm._linear import products
 from fusenorm._ops.loss.functions import linear_cross_entropy
 from fusenorm._ops.loss.in_place import cross_entropy
 from fusenorm._ops.loss.linear_loss import chunks
-from fusenorm._patch.analysis.modules import output_width
+from fusenorm._patch.analysis.modules import is_from_a_library, output_width
 from fusenorm._patch.fusions.embedding import of_head
 from fusenorm._patch.fusions.linear import products_of, project
 from fusenorm._patch.runtime import guards, unseen
@@ -26,8 +26,6 @@ WATCHED = (
     "its head has hooks, is offloaded or is no linear layer that we know, so it is called once for"
     " the whole logits"
 )
-# These libraries' linear layers treat each token by itself, and keep no state.
-_LIBRARIES = ("torch.nn.modules.", "peft.", "bitsandbytes.", "transformers.integrations.")
 
 # Each chunk rewrites the weight's gradient. Half as many save 1% of a step with a large head, for
 # memory that is small beside the layers'.
@@ -39,10 +37,13 @@ def is_told_to_drop(module: Module) -> bool:
     return record is not None and not record.settings.keep_logits
 
 
-def drops(module: Module) -> bool:
+def drops(module: Module, only_returns: bool) -> bool:
+    """`only_returns`: no code of the module itself reads the logits on their way out."""
     if is_told_to_drop(module):
         return True
-    return not internals.is_dynamo_compiling() and unseen.thread.logits is module
+    return (
+        only_returns and not internals.is_dynamo_compiling() and unseen.thread.loss_only is module
+    )
 
 
 def is_watched(head: Module) -> bool:
@@ -53,7 +54,7 @@ def is_watched(head: Module) -> bool:
     for part in parts:
         if "forward" in part.__dict__ and guards.bypassable(part) is None:
             return True
-        if not (products.is_linear(part) or type(part).forward.__module__.startswith(_LIBRARIES)):
+        if not (products.is_linear(part) or is_from_a_library(part)):
             return True
     return guards.has_hooks(*parts) and not is_sharded(head)
 
@@ -72,10 +73,10 @@ def projected(module: Module, name: str, inference: bool, x: object) -> Any:
 
 
 class Head:
-    def __init__(self, module: Module, name: str, inference: bool, x: Tensor) -> None:
+    def __init__(self, module: Module, name: str, inference: bool, drops: bool, x: Tensor) -> None:
         self.module, self.name, self.inference, self.x = module, name, inference, x
         self.layer: Module = getattr(module, name)
-        self.drops = drops(module)
+        self.drops = drops
         self.logits: Tensor | None = None
         self.has_loss = False
 
@@ -101,6 +102,8 @@ class Head:
             if is_told_to_drop(self.module):
                 ran_unfused(self.module, WATCHED, warns=True)
             return cross_entropy(rows, labels, **options)
+        if options["reduction"] != "none":
+            rows, labels = _labelled(rows, labels, options["ignore_index"])
         if is_sharded(self.layer):
             return self._inside_hooks(rows, labels, options)
         found = products_of(self.module, (self.name,))
@@ -138,6 +141,16 @@ class Head:
         parts = chunks(len(x), self.classes(), x.device)
         run = functools.partial(checkpoint, losses, use_reentrant=False)
         return torch.cat([run(x[part], labels[part]) for part in parts])
+
+
+def _labelled(x: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+    """Only the rows that have a label, where the copy costs less than their share of the matmuls."""
+    if not internals.may_read(labels):
+        return x, labels
+    places = labels.flatten().ne(ignored).nonzero().squeeze(1)
+    if not 0 < len(places) < 0.97 * labels.numel():
+        return x, labels
+    return x.flatten(0, -2).index_select(0, places), labels.flatten()[places]
 
 
 def _linear(

@@ -23,11 +23,14 @@ def is_ordinary(x: Any) -> bool:
     return type(x) is Tensor and x.dtype in FLOAT_DTYPES and x.dim() > 0 and not x.is_nested
 
 
-def begin(module: Module, name: str, has_steps: bool, inference: bool, x: Any) -> object:
+def begin(
+    module: Module, name: str, has_steps: bool, only_returns: bool, inference: bool, x: Any
+) -> object:
     """In place of `module.name(x)`."""
-    if not (has_steps or drops(module)):
+    dropped = drops(module, only_returns)
+    if not (has_steps or dropped):
         return projected(module, name, inference, x)
-    head = Head(module, name, inference, products.settle(x))
+    head = Head(module, name, inference, dropped, products.settle(x))
     if not head.drops or not is_ordinary(head.x) or is_watched(head.layer):
         head.result()
     return Logits(head, _Steps()) if is_ordinary(head.source()) else head.result()

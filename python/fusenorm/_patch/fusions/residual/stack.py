@@ -6,16 +6,15 @@ checkpoint or the loop's own code could get hold of that tensor.
 
 import ast
 import functools
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
+from fusenorm._patch.analysis import loops
 from fusenorm._patch.analysis.draft import Draft, store
-from fusenorm._patch.analysis.flow import in_order, position
+from fusenorm._patch.analysis.flow import position
 from fusenorm._patch.fusions.norm.calls import Carry, Norms, Reader, Site, thread
 from fusenorm._patch.fusions.residual.adds import Ends, writes_state
 from fusenorm._patch.runtime.guards import bypassable
@@ -31,7 +30,7 @@ class Stack(Carry):
         self._last = None if last is None else (last, module)
         self._open: Any = None  # a layer that was just found to be
         self._successors: dict[int, Any] = {}
-        layers = None if is_dynamo_compiling() else _at(module, path)
+        layers = None if is_dynamo_compiling() else loops.at(module, path)
         if isinstance(layers, ModuleList):
             listed = list(layers._modules.values())
             self._successors = dict(zip(map(id, listed), [*listed[1:], module], strict=True))
@@ -87,38 +86,22 @@ def _open(layer: Module) -> Patch | None:
     return None if checkpoints and torch.is_grad_enabled() else patch
 
 
-def _at(module: Module | None, path: str) -> Module | None:
-    for name in path.split("."):
-        module = None if module is None else module._modules.get(name)
-    return module
-
-
-def _path(draft: Draft, node: ast.expr) -> str | None:
-    """That of `self.layers` or `self.transformer.h`, if that is a descendant."""
-    me, *names = ast.unparse(node).split(".")
-    found = me == draft.me.id and names and _at(draft.module, ".".join(names)) is not None
-    if found and names[1:]:  # a verdict's key has the children alone
-        path = ".".join(names)
-        draft.facts.append(functools.partial(_ends_are, path, _ends(_at(draft.module, path))))
-    return ".".join(names) if found else None
-
-
-def _ends_are(path: str, ends: list[Ends], module: Module) -> bool:
-    return _ends(_at(module, path)) == ends
-
-
 def rewrite(draft: Draft, norms: Norms) -> None:
     found = set()
-    for loop in (node for node in draft.live if isinstance(node, ast.For)):
-        for variable, name in _walked(draft, loop.target, loop.iter):
-            uses = draft.flow.uses(variable)
-            calls = [call for call in draft.calls if call.func in uses]
-            if calls and _ends_in_sums(draft.part(name)):
-                found.add(name)
-                _rewrite_loop(draft, norms, loop, name, calls, variable)
+    for loop in loops.loops(draft):
+        layers = draft.part(loop.path)
+        if "." in loop.path:  # a verdict's key has the children alone
+            draft.facts.append(functools.partial(_ends_are, loop.path, _ends(layers)))
+        if _ends_in_sums(layers):
+            found.add(loop.path)
+            _rewrite_loop(draft, norms, loop)
     for name, child in draft.module.named_children():
         if name not in found and _ends_in_sums(child):
             _rewrite_sequence(draft, name)
+
+
+def _ends_are(path: str, ends: list[Ends], module: Module) -> bool:
+    return _ends(loops.at(module, path)) == ends
 
 
 def _ends(layers: Module | None) -> list[Ends]:
@@ -132,22 +115,8 @@ def _ends_in_sums(layers: Module | None) -> bool:
     return any(ends.returns_a_sum for ends in _ends(layers))
 
 
-def _walked(draft: Draft, target: Any, items: Any) -> Iterator[tuple[ast.Name, str]]:
-    """The loop's variables that go through a child in order, and that child's name."""
-    function, parts = getattr(getattr(items, "func", None), "id", ""), getattr(target, "elts", [])
-    if function in ("enumerate", "zip"):
-        for part, inner in zip(parts[function == "enumerate" :], items.args, strict=False):
-            yield from _walked(draft, part, inner)
-    elif isinstance(items, ast.Subscript):
-        if isinstance(items.slice, ast.Slice) and items.slice.step is None:
-            yield from _walked(draft, target, items.value)
-    elif isinstance(target, ast.Name) and (name := _path(draft, items)):
-        yield target, name
-
-
-def _rewrite_loop(
-    draft: Draft, norms: Norms, loop: ast.For, name: str, calls: list[Any], layer: ast.Name
-) -> None:
+def _rewrite_loop(draft: Draft, norms: Norms, found: loops.Loop) -> None:
+    loop, name, layer, calls = found
     flow, unfused = draft.flow, f"the add between its {name} is not fused"
     others, indexed = _other_uses(draft, calls)
     # The final norm must be the first to read the last result, unless a condition says otherwise.
@@ -191,12 +160,11 @@ def _rewrite_sequence(draft: Draft, name: str) -> None:
     flow, unfused = draft.flow, f"the add between its {name} is not fused"
     items = [call for call in draft.calls if isinstance(call.func, ast.Subscript)]
     calls = [call for call in items if draft.attribute(call.func.value) == name]
-    loops = [node for node in draft.live if isinstance(node, (ast.For, ast.While))]
-    if len(calls) < 2 or loops:
+    if len(calls) < 2 or any(isinstance(node, (ast.For, ast.While)) for node in draft.live):
         draft.left.append(f"{unfused}: no `for` loop or sequence of calls runs through them")
         return
     for index, call in enumerate(calls[:-1]):
-        for use in set(_uses(draft, call, set())) - {_arguments(c)[0] for c in calls if c.args}:
+        for use in set(_other_uses(draft, [call])[0]) - {c.args[0] for c in calls if c.args}:
             stored = isinstance(getattr(use, "ctx", None), (ast.Store, ast.Del))
             if stored or use in flow.nested or position(use) > position(calls[index + 1]):
                 draft.leave(flow.statement(use), f"{unfused}, since the code uses their result")
@@ -209,11 +177,10 @@ def _rewrite_sequence(draft: Draft, name: str) -> None:
 
 
 def _other_uses(draft: Draft, calls: list[ast.Call]) -> tuple[list[ast.expr], set[ast.expr]]:
-    """Of the layers' results, besides being the next layer's input; and where they are unpacked."""
-    inputs = [argument for call in calls for argument in _arguments(call)[:1]]
-    indexed: set[ast.expr] = set()
-    uses = {use for call in calls for use in _uses(draft, call, indexed)}
-    return in_order(uses.difference(inputs)), indexed
+    """Those that could get hold of a result, and where the results are unpacked."""
+    others, indexed = loops.other_uses(draft, calls)
+    lengths = [use for use in others if ast.unparse(draft.flow.parents[use]).startswith("len(")]
+    return [u for u in others if not (draft.flow.reads_metadata(u) or u in lengths)], indexed
 
 
 def _call_through_stack(
@@ -238,10 +205,6 @@ def _call_through_stack(
     return stack
 
 
-def _arguments(call: ast.Call) -> list[ast.expr]:
-    return [*call.args, *(keyword.value for keyword in call.keywords)]
-
-
 def _method(stack: ast.Name, name: str) -> ast.expr:
     return ast.Attribute(stack, name, ast.Load())
 
@@ -260,26 +223,3 @@ def _is_late(draft: Draft, loop: ast.For, calls: list[ast.Call], use: ast.expr) 
     inside = draft.flow.definitions(use) & set(ast.walk(loop))
     stale = any(not position(step) <= position(d) < position(use) for d in inside)
     return stale and not isinstance(draft.flow.parents[use], ast.BinOp)
-
-
-def _uses(draft: Draft, value: ast.AST, indexed: set[ast.expr]) -> Iterator[Any]:
-    """Of a layer's result, which may be the first of a tuple."""
-    flow = draft.flow
-    for use in flow.consumers(value):
-        parent, target = flow.parents[use], flow.target(use)
-        index = parent.slice if isinstance(parent, ast.Subscript) else None
-        if isinstance(target, ast.Tuple) and isinstance(target.elts[0], ast.Name):
-            indexed.add(use)
-            yield from _uses(draft, target.elts[0], indexed)
-        elif isinstance(index, ast.Constant) or re.fullmatch(
-            r"[1-9]:", (index and ast.unparse(index)) or ""
-        ):
-            indexed.add(use)
-            yield from _uses(draft, parent, indexed) if getattr(index, "value", None) == 0 else ()
-        elif not _is_inspected(draft, use):
-            yield use
-
-
-def _is_inspected(draft: Draft, use: ast.expr) -> bool:
-    function = getattr(draft.receiver(use), "func", None)
-    return draft.flow.reads_metadata(use) or getattr(function, "id", "") in ("len", "isinstance")

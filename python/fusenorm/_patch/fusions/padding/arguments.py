@@ -1,0 +1,101 @@
+"""The arguments of a layer's call, as they are with and without the padding."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from fusenorm._patch.analysis.mismatch import Mismatch
+from fusenorm._patch.analysis.modules import is_a, parameters, unwrapped
+from fusenorm._patch.fusions.padding.attention import Borders
+from fusenorm._patch.fusions.padding.layout import Layout
+from fusenorm._patch.fusions.padding.masks import Mask, described
+
+# The arguments that have a value for each token, and the dimensions that may come before the batch.
+BY_TOKEN = {"position_embeddings": {3: 0}, "position_ids": {2: 0, 3: 1}}
+
+
+class CacheWriter:
+    """Fills the empty cache of this call in the padded layout, and attention needs no more of it."""
+
+    def __init__(self, cache: Any, layout: Layout | None) -> None:
+        self._cache, self._layout = cache, layout
+
+    def update(
+        self, keys: Tensor, values: Tensor, *args: object, **kw: object
+    ) -> tuple[Tensor, ...]:
+        if self._layout is not None:
+            padded = [self._layout.scatter(x.transpose(1, 2)) for x in (keys, values)]
+            self._cache.update(*[x.transpose(1, 2) for x in padded], *args, **kw)
+        return keys, values
+
+
+class Arguments:
+    def __init__(self, layer: Module, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
+        self._layer, self._args, self._kwargs = layer, list(args), kwargs
+
+    def items(self) -> list[tuple[str, Any]]:
+        names = itertools.chain(_names(type(unwrapped(self._layer))), itertools.repeat(""))
+        return [*zip(names, self._args, strict=False), *self._kwargs.items()]
+
+    def first(self) -> Tensor:
+        x = self.items()[0][1]
+        if not isinstance(x, Tensor):
+            raise Mismatch("the first argument of its layers is no tensor")
+        return x
+
+    def mapped(self, change: Callable[[str, Any], object]) -> "Arguments":
+        return self._of([change(name, value) for name, value in self.items()])
+
+    def with_first(self, x: Tensor) -> "Arguments":
+        return self._of([x, *[*self._args, *self._kwargs.values()][1:]])
+
+    def padded(self) -> "Arguments":
+        return self.mapped(lambda _, value: value.dense if type(value) is Mask else value)
+
+    def gathered(
+        self, layout: Layout, borders: Borders, known: dict[int, tuple[object, object]]
+    ) -> "Arguments":
+        """`known` keeps what earlier layers have got, by the id of the original."""
+
+        def change(name: str, value: Any) -> object:
+            if value is None or type(value) is bool:
+                return value
+            if name in BY_TOKEN:
+                if id(value) not in known:
+                    known[id(value)] = value, by_token(name, value, layout.gather, layout.shape[1])
+                return known[id(value)][1]
+            if described(value):
+                return borders
+            return CacheWriter(value, layout) if is_cache(value) else value
+
+        return self.mapped(change)
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        return function(*self._args, **self._kwargs)
+
+    def _of(self, values: list[object]) -> "Arguments":
+        keywords = zip(self._kwargs, values[len(self._args) :], strict=True)
+        return Arguments(self._layer, values[: len(self._args)], dict(keywords))
+
+
+def is_cache(value: object) -> bool:
+    return hasattr(value, "get_seq_length") and is_a(value, "transformers.Cache")
+
+
+def by_token(name: str, value: object, change: Callable[[Tensor], Tensor], length: int) -> object:
+    """`change` gets each tensor as `[batch, length, ...]`."""
+    if type(value) is tuple:
+        return tuple(by_token(name, part, change, length) for part in value)
+    before = BY_TOKEN[name].get(value.dim()) if isinstance(value, Tensor) else None
+    if not isinstance(value, Tensor) or before is None or value.shape[before + 1] != length:
+        raise Mismatch(f"its {name} do not have one entry for each token")
+    return change(value.movedim(0, -1)).movedim(-1, 0) if before else change(value)
+
+
+@functools.lru_cache(maxsize=64)
+def _names(kind: type[Module]) -> list[str]:
+    return [parameter.name for parameter in parameters(kind)]

@@ -1,0 +1,62 @@
+"""The call of transformers' `AttentionInterface`, which may get borders in place of a mask."""
+
+import ast
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fusenorm._ops.attention.varlen import Reach, Sequences, varlen_attention
+from fusenorm._patch.analysis.draft import Draft
+
+_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+
+
+class Attends:
+    """Offered by a module whose every call of the interface is our site."""
+
+
+@dataclass
+class Borders:
+    """It travels as an argument, so a checkpoint's recomputation gets it too."""
+
+    sequences: Sequences
+    reach: Reach
+    is_used: bool = False
+
+    def __deepcopy__(self, _: object) -> "Borders":
+        return self
+
+
+def stock_function() -> Any:
+    return sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
+
+
+def is_stock(implementation: str) -> bool:
+    registry = getattr(sys.modules["transformers.modeling_utils"], _REGISTRY)
+    return implementation == "sdpa" and registry[implementation] is stock_function()
+
+
+def attend(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    borders = args[4] if len(args) > 4 else kwargs.get("attention_mask")
+    if type(borders) is not Borders:
+        return function(*args, **kwargs)
+    borders.is_used = True
+    q, k, v = (heads.transpose(1, 2).flatten(0, 1) for heads in args[1:4])
+    options = kwargs.get("scaling"), kwargs.get("dropout", 0.0)
+    y = varlen_attention(q, k, v, borders.sequences, borders.reach, *options)
+    return y.unflatten(0, (len(args[1]), -1)).contiguous(), None
+
+
+def rewrite(draft: Draft) -> None:
+    calls = [
+        call
+        for call in draft.calls
+        if isinstance(call.func, ast.Name)
+        and any(_REGISTRY in ast.unparse(source) for source in draft.flow.sources(call.func))
+    ]
+    starred = any(isinstance(a, ast.Starred) for call in calls for a in call.args)
+    if calls and not starred and all(len(call.args) in (4, 5) for call in calls):
+        for call in calls:
+            draft.route(call, attend)
+        draft.offers[Attends], draft.needed = Attends(), True

@@ -1,0 +1,244 @@
+"""Calls of transformers' functions that build an attention mask.
+
+Where padding or packing could be dropped, the call is only described, and the loop over the layers
+decides whether to make it. Given positions, such a function also looks in them for packed sequences,
+which makes the host wait for the GPU. So it gets none that the `forward` has just counted out itself.
+"""
+
+import ast
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fusenorm._ops.attention.varlen import Reach
+from fusenorm._patch.analysis.draft import Draft, load, store
+from fusenorm._patch.analysis.mismatch import Mismatch
+from fusenorm._patch.probing.twins import attempt, isolated
+from fusenorm._patch.runtime import unseen
+from fusenorm._patch.runtime.state import record_of
+from fusenorm._torch import internals
+
+_Function = Callable[..., Any]
+
+_HOME, _POSITIONS = "transformers.masking_utils", "position_ids"
+_CACHES = ("cache", "past_key_values")
+_KNOWN = frozenset({"config", "inputs_embeds", "attention_mask", _POSITIONS, *_CACHES})
+_NOTE = "_fusenorm_mask"  # the attribute of a mask that had to be built, which describes it
+_WINDOW = 3  # in a probe
+
+
+class Mask:
+    """A call that has not been made yet.
+
+    Attributes:
+        padding: The 2-D mask, or None for a batch that may be packed.
+        promise: Why the padding may be dropped, unless the user has asked for that.
+    """
+
+    def __init__(
+        self, function: _Function, given: dict[str, Any], promise: unseen.Promise | None
+    ) -> None:
+        self._function, self._given, self.promise = function, given, promise
+        self.padding: Tensor | None = given.get("attention_mask")
+        self.positions: Tensor | None = given.get(_POSITIONS)
+        self.config, self.shape = given["config"], given["inputs_embeds"].shape[:2]
+
+    @functools.cached_property
+    def dense(self) -> Tensor | None:
+        mask: Tensor | None = self._function(**self._given)
+        return mask
+
+    @functools.cached_property
+    def reach(self) -> Reach | None:
+        """None for a mask that is more than borders and a window."""
+        if any(value is not None for name, value in self._given.items() if name not in _KNOWN):
+            return None
+        names = frozenset(self._given) & _KNOWN
+        found = _meaning(self._function, names, bool(getattr(self.config, "is_causal", True)))
+        if found is None or (self.padding is None and not found.packs):
+            return None
+        window = getattr(self.config, "sliding_window", None) or 0
+        return Reach(*(n + window - _WINDOW if n else n for n in found.reach))
+
+
+def described(value: object) -> Mask | None:
+    found = value.__dict__.get(_NOTE) if type(value) is Tensor else value
+    return found if type(found) is Mask else None
+
+
+class _Site(NamedTuple):
+    functions: list[_Function]
+    may_describe: bool  # whether nothing changes the result in place
+    may_wait: bool  # whether it goes nowhere but to a loop's site
+
+    def __call__(
+        self, module: Module, counted: object, cache: object, function: _Function, /, **given: Any
+    ) -> object:
+        """`cache` is the one that the caller has passed in."""
+        if function not in self.functions:
+            return function(**given)
+        if counted is not None and given.get(_POSITIONS) is counted:
+            given[_POSITIONS] = None
+        may = cache is None and self.may_describe and not internals.is_dynamo_compiling()
+        mask = _describe(module, function, given) if may else None
+        if mask is None:
+            return function(**given)
+        if self.may_wait:
+            return mask
+        # The description gets a tensor of its own, or there would be a cycle of references.
+        noted = mask.dense if mask.dense is None else mask.dense.detach()
+        if noted is not None:
+            vars(noted)[_NOTE] = mask
+        elif mask.promise is not None:
+            mask.promise.is_met = True
+        return noted
+
+
+def _describe(module: Module, function: _Function, given: dict[str, Any]) -> Mask | None:
+    padding, x, promise = given.get("attention_mask"), given.get("inputs_embeds"), None
+    source = given.get(_POSITIONS) if padding is None else padding
+    if type(source) is not Tensor or source.dim() != 2 or not isinstance(x, Tensor):
+        return None
+    if "config" not in given or source.shape[1] != x.shape[1] or len(source) not in (1, len(x)):
+        return None
+    if not (internals.may_read(source) and source.numel()):
+        return None
+    if padding is None:
+        cached = any(given.get(name) is not None for name in _CACHES)
+        return None if cached else Mask(function, given, None)
+    if (record := record_of(module)) is None or record.settings.keep_padding:
+        promise = unseen.thread.promise
+        if promise is None or not padding.is_set_to(promise.mask):
+            return None
+    return Mask(function, given, promise) if len(padding) == len(x) else None
+
+
+class _Meaning(NamedTuple):
+    reach: Reach
+    packs: bool  # whether it puts borders where positions restart, if there is no 2-D mask
+
+
+@functools.cache
+def _meaning(function: _Function, names: frozenset[str], is_causal: bool) -> _Meaning | None:
+    def find() -> _Meaning | None:
+        config = _config("sdpa", is_causal=is_causal)
+        positions = torch.tensor([[0, 1, 2, 3, 4, 5, 0, 1, 2], [4, 5, 6, 7, 8, 9, 10, 11, 7]])
+        real = torch.tensor([[1, 1, 1, 1, 1, 1, 1, 0, 0], [0, 1, 1, 0, 1, 1, 1, 1, 1]]).bool()
+        numbers = positions.diff(prepend=positions[:, :1]).ne(1).cumsum(1)
+
+        def gives(padding: Tensor | None, expected: Tensor, queries: Tensor) -> bool:
+            given = {"config": config, "inputs_embeds": torch.zeros(2, 9, 1).float()}
+            given |= {"attention_mask": padding, _POSITIONS: positions}
+            got = function(**{name: given.get(name) for name in names})
+            return got is not None and torch.equal(got[:, 0][queries], expected[queries])
+
+        limits = None, _WINDOW - 1, _WINDOW
+        for reach in itertools.starmap(Reach, itertools.product(limits, (0, *limits))):
+            band = reach.mask(9, real.device)
+            if gives(real, band & real[:, None], real):
+                same = numbers[:, None] == numbers[..., None]
+                return _Meaning(reach, gives(None, band & same, torch.ones_like(real)))
+        return None
+
+    with contextlib.suppress(Mismatch):
+        return isolated(lambda: attempt(find))
+    return None
+
+
+def _config(implementation: str, **settings: object) -> object:
+    return sys.modules["transformers"].PreTrainedConfig(
+        sliding_window=_WINDOW,
+        attention_chunk_size=_WINDOW,
+        attn_implementation=implementation,
+        **settings,
+    )
+
+
+@functools.cache
+def _needs_no_positions(function: _Function) -> bool:
+    def masks_agree() -> bool:
+        x = torch.zeros(2, 7, 1).float()
+        mask = functools.partial(function, _config("eager"), x, None, None)
+        return torch.equal(mask(position_ids=torch.arange(7)[None]), mask(position_ids=None))
+
+    with contextlib.suppress(Mismatch):
+        return attempt(masks_agree)
+    return False
+
+
+def rewrite(draft: Draft, takers: Collection[ast.Call]) -> None:
+    """`takers` are the layers' calls, which take a mask that is only described."""
+    flow = draft.flow
+    calls = {c: found for c in draft.calls if not c.args and (found := _functions(draft, c))}
+    values = [n for n in draft.live if calls and getattr(flow.target(n), "id", "") == _POSITIONS]
+    values = [v for v in values if _counts_up(draft, v, set()) and not flow.is_overwritten(v)]
+    nothing = ast.Constant(None)
+    counted = draft.variable(nothing) if values else nothing
+    for value in values:
+        draft.wrap(value, functools.partial(ast.NamedExpr, store(ast.unparse(counted))))
+    caches = [load(p.arg) for p in draft.parameters if p.arg in _CACHES and calls]
+    cache = draft.variable(caches[0]) if caches else nothing
+    for call, functions in calls.items():
+        uses = list(_ends(draft, call))
+        may_wait = all(use not in flow.nested and draft.receiver(use) in takers for use in uses)
+        site = _Site(functions, not flow.is_overwritten(call), may_wait)
+        told = counted if all(map(_needs_no_positions, functions)) else nothing
+        draft.route(call, site, draft.me, told, cache)
+        draft.needed = True
+
+
+def _ends(draft: Draft, value: ast.AST) -> Iterator[ast.expr]:
+    """Its uses, past a dictionary that holds one mask for each kind of layer."""
+    flow = draft.flow
+    for use in flow.consumers(value):
+        parent, target = flow.parents[use], flow.target(use)
+        if isinstance(parent, ast.Dict) and use in parent.values:
+            holders = [parent]
+        elif isinstance(target, ast.Subscript):
+            holders = list(flow.sources(target.value))
+        else:
+            yield use
+            continue
+        yield from [use] * (not all(isinstance(holder, ast.Dict) for holder in holders))
+        for reader in (reader for holder in holders for reader in flow.consumers(holder)):
+            item = flow.parents[reader]
+            if not isinstance(item, ast.Subscript) or item.value is not reader:
+                yield item
+            elif isinstance(item.ctx, ast.Load):
+                yield from flow.consumers(item)
+
+
+def _counts_up(draft: Draft, node: ast.AST, seen: set[ast.AST]) -> bool:
+    """Whether it is `torch.arange` without a step, perhaps after the cache's length, as one row."""
+
+    def counts(source: ast.AST) -> bool:
+        if isinstance(source, ast.BinOp) and isinstance(source.op, ast.Add):
+            return _counts_up(draft, source.left, seen) and _is_length(draft, source.right)
+        if not isinstance(source, ast.Call) or not isinstance(source.func, ast.Attribute):
+            return False
+        if ast.unparse(source.func) == "torch.arange":
+            options = {keyword.arg for keyword in source.keywords}
+            plain = not any(isinstance(argument, ast.Starred) for argument in source.args)
+            return plain and len(source.args) <= 2 and options <= {"device"}
+        one_row = ast.unparse(source).endswith(".unsqueeze(0)")
+        return one_row and _counts_up(draft, source.func.value, seen)
+
+    return all(map(counts, draft.flow.sources(node, seen)))
+
+
+def _is_length(draft: Draft, node: ast.AST) -> bool:
+    texts = map(ast.unparse, draft.flow.sources(node))
+    return all(text == "0" or text.endswith(".get_seq_length()") for text in texts)
+
+
+def _functions(draft: Draft, call: ast.Call) -> list[_Function]:
+    names = [getattr(source, "id", "") for source in draft.flow.sources(call.func)]
+    found = [draft.source.function.__globals__.get(n) for n in names if n.startswith("create_")]
+    return [f for f in found if f is not None and getattr(f, "__module__", "") == _HOME]

@@ -1,0 +1,172 @@
+"""Shows that a stack's tokens meet only in transformers' attention, which we tell about the borders.
+
+Each layer runs once, on a copy without weights and with a prime number of tokens. Any size that
+this prime divides then counts tokens, and tokens.py checks each operator by those sizes.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module, ModuleDict, Parameter
+
+from fusenorm._linear.products import is_linear
+from fusenorm._patch.analysis.mismatch import Mismatch
+from fusenorm._patch.analysis.modules import (
+    LIBRARIES,
+    is_from_a_library,
+    is_projection,
+    shape_of,
+    unwrapped,
+)
+from fusenorm._patch.fusions.experts import ExpertsPatch
+from fusenorm._patch.fusions.padding import arguments, attention
+from fusenorm._patch.fusions.padding.arguments import Arguments, CacheWriter
+from fusenorm._patch.fusions.padding.masks import described
+from fusenorm._patch.fusions.padding.tokens import Watch
+from fusenorm._patch.probing import twins
+from fusenorm._patch.probing.purity import Purity, Stopped
+from fusenorm._patch.runtime import guards
+from fusenorm._patch.runtime.state import MARK, offer, patch_of, record_of
+
+_PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
+_SETTINGS = (bool, int, float, str)
+_MOST_PROOFS = 16
+
+
+def require(layers: Module, config: object, given: Arguments, known: dict[Hashable, str]) -> None:
+    """Raises Mismatch unless it holds for layers that are called like this. `known` has verdicts."""
+    length = given.first().shape[1]
+    shapes = tuple((name, _kind(name, value, length)) for name, value in given.items()[1:])
+    key = shapes, given.first().dtype, _settings(config), *_structure(layers)
+    if key not in known:
+        if len(known) >= _MOST_PROOFS:
+            raise Mismatch("its layers' settings keep changing")
+        try:
+            twins.isolated(lambda: [_prove(layer, given) for layer in layers.children()])
+            known[key] = ""
+        except Mismatch as reason:
+            known[key] = str(reason)
+    if known[key]:
+        raise Mismatch(known[key])
+
+
+def _kind(name: str, value: object, length: int) -> Hashable:
+    if value is not None and name in arguments.BY_TOKEN:
+        arguments.by_token(name, value, lambda x: x, length)
+    return value if type(value) in (bool, str) else type(value)
+
+
+def _settings(holder: object) -> tuple[object, ...]:
+    return tuple([value for value in vars(holder).values() if type(value) in _SETTINGS])
+
+
+def _structure(layers: Module) -> Iterator[Hashable]:
+    """All that a proof rests on. This runs in each call, for thousands of modules under LoRA."""
+    waiting = [layers]
+    for module in waiting:
+        fields, kind = module.__dict__, type(module)
+        if guards.has_foreign_hooks(module):
+            raise Mismatch("a hook in its layers would see their tokens in another layout")
+        if not guards.runs_its_class(module) or "_compiled_call_impl" in fields:
+            raise Mismatch("its layers are compiled, or other code has replaced a forward in them")
+        yield kind.forward
+        if kind is not Linear and kind is not ModuleDict and "in_features" not in fields:
+            yield getattr(fields.get(MARK), "patch", None), _settings(module)
+        waiting += filter(lambda child: child is not None, module._modules.values())  # type: ignore[arg-type]
+
+
+class _ByToken(Module):
+    """Stands for a module that is known to treat each token by itself."""
+
+    def forward(self, x: Tensor, *_: object, **__: object) -> Tensor:
+        return torch.zeros_like(x)
+
+
+def _hollow(module: Any, dtype: torch.dtype, origins: dict[int, Module]) -> Module:
+    """A copy whose weights take no memory."""
+
+    def like(_: str, tensor: Tensor) -> Tensor:
+        one = torch.zeros((), dtype=dtype if tensor.is_floating_point() else tensor.dtype)
+        return Parameter(one.expand(shape_of(tensor)), False)
+
+    module, known = unwrapped(module), is_from_a_library(module)
+    base = module.get_base_layer() if known and hasattr(module, "get_base_layer") else module
+    if isinstance(patch_of(base), ExpertsPatch):
+        return _ByToken()
+    if type(module).forward.__module__.startswith("torch.distributed"):
+        raise Mismatch(f"its layers are wrapped in {type(module).__name__}")
+    if (
+        is_projection(module)
+        and not is_linear(module)
+        and all(map(is_from_a_library, module.modules()))
+    ):
+        module = Linear(module.in_features, module.out_features, device="meta")  # LoRA, or 4 bits
+    made = twins.copied(module, module.training, like, lambda c: _hollow(c, dtype, origins))
+    vars(made)["gradient_checkpointing"], origins[id(made)] = False, module
+    return made
+
+
+def _prove(layer: Module, given: Arguments) -> None:
+    x, origins = given.first(), dict[int, Module]()
+    made = _hollow(layer, x.dtype, origins)
+    sizes = {x.shape[2], *(n for tensor in made.parameters() for n in tensor.shape if n)}
+    primes = [prime for prime in _PRIMES if all(size % prime for size in sizes)]
+    # A second length shows a number that was computed from the first.
+    trusted = all(map(is_from_a_library, origins.values()))
+    watches = [_run(made, given, prime, trusted) for prime in primes[: 2 - trusted]]
+    if watches[0].numbers != watches[-1].numbers:
+        raise Mismatch(f"a {type(layer).__name__} computes with its number of tokens")
+    for module, code in watches[0].attending:
+        origin = origins.get(id(module))
+        patch, record = patch_of(origin), record_of(origin)
+        ours = record is not None and "forward" in vars(origin) and offer(patch, attention.Attends)
+        if not (ours and patch is not None and patch.is_of(code)):
+            raise Mismatch(f"its {type(module).__name__} is not patched")
+
+
+def _run(made: Module, given: Arguments, tokens: int, trusted: bool) -> Watch:
+    x, watch = given.first(), Watch(tokens, attention.stock_function())
+
+    def small(name: str, value: Any) -> object:
+        def row(tensor: Tensor) -> Tensor:
+            return torch.zeros(1, tokens, *tensor.shape[2:], dtype=tensor.dtype)
+
+        if value is not None and name in arguments.BY_TOKEN:
+            return arguments.by_token(name, value, row, x.shape[1])
+        if described(value):
+            return watch.mask
+        if arguments.is_cache(value):
+            return CacheWriter(None, None)
+        return value if value is None or type(value) in _SETTINGS else watch.untouchable()
+
+    call = given.mapped(small).with_first(torch.zeros(1, tokens, x.shape[2], dtype=x.dtype))
+    before = [dict(vars(part)) for part in made.modules()]
+    try:
+        with watch.watching(), contextlib.nullcontext() if trusted else _pure(watch):
+            y = call.call(functools.partial(type(made).forward, made))
+        first, *others = y if type(y) is tuple else (y,)
+        if first.shape != call.first().shape or any(other is not None for other in others):
+            watch.stop("returns more than its hidden states")
+        if not watch.attending:
+            watch.stop("does not pass its mask to transformers' attention")
+        for part, fields in zip(made.modules(), before, strict=True):
+            if any(value is not fields.get(name) for name, value in vars(part).items()):
+                watch.stop("keeps something of its call")
+    except (Stopped, Exception):  # it is someone else's code, on inputs that it never met
+        reason = watch.reason or "does not run on a probe's small inputs"
+        raise Mismatch(f"a {type(made).__name__} {reason}") from None
+    return watch
+
+
+@contextlib.contextmanager
+def _pure(watch: Watch) -> Iterator[None]:
+    sys.setprofile(Purity(lambda reason: watch.stop(reason.removeprefix("it ")), LIBRARIES))
+    try:
+        yield
+    finally:
+        sys.setprofile(None)

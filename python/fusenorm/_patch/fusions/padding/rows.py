@@ -1,0 +1,176 @@
+"""The loop over the layers: it gathers the real tokens, and scatters them for whoever else reads."""
+
+import ast
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fusenorm._patch.analysis import loops
+from fusenorm._patch.analysis.draft import Draft
+from fusenorm._patch.analysis.mismatch import Mismatch
+from fusenorm._patch.fusions.norm.leaf import NormPatch
+from fusenorm._patch.fusions.padding import attention, layout, promises, proof
+from fusenorm._patch.fusions.padding.arguments import Arguments
+from fusenorm._patch.fusions.padding.attention import Attends, Borders
+from fusenorm._patch.fusions.padding.masks import Mask, described
+from fusenorm._patch.runtime import guards
+from fusenorm._patch.runtime.state import offer, patch_of, ran_padded, record_of
+from fusenorm._torch import internals
+
+_OTHER_MASK = "a layer's mask is more than borders and a window, or a window spans a hole in a row"
+_LOST = (
+    "fusenorm dropped the padding of a {}, but one of its layers did not attend through the mask"
+    ' that the first one got. Call fusenorm.patch(model, skip=["padding"]).'
+)
+
+
+class Gathers:
+    """Offered by a module whose loop has the site."""
+
+
+class Rows:
+    """One call of the `forward`. The first layer's call decides how all of them run."""
+
+    def __init__(self, module: Module, path: str, norms: tuple[str, ...], obstacle: str) -> None:
+        self._module, self._path, self._norms, self._obstacle = module, path, norms, obstacle
+        self._is_first = True
+        self._layout: layout.Layout | None = None
+        self._gathered: dict[int, tuple[object, object]] = {}
+        self._scattered: tuple[object, object] = None, None
+
+    def call(self, start: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The layer is `function`; or if another site has the call, the first of `start` arguments."""
+        if internals.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        mask, is_first, self._is_first = None, self._is_first, False
+        for value in (*args, *kwargs.values()):
+            if type(value) is Mask or (type(value) is Tensor and value.__dict__):
+                mask = mask or described(value)
+        if mask is None and self._layout is None:
+            return function(*args, **kwargs)
+        given = Arguments(args[0] if start else function, args[start:], kwargs)
+        if is_first and mask is not None:
+            try:
+                self._layout = self._decide(mask, given)
+            except Mismatch as reason:
+                ran_padded(self._module, str(reason))
+        run = functools.partial(function, *args[:start])
+        if self._layout is None:
+            return given.padded().call(run)
+        if mask is None:
+            raise RuntimeError(_LOST.format(type(self._module).__name__))
+        return self._run(self._layout, mask, given, run)
+
+    def padded(self, value: Any) -> Any:
+        """For any other use of a layer's result. They all get one tensor, which they may change."""
+        if self._layout is None or not self._layout.is_gathered(value):
+            return value
+        if self._scattered[0] is not value:
+            self._scattered = value, self._layout.scatter(value)
+        return self._scattered[1]
+
+    def _decide(self, mask: Mask, given: Arguments) -> layout.Layout | None:
+        x, promise, module = given.first(), mask.promise, self._module
+        if promise is not None:
+            promise.is_met = True
+        if mask.padding is not None:
+            found = layout.of_padded(mask.padding, promise and promise.reads(), x.device)
+        else:
+            assert mask.positions is not None
+            found = layout.of_packed(mask.positions, mask.shape, x.device)
+        if found is None:
+            return None
+        if self._obstacle or x.shape[:2] != mask.shape or x.dim() != 3:
+            raise Mismatch(self._obstacle or "its hidden states are not [batch, length, width]")
+        if not attention.is_stock(chosen := mask.config._attn_implementation):
+            raise Mismatch(f"its attention is {chosen!r}, and only 'sdpa' is replaced")
+        narrow = x.dtype in (torch.float16, torch.bfloat16) or internals.is_autocast(x)
+        if not (x.is_cpu or (x.is_cuda and narrow)):
+            raise Mismatch("attention without padding needs a CPU, or 16 bits on an NVIDIA GPU")
+        layers = module.get_submodule(self._path)
+        for norm in map(module.get_submodule, self._norms):
+            if not _is_norm(norm) or guards.has_foreign_hooks(norm):
+                raise Mismatch("its last norm has a hook, or is no longer one that we know")
+        if promise is not None:
+            promises.check(promise, layers)
+        record = record_of(module)
+        proof.require(layers, mask.config, given, {} if record is None else record.proofs)
+        if record is not None:
+            record.tally.unpadded += 1
+        return found
+
+    def _run(
+        self, found: layout.Layout, mask: Mask, given: Arguments, run: Callable[..., Any]
+    ) -> Any:
+        x, reach = given.first(), mask.reach and mask.reach.within(mask.shape[1])
+        if reach is None or (found.has_holes and (reach.before is not None or reach.after)):
+            ran_padded(self._module, _OTHER_MASK)
+            y = given.padded().with_first(self.padded(x)).call(run)
+            return (found.gather(y[0]), *y[1:]) if type(y) is tuple else found.gather(y)
+        borders, records = Borders(found.sequences, reach), guards.records()
+        counts = [len(values) for values in records]
+        x = x if found.is_gathered(x) else found.gather(x)
+        y = given.gathered(found, borders, self._gathered).with_first(x).call(run)
+        if not borders.is_used:
+            raise RuntimeError(_LOST.format(type(self._module).__name__))
+        for values, count in zip(records, counts, strict=True):
+            values[count:] = [_as_recorded(found, value) for value in values[count:]]
+        return y
+
+
+def _as_recorded(found: layout.Layout, value: object) -> object:
+    """A router's logits have one row for each token."""
+    if not isinstance(value, Tensor):
+        return value
+    if found.is_gathered(value):
+        return found.scatter(value)
+    return found.scatter(value[None]).flatten(0, 1) if found.is_gathered(value[None]) else value
+
+
+def _is_norm(module: Module) -> bool:
+    patch = patch_of(module)
+    return isinstance(patch, NormPatch) and patch.rank == 1
+
+
+def rewrite(draft: Draft) -> list[ast.Call]:
+    """Returns the layers' calls."""
+    for loop in loops.loops(draft):
+        attends = any(offer(patch_of(part), Attends) for part in draft.part(loop.path).modules())
+        if attends and not any(isinstance(a, ast.Starred) for c in loop.calls for a in c.args):
+            _rewrite_loop(draft, loop)
+            return loop.calls
+    return []
+
+
+def _rewrite_loop(draft: Draft, loop: loops.Loop) -> None:
+    flow, obstacle, norms, readers = draft.flow, "", [], []
+    others, indexed = loops.other_uses(draft, loop.calls)
+    inside = set(ast.walk(loop.node))
+    for use in others:
+        receiver, parent = draft.receiver(use), flow.parents[use]
+        recorded = isinstance(parent, ast.Tuple) or ".append(" in ast.unparse(parent)
+        loaded = isinstance(getattr(use, "ctx", ast.Load()), ast.Load)
+        if flow.method(use)[0] in ("dtype", "device"):
+            continue
+        if not loaded or use in flow.nested or (use in inside and not recorded):
+            where = draft.source.line(flow.statement(use))
+            obstacle = f"its loop works on the layers' results, at {where}"
+        elif name := draft.applied(receiver, _is_norm):
+            norms.append(name)
+            readers.append(receiver)
+        else:
+            readers.append(use)
+    if not draft.rules.skipped_children.isdisjoint(loop.path.split(".")[:1]):
+        obstacle = "`skip` names a part of its layers"
+    settings = map(ast.Constant, (loop.path, tuple(norms), obstacle))
+    rows = draft.variable(draft.call(Rows, draft.me, *settings))
+    for call in loop.calls:
+        start = ast.Constant(int(call in draft.replaced))
+        draft.route(call, ast.Attribute(rows, "call", ast.Load()), start)
+    for node in () if obstacle else (*readers, *indexed - flow.nested):
+        draft.route_value(node, ast.Attribute(rows, "padded", ast.Load()))
+    draft.offers[Gathers], draft.needed = Gathers(), True
