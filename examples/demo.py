@@ -1,6 +1,7 @@
 """Fine-tune a pretrained model for a few steps, stock and patched: demo.py [NAME_OR_FOLDER]."""
 
 import copy
+import os
 import statistics
 import sys
 import time
@@ -68,6 +69,8 @@ def fine_tune(model: Any, batches: Tensor) -> dict[str, float]:
 
 
 def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler counts the CPU's memory
+    transformers.logging.disable_progress_bar()
     gpu = torch.cuda.is_available()
     device, dtype, batch = ("cuda", torch.bfloat16, 16) if gpu else ("cpu", torch.float32, 2)
     stock, ids = load(sys.argv[1] if sys.argv[1:] else MODEL, "\n".join(topics.values()))

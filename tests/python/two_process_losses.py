@@ -6,6 +6,9 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -16,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import exact
 import fusenorm
+import padded
 import ranks
 import small_models
 from ranks import DEVICE, whole
@@ -228,6 +232,30 @@ def mixed_precision_and_accumulation_under_fsdp2(mesh):
         assert_near(*found, 0.1)
 
 
+def without_padding_under_ddp_and_fsdp2(mesh):
+    """The last rank's rows have no padding, so the ranks take different ways."""
+    given = padded.batch(DEVICE, "right" if torch.distributed.get_rank() == 0 else "none")
+    for layout in ("ddp", "root", "accelerate", "checkpoints"):
+        stock, patched = small_models.pair_of(small_models.build("qwen3", DEVICE))
+        fusenorm.patch(patched, keep_logits=False)
+        found = []
+        for model in (stock, patched):
+            if layout == "checkpoints":
+                apply_activation_checkpointing(
+                    model, check_fn=list(model.model.layers).__contains__
+                )
+            if layout != "ddp":
+                shard(model, mesh, layout.replace("checkpoints", "root"))
+            wrapped = DistributedDataParallel(model) if layout == "ddp" else model
+            with fusenorm.trace() as traced, padded.precision(DEVICE):
+                loss = wrapped(**given, use_cache=False).loss
+            (64 * loss).backward()
+            found.append(whole({name: p.grad for name, p in model.named_parameters()}))
+        ran = any(call.op == "varlen_attention" for call in traced)
+        assert ran == (torch.distributed.get_rank() == 0), fusenorm.report(patched)
+        assert_near(*found[::-1], 2e-2 if DEVICE == "cuda" else 1e-4)
+
+
 def what_a_report_names_runs(model, report):
     ids = torch.randint(97, (2, 6))
     with fusenorm.trace() as traced:
@@ -272,6 +300,7 @@ if __name__ == "__main__":
         patched_under_ddp,
         patched_under_fsdp2,
         mixed_precision_and_accumulation_under_fsdp2,
+        without_padding_under_ddp_and_fsdp2,
         patched_after_fsdp1,
         patched_under_tensor_parallelism,
     )

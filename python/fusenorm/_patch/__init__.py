@@ -61,6 +61,8 @@ def report(model: object) -> Report:
         )
     if reason := trainers.own_loss(model):
         found._without_losses(reason)
+    if reason := trainers.padded(model):
+        found.skipped["padding"] = reason
     if getattr(model, "model_init", None) is not None:
         found.skipped["model_init"] = "the trainer builds a new model with it: patch that there"
     drops = any(not record.settings.keep_logits for record in records)

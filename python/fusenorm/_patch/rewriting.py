@@ -19,6 +19,7 @@ from fusenorm._patch.analysis.draft import Draft, Rules, outcomes
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.analysis.modules import output_width
 from fusenorm._patch.fusions import Fusion, rope
+from fusenorm._patch.fusions.padding import masks
 from fusenorm._patch.runtime.rewritten import Rewritten, call_children_directly
 from fusenorm._patch.runtime.state import Finding, Settings, patch_of
 
@@ -78,7 +79,8 @@ def _rewrite_methods(
         if type(outer) is not FunctionType or outer in callers:
             continue
         names = getattr(getattr(inspect.unwrap(outer), "__code__", None), "co_names", ())
-        if not any(name in draft.module._modules or rope.is_named_for_it(name) for name in names):
+        nominated = rope.is_named_for_it, masks.is_named_for_it, draft.module._modules.__contains__
+        if not any(test(name) for test in nominated for name in names):
             continue
         again = functools.partial(
             examine, fusions=fusions, settings=settings, outer=outer, callers=callers

@@ -540,3 +540,22 @@ def test_patch_s_work_grows_as_the_layers_that_each_hold_a_lambda(over):
     python_calls(1)
     first, second, third = (python_calls(layers) for layers in (2, 32, 62))
     assert third - second < 1.02 * (second - first)
+
+
+def test_a_collection_during_a_probe_changes_no_verdict_and_loses_no_callback():
+    class Garbage:
+        def __init__(self):
+            self.me = self
+            made.append(weakref.ref(self, lambda _: freed.append(patching and not Garbage())))
+
+    made, freed, patching, threshold = [], [], True, gc.get_threshold()
+    model, expected = unseen(4e-3), fusenorm.patch(own_models.LanguageModel())
+    Garbage()
+    gc.set_threshold(20, 1000, 1000)
+    try:
+        report = fusenorm.patch(model)
+    finally:
+        patching = False
+        gc.set_threshold(*threshold)
+    assert (report.patched.keys(), report.skipped) == (expected.patched.keys(), expected.skipped)
+    assert len(freed) == len(made) - 1 > 50

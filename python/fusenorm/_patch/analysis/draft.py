@@ -179,7 +179,9 @@ class Draft:
     def route(self, call: ast.Call, site: object, *first: ast.expr) -> None:
         """`f(x)` becomes `site(*first, f, x)`, whatever other fusions make of f and x."""
         function = site if isinstance(site, ast.expr) else self.bind(site)
-        self.wrap(call, lambda new: ast.Call(function, [*first, new.func, *new.args], new.keywords))
+        self._wrappers[call].insert(
+            0, lambda new: ast.Call(function, [*first, new.func, *new.args], new.keywords)
+        )
 
     def route_value(self, node: ast.AST, site: ast.expr) -> None:
         self.wrap(node, lambda new: ast.Call(site, [new], []))

@@ -9,11 +9,12 @@ from typing import Any
 
 from torch.nn import Module
 
-from fusenorm._patch.analysis.modules import is_a
+from fusenorm._patch.analysis.modules import is_a, parameters
+from fusenorm._patch.fusions.padding.promises import Promises
 from fusenorm._patch.hosts import trl
 from fusenorm._patch.hosts.places import Edit, Place
 from fusenorm._patch.runtime import guards, unseen
-from fusenorm._patch.runtime.state import record_of
+from fusenorm._patch.runtime.state import offer, record_of
 
 _LOSS_OR_SCORES = ("transformers.trainer", "trl.trainer.reward_trainer")
 # Each of these wrappers returns what its one model returns.
@@ -68,6 +69,25 @@ def own_loss(trainer: Any) -> str | None:
         f"{type(trainer).__name__} has a `compute_loss` of its own. The loss is fused only where that"
         " passes labels to the model; `fusenorm.cross_entropy` fuses one that it computes itself"
     )
+
+
+def padded(trainer: Any) -> str | None:
+    """Why its steps never drop their padding, if they have any."""
+    model = inner(trainer.model) if is_a(trainer, "transformers.Trainer") else None
+    record = record_of(model)
+    if model is None or record is None or not record.settings.keep_padding:
+        return None
+    if "padding" in record.settings.skip or "attention_mask" not in [
+        p.name for p in parameters(type(model))
+    ]:
+        return None
+    if own_loss(trainer):
+        return "we do not know which positions its loss reads. If none is padded, pass keep_padding=False"
+    config = getattr(model, "config", None)
+    known = offer(record.patch, Promises) or trl.wraps(model)
+    if not known or getattr(config, "is_encoder_decoder", False):
+        return f"we do not know which positions a {type(model).__name__} reads, so it runs padded"
+    return None
 
 
 def inner(model: Module) -> Module | None:

@@ -7,6 +7,7 @@ watch.py looks after, and by values that facts.py can find.
 
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
 from typing import NoReturn
@@ -60,14 +61,13 @@ class Purity:
         self.asks_about_autocast = self.paused = False
         self.depth = 0
         self._stop = stop
-        self._import: FrameType | None = None
+        self._aside: FrameType | None = None
         self._passed: set[CodeType] = set()
 
     def __call__(self, frame: FrameType, event: str, argument: object) -> None:
-        if self._import is not None or frame.f_code.co_name == "_find_and_load":
-            # A first import runs a whole module, and is no part of what the code computes.
-            ends = event == "return" and frame is self._import
-            self._import = None if ends else self._import or frame
+        if self._aside is not None or (event == "call" and not self.paused and _is_aside(frame)):
+            ends = event == "return" and frame is self._aside
+            self._aside = None if ends else self._aside or frame
             return
         if self.paused:
             return
@@ -118,6 +118,15 @@ class Purity:
             or _BUILTINS.fullmatch(f"{getattr(function, '__module__', None)}:{name}")
         ):
             self._stop(f"it calls {name}")
+
+
+def _is_aside(frame: FrameType) -> bool:
+    """A first import, and whatever the garbage collector calls, are no part of the code."""
+    code = frame.f_code
+    if code.co_name in ("_find_and_load", "__del__"):
+        return True
+    given = map(frame.f_locals.get, code.co_varnames[: code.co_argcount][:2])
+    return any(issubclass(type(v), weakref.ref) and weakref.ref.__call__(v) is None for v in given)
 
 
 def is_inspected(frame: FrameType) -> bool:

@@ -19,6 +19,7 @@ from torch.nn import Module
 
 from fusenorm._ops.attention.varlen import Reach
 from fusenorm._patch.analysis.draft import Draft, load, store
+from fusenorm._patch.analysis.flow import in_order
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.probing.twins import attempt, isolated
 from fusenorm._patch.runtime import unseen
@@ -93,12 +94,12 @@ class _Site(NamedTuple):
         if self.may_wait:
             return mask
         # The description gets a tensor of its own, or there would be a cycle of references.
-        noted = mask.dense if mask.dense is None else mask.dense.detach()
-        if noted is not None:
-            vars(noted)[_NOTE] = mask
-        elif mask.promise is not None:
+        if type(mask.dense) is Tensor:
+            vars(noted := mask.dense.detach())[_NOTE] = mask
+            return noted
+        if mask.promise is not None:
             mask.promise.is_met = True
-        return noted
+        return mask.dense
 
 
 def _describe(module: Module, function: _Function, given: dict[str, Any]) -> Mask | None:
@@ -176,7 +177,9 @@ def _needs_no_positions(function: _Function) -> bool:
 def rewrite(draft: Draft, takers: Collection[ast.Call]) -> None:
     """`takers` are the layers' calls, which take a mask that is only described."""
     flow = draft.flow
-    calls = {c: found for c in draft.calls if not c.args and (found := _functions(draft, c))}
+    lambdas = [node.body for node in in_order(n for n in flow.nested if isinstance(n, ast.Lambda))]
+    named = [c for c in (*draft.calls, *lambdas) if isinstance(c, ast.Call) and not c.args]
+    calls = {call: found for call in named if (found := _functions(draft, call))}
     values = [n for n in draft.live if calls and getattr(flow.target(n), "id", "") == _POSITIONS]
     values = [v for v in values if _counts_up(draft, v, set()) and not flow.is_overwritten(v)]
     nothing = ast.Constant(None)
@@ -238,7 +241,11 @@ def _is_length(draft: Draft, node: ast.AST) -> bool:
     return all(text == "0" or text.endswith(".get_seq_length()") for text in texts)
 
 
+def is_named_for_it(name: str) -> bool:
+    return name.startswith("create_") and name.endswith("_mask")
+
+
 def _functions(draft: Draft, call: ast.Call) -> list[_Function]:
     names = [getattr(source, "id", "") for source in draft.flow.sources(call.func)]
-    found = [draft.source.function.__globals__.get(n) for n in names if n.startswith("create_")]
+    found = [draft.source.function.__globals__.get(n) for n in names if is_named_for_it(n)]
     return [f for f in found if f is not None and getattr(f, "__module__", "") == _HOME]

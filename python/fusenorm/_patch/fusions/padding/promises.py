@@ -27,6 +27,10 @@ _RECORDS = ("output_hidden_states", "output_attentions", "output_router_logits")
 NO_STACK = "its layers do not take a mask of transformers' own to its AttentionInterface"
 
 
+class Promises:
+    """Offered by a task's model whose `forward` has the site."""
+
+
 def promising(model: Module, mask: object, reads: Callable[[], Tensor]) -> Context:
     record = record_of(model)
     takes = type(mask) is Tensor and mask.dim() == 2 and record is not None
@@ -124,3 +128,4 @@ def rewrite(draft: Draft) -> None:
         given.keys.append(None)
         given.values.append(load(others.arg))
     draft.enclose(draft.call(site, draft.me, given))
+    draft.offers[Promises] = Promises()

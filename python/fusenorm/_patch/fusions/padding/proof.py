@@ -18,6 +18,7 @@ from fusenorm._linear.products import is_linear
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.analysis.modules import (
     LIBRARIES,
+    is_a,
     is_from_a_library,
     is_projection,
     shape_of,
@@ -94,9 +95,10 @@ def _hollow(module: Any, dtype: torch.dtype, origins: dict[int, Module]) -> Modu
         one = torch.zeros((), dtype=dtype if tensor.is_floating_point() else tensor.dtype)
         return Parameter(one.expand(shape_of(tensor)), False)
 
-    module, known = unwrapped(module), is_from_a_library(module)
-    base = module.get_base_layer() if known and hasattr(module, "get_base_layer") else module
-    if isinstance(patch_of(base), ExpertsPatch):
+    module = unwrapped(module)
+    while is_a(module, "peft.ParamWrapper"):  # which only changes a weight
+        module = module.base_layer
+    if isinstance(patch_of(module), ExpertsPatch):
         return _ByToken()
     if type(module).forward.__module__.startswith("torch.distributed"):
         raise Mismatch(f"its layers are wrapped in {type(module).__name__}")

@@ -88,6 +88,8 @@ class Rows:
             raise Mismatch(self._obstacle or "its hidden states are not [batch, length, width]")
         if not attention.is_stock(chosen := mask.config._attn_implementation):
             raise Mismatch(f"its attention is {chosen!r}, and only 'sdpa' is replaced")
+        if mask.reach is None:
+            raise Mismatch(_OTHER_MASK)
         narrow = x.dtype in (torch.float16, torch.bfloat16) or internals.is_autocast(x)
         if not (x.is_cpu or (x.is_cuda and narrow)):
             raise Mismatch("attention without padding needs a CPU, or 16 bits on an NVIDIA GPU")
@@ -154,7 +156,13 @@ def _rewrite_loop(draft: Draft, loop: loops.Loop) -> None:
         receiver, parent = draft.receiver(use), flow.parents[use]
         recorded = isinstance(parent, ast.Tuple) or ".append(" in ast.unparse(parent)
         loaded = isinstance(getattr(use, "ctx", ast.Load()), ast.Load)
-        if flow.method(use)[0] in ("dtype", "device"):
+        # A comprehension counts as reading any value, but one before the loop has run by then.
+        is_lazy = any(
+            isinstance(n, (ast.Lambda, ast.GeneratorExp, ast.FunctionDef))
+            for n in ast.walk(flow.statement(use))
+        )
+        is_over = use in flow.nested and use.lineno < loop.node.lineno and not is_lazy
+        if is_over or flow.method(use)[0] in ("dtype", "device"):
             continue
         if not loaded or use in flow.nested or (use in inside and not recorded):
             where = draft.source.line(flow.statement(use))
