@@ -88,8 +88,6 @@ class Rows:
             raise Mismatch(self._obstacle or "its hidden states are not [batch, length, width]")
         if not attention.is_stock(chosen := mask.config._attn_implementation):
             raise Mismatch(f"its attention is {chosen!r}, and only 'sdpa' is replaced")
-        if mask.reach is None:
-            raise Mismatch(_OTHER_MASK)
         narrow = x.dtype in (torch.float16, torch.bfloat16) or internals.is_autocast(x)
         if not (x.is_cpu or (x.is_cuda and narrow)):
             raise Mismatch("attention without padding needs a CPU, or 16 bits on an NVIDIA GPU")
@@ -101,6 +99,8 @@ class Rows:
             promises.check(promise, layers)
         record = record_of(module)
         proof.require(layers, mask.config, given, {} if record is None else record.proofs)
+        if mask.reach is None:
+            raise Mismatch(_OTHER_MASK)
         if record is not None:
             record.tally.unpadded += 1
         return found
