@@ -77,7 +77,8 @@ def main() -> None:
     batches = torch.tensor(ids[: STEPS * batch * TOKENS], device=device).view(STEPS, batch, TOKENS)
     place = torch.cuda.get_device_name() if gpu else "CPU"
     print(
-        f"Training it three times on Python's manual, {batch} x {TOKENS} tokens a step, on the {place}."
+        f"Training it three times on Python's manual, {batch} x {TOKENS} tokens a step,"
+        f" on the {place}."
     )
 
     columns = {}
@@ -86,9 +87,8 @@ def main() -> None:
         if keep_logits is None:
             print(f"\n{index}. {name}: as it was loaded")
         else:
-            print(
-                f"\n{index}. {name}: after fusenorm.patch(model{', keep_logits=False' * (not keep_logits)})"
-            )
+            option = "" if keep_logits else ", keep_logits=False"
+            print(f"\n{index}. {name}: after fusenorm.patch(model{option})")
             report = fusenorm.patch(model, keep_logits=keep_logits)
             print(report if keep_logits else "The same, and the loss never holds the whole logits.")
         columns[name] = fine_tune(model, batches)

@@ -19,8 +19,9 @@ MASKS = {
 
 def batch(device, kind="right"):
     """No label lies on a pad, or is predicted from one."""
-    mask = torch.tensor([[int(bit) for bit in row] for row in MASKS[kind]])
-    ids = torch.randint(3, 97, mask.shape, generator=torch.Generator().manual_seed(0)) * mask
+    mask = torch.tensor([[int(bit) for bit in row] for row in MASKS[kind]], device="cpu")
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(3, 97, mask.shape, generator=generator, device="cpu") * mask
     labels = ids.masked_fill(mask * mask.roll(1, 1) == 0, -100)
     found = {"input_ids": ids, "attention_mask": mask, "labels": labels}
     return {name: tensor.to(device) for name, tensor in found.items()}

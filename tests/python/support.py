@@ -285,11 +285,11 @@ def assert_near(got, expected, allowed):
 
 
 def bits(tensor):
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach()
     if tensor.dtype in DTYPES:
         tensor = torch.where(tensor.isnan(), torch.nan, tensor)  # a NaN's payload is free
     kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    return tensor.view(kinds[tensor.element_size()])
+    return tensor.view(kinds[tensor.element_size()]).cpu()
 
 
 def assert_same_bits(got, expected):

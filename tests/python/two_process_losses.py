@@ -193,7 +193,7 @@ def patched_under_ddp(mesh):
 
 
 def shard(model, mesh, layout, **options):
-    """Accelerate puts the last norm and the head into one group, with the embedding if it is tied."""
+    """Accelerate puts the last norm and the head into one group, with a tied embedding."""
     tail = [model.model.norm, *[model.model.embed_tokens] * model.config.tie_word_embeddings]
     parts = {"root": [], "alone": [model.lm_head], "accelerate": [[*tail, model.lm_head]]}[layout]
     for part in (*model.model.layers, *parts, model):

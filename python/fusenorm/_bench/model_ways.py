@@ -82,8 +82,10 @@ def _compiled(model: Any) -> Forward:
     return _with_compiled_layers(model)
 
 
-def _patched(model: Any, then: Callable[[Any], Forward] = _stock, **options: bool) -> Forward:
-    if skipped := fusenorm.patch(model, **options).skipped:
+def _patched(
+    model: Any, then: Callable[[Any], Forward] = _stock, keep_logits: bool = True
+) -> Forward:
+    if skipped := fusenorm.patch(model, keep_logits=keep_logits).skipped:
         raise ValueError(f"patch left modules of Qwen3 as they were: {skipped}")
     return then(model)
 

@@ -40,7 +40,8 @@ def install(module: Module, finding: Finding, settings: Settings, restorer: Rest
     record = vars(module)[MARK] = Installed(module, finding, settings)
     # A copy must not get methods that are bound to the original. `copy`, `pickle` and DataParallel
     # all look their hooks up on the instance.
-    for name, hook in zip(_COPYING, (_reduce, _replicate), strict=True):
+    hooks: tuple[Callable[..., object], ...] = _reduce, _replicate
+    for name, hook in zip(_COPYING, hooks, strict=True):
         vars(module)[name] = MethodType(functools.partial(hook, restorer), record)
     if finding.patch is None:
         return

@@ -73,7 +73,7 @@ def _rewrite_methods(
     draft: Draft, fusions: Sequence[Fusion], settings: Settings, callers: tuple[_Function, ...]
 ) -> list[str]:
     """Rewrite `super().forward(...)` and `self.method(...)` too, and return their text."""
-    sources = {}
+    sources: dict[str, None] = {}
     for call in draft.calls:
         outer = _method(draft, call.func)
         if type(outer) is not FunctionType or outer in callers:

@@ -1,7 +1,7 @@
 """Lets modules that are alike share a verdict. One lives only as long as a module that has it."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from torch.nn import Module
 
@@ -13,7 +13,7 @@ _MOST_OF_A_KIND = 8  # so that modules which all differ cost no more each, howev
 _known: weakref.WeakValueDictionary[tuple[int, int], Finding] = weakref.WeakValueDictionary()
 
 
-def shared(key: Hashable, module: Module, find: Callable[[], Finding]) -> Finding:
+def shared(key: object, module: Module, find: Callable[[], Finding]) -> Finding:
     """A verdict with that key whose facts hold for this module, or else a new one.
 
     If `find` raises Mismatch, it has not said what it read, and so its verdict is not shared.

@@ -17,6 +17,9 @@ else:
 
 
 class DispatchMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Or the first operator would import the compiler, which takes seconds."""

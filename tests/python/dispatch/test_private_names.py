@@ -15,7 +15,14 @@ ALLOWED = {
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
     *("_compiled_call_impl", "_replicate_for_data_parallel"),
     # Python's own, and those of transformers and diffusers.
-    *("_getframe", "_fn_refs", "_experts_implementation", "_apply_gate", "_apply_post_expert_norm"),
+    *(
+        "_getframe",
+        "_attn_implementation",
+        "_fn_refs",
+        "_experts_implementation",
+        "_apply_gate",
+        "_apply_post_expert_norm",
+    ),
     *("_fields", "_replace", "_asdict", "_make"),
 }
 

@@ -73,6 +73,7 @@ def test_more_experts_do_not_multiply_native_s_work(device, cost):
         call = block(torch.randint(experts, (2048, 2)), experts, device)
         return cost(lambda: outputs_and_gradients(NATIVE, call))
 
+    of(2)  # cuBLAS allocates its workspaces in a first call
     assert of(64) < 1.2 * of(2)
 
 

@@ -146,7 +146,7 @@ def test_heads_under_peft_never_make_the_whole_logits(device, head, first, monke
         told = fusenorm.patch(patched, keep_logits=False).patched["base_model.model"]
         assert ("one chunk of tokens at a time" in told) == (head != "frozen")
     assert isinstance(patched, peft.PeftModel)
-    ran = fused(False) if head == "frozen" else fused(True) * 3
+    ran = fused(False) if head == "frozen" else fused(True) * 2  # of the labelled rows
     assert_alike(stock, patched, device, ran, False, length=150)
     with Largest() as largest:
         step(patched, device, 150)

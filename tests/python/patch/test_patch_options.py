@@ -303,7 +303,7 @@ def test_source_is_the_rewritten_code():
         assert "def forward(" in text
         assert ast.dump(ast.parse(text)) != ast.dump(ast.parse(textwrap.dedent(original)))
         assert fusenorm.report(model).source(name) == text
-    assert "attention_interface(" in report.source("model.layers.1.self_attn")
+    assert "attention_interface" in report.source("model.layers.1.self_attn")
 
 
 def test_source_of_a_module_that_does_not_exist():

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.masking_utils import create_causal_mask
 from transformers.models.llama import modeling_llama
 
 import fusenorm
@@ -33,8 +34,9 @@ def step(model, given, read=lambda output: {}):
     model.zero_grad()
     with fusenorm.trace() as calls, precision(given["input_ids"].device.type):
         output = model(**given)
-    found = read(output) | ({} if output.get("loss") is None else {"loss": output.loss})
-    (64 * sum(value.float().sin().mean() for value in found.values())).backward()
+    shown, loss = read(output), {} if output.get("loss") is None else {"loss": output.loss}
+    (64 * sum([*loss.values(), *(x.float().sin().mean() for x in shown.values())])).backward()
+    found = shown | loss
     found |= {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     tokens = [call.shapes[0][0] for call in calls if call.op == "varlen_attention"]
     return {name: value for name, value in found.items() if "key.bias" not in name}, tokens
@@ -284,6 +286,37 @@ def test_a_mask_of_four_dimensions_stays(device):
     given = batch(device)
     given["attention_mask"] = torch.ones(3, 1, 12, 12, dtype=torch.bool, device=device).triu(-2)
     assert not compare(build("qwen3", device), given, keep_padding=False)[0]
+
+
+class Scales(modeling_llama.LlamaDecoderLayer):
+    def forward(self, hidden_states, factors=None, **others):
+        y = super().forward(hidden_states, **others)
+        return y if factors is None else y * factors
+
+
+class Alternates(modeling_llama.LlamaModel):
+    def forward(self, input_ids, attention_mask):
+        x = self.embed_tokens(input_ids)
+        places = torch.arange(x.shape[1], device=x.device)[None]
+        mask = create_causal_mask(
+            config=self.config, inputs_embeds=x, attention_mask=attention_mask, past_key_values=None
+        )
+        tables = self.rotary_emb(x, places)
+        for layer, factors in zip(self.layers, [None, places[..., None] / 9], strict=True):
+            x = layer(x, factors=factors, attention_mask=mask, position_embeddings=tables)
+        return {"y": self.norm(x)}
+
+
+def test_a_later_layer_that_gets_a_tensor_of_its_own_runs_padded(device):
+    model, given = build("llama", device).model, batch(device, "left")
+    model.__class__ = Alternates
+    for layer in model.layers:
+        layer.__class__ = Scales
+    del given["labels"]
+    mask = given["attention_mask"][..., None]
+    tokens, report = compare(model, given, lambda out: {"y": out["y"] * mask}, keep_padding=False)
+    assert tokens == [real(given)]
+    assert "another tensor" in report
 
 
 class Pools(nn.Linear):

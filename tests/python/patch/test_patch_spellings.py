@@ -127,7 +127,7 @@ class InADictionary(nn.Module):
 class Enumerated(InADictionary):
     def forward(self, x, scales=None):
         for index, block in enumerate(self.transformer.h):
-            if scales is not None:
+            if scales is not None:  # noqa: SIM108
                 x = block(x * scales[index])
             else:
                 x = block(x)

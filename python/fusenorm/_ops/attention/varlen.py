@@ -49,7 +49,7 @@ def varlen_attention(
     steering.note("varlen_attention", q.device.type if flash or q.is_cpu else "native", q, k, v)
     if not flash:
         pieces = zip(*(x.split(sequences.lengths) for x in (q, k, v)), strict=True)
-        return torch.cat([_one(*piece, reach, scale, dropout) for piece in pieces])
+        return torch.cat([_one(q, k, v, reach, scale, dropout) for q, k, v in pieces])
     # With a longest sequence of one token, the kernel would take the call for a decoding step.
     longest, starts = max(2, *sequences.lengths), sequences.starts.to(q.device)
     before, after = reach.within(longest)
@@ -57,10 +57,10 @@ def varlen_attention(
     missing = q.shape[-1] - v.shape[-1]
     wide = functional.pad(v, (0, missing)) if missing else v
     sizes = starts, starts, longest, longest
-    y = internals.flash_attention(
+    y: Tensor = internals.flash_attention(
         q, k, wide, *sizes, dropout, after == 0, False, scale=scale, **window
-    )
-    return y[0][..., : v.shape[-1]] if missing else y[0]
+    )[0]
+    return y[..., : v.shape[-1]] if missing else y
 
 
 def _can_flash(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
@@ -76,8 +76,11 @@ def _one(
 ) -> Tensor:
     reach = reach.within(len(q))
     mask = reach.mask(len(q), q.device) if reach.before is not None or reach.after else None
+    queries, keys, values = (x.transpose(0, 1)[None] for x in (q, k, v))
     y = functional.scaled_dot_product_attention(
-        *(x.transpose(0, 1)[None] for x in (q, k, v)),
+        queries,
+        keys,
+        values,
         attn_mask=mask,
         dropout_p=dropout,
         is_causal=mask is None and reach.after == 0,

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from fusenorm._base.formats import Fp8, Quantized
 from fusenorm._ops.cast.functions import TILE, dequantize, quantize, quantize_tiles
 from fusenorm._torch import internals
+from fusenorm._torch.internals import is_dynamo_compiling
 
 REQUIREMENT = "block-scaled FP8 products need Hopper and CUDA 12.9"
 MULTIPLE = 16  # of every size that the GEMM takes
@@ -33,7 +34,9 @@ def output(x: Quantized, weight: Tensor) -> Tensor:
 def input_gradient(dy: Tensor, weight: Tensor) -> Tensor:
     """`dy @ weight`."""
     data, scale = quantize_tiles(_in_tiles(weight, 2), False, True, ACTIVATIONS.min_amax)
-    dx = _by_tiles(quantize(_in_tiles(dy), _GRADIENTS), data, scale.t(), dy.dtype)
+    # A batched gradient's bytes cannot be viewed, so it gets its spare rows before the cast.
+    padded = _in_tiles(dy, 1 if is_dynamo_compiling() or internals.is_plain(dy) else 2)
+    dx = _by_tiles(quantize(padded, _GRADIENTS), data, scale.t(), dy.dtype)
     return _cut(dx, dy.shape[0], weight.shape[1])
 
 

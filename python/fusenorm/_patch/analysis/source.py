@@ -4,11 +4,12 @@ import __future__
 
 import ast
 import copy
+import dataclasses
 import functools
 import linecache
 from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusenorm._patch.analysis.flow import Flow
 from fusenorm._patch.analysis.mismatch import Mismatch
@@ -16,7 +17,8 @@ from fusenorm._patch.analysis.mismatch import Mismatch
 _NAME = "_fusenorm_function"
 
 
-class Source(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Source:
     function: FunctionType  # without its decorators
     tree: ast.FunctionDef
     flow: Flow

@@ -66,8 +66,9 @@ def own_loss(trainer: Any) -> str | None:
     if known and isinstance(vars(trainer).get("compute_loss"), (Door, type(None))):
         return None
     return (
-        f"{type(trainer).__name__} has a `compute_loss` of its own. The loss is fused only where that"
-        " passes labels to the model; `fusenorm.cross_entropy` fuses one that it computes itself"
+        f"{type(trainer).__name__} has a `compute_loss` of its own. The loss is fused only where"
+        " that passes labels to the model; `fusenorm.cross_entropy` fuses one that it computes"
+        " itself"
     )
 
 
@@ -82,7 +83,10 @@ def padded(trainer: Any) -> str | None:
     ]:
         return None
     if own_loss(trainer):
-        return "we do not know which positions its loss reads. If none is padded, pass keep_padding=False"
+        return (
+            "we do not know which positions its loss reads. If none is padded,"
+            " pass keep_padding=False"
+        )
     config = getattr(model, "config", None)
     known = offer(record.patch, Promises) or trl.wraps(model)
     if not known or getattr(config, "is_encoder_decoder", False):

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -125,7 +125,7 @@ def _is_aside(frame: FrameType) -> bool:
     code = frame.f_code
     if code.co_name in ("_find_and_load", "__del__"):
         return True
-    given = map(frame.f_locals.get, code.co_varnames[: code.co_argcount][:2])
+    given: list[Any] = [*map(frame.f_locals.get, code.co_varnames[: code.co_argcount][:2])]
     return any(issubclass(type(v), weakref.ref) and weakref.ref.__call__(v) is None for v in given)
 
 

@@ -8,6 +8,7 @@ import contextlib
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any, NoReturn
 
 import torch
@@ -67,13 +68,18 @@ class Probe:
         questions = _Questions(self)
         with self._watching([*args, *kwargs.values()], backward=False), questions:
             result = function(*args, **kwargs)
-        # transformers' `maybe_autocast` asks only whether the device has an autocast.
-        codes = [code for code in self.purity.codes if code.co_name != "maybe_autocast"]
+        codes = [c for c, home in self.purity.codes.items() if not self._sets_autocast(c, home)]
         strings = {text for code in codes for text in summary(code).strings}
         if questions.of_device and strings & _DEVICES:
             self.reason = "it may branch on the device"
             raise Mismatch(self.reason)
         return result
+
+    def _sets_autocast(self, code: CodeType, home: dict[str, object]) -> bool:
+        """Such code of transformers' reads the device only to name one that has an autocast."""
+        names_one = self.purity.asks_about_autocast and "mps" in summary(code).strings
+        is_theirs = str(home.get("__name__")).startswith("transformers.")
+        return is_theirs and (names_one or code.co_name == "maybe_autocast")
 
     def has_gradients_of(
         self,
@@ -95,9 +101,9 @@ class Probe:
                 )
                 if not all(y.requires_grad for y in outputs):
                     break
-                total = sum(y.mul(samples.random("dy", y.shape) + 0.5).sum() for y in outputs)
+                totals = [y.mul(samples.random("dy", y.shape) + 0.5).sum() for y in outputs]
                 with contextlib.nullcontext() if is_ours else self._watching([], backward=True):
-                    found.append(torch.autograd.grad(total, leaves, allow_unused=True))
+                    found.append(torch.autograd.grad(totals, leaves, allow_unused=True))
         for leaf in leaves:
             leaf.requires_grad_(False)
         if len(found) == 2 and samples.agree(found[1], found[0], within=1e-3):
@@ -105,12 +111,17 @@ class Probe:
         self.reason = self.reason or "its gradients are not those of its values"
         return False
 
-    def facts(self, module: Module | None, function: object = None, own: Any = None) -> Facts:
+    def facts(
+        self,
+        module: Module | None,
+        function: object = None,
+        own: Callable[..., object] | None = None,
+    ) -> Facts:
         """Of all the runs so far, for the real module.
 
         `function` is what ran, if it has a closure. `own` is one of ours that read the module.
         """
-        ours = {} if own is None else {own.__code__: {}}
+        ours: dict[CodeType, dict[str, object]] = {} if own is None else {own.__code__: {}}
         return Facts(self.purity.codes | ours, module, function)
 
     def note_facts(self, draft: Draft, module: Module | None, function: object = None) -> Facts:

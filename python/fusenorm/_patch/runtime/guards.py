@@ -15,7 +15,7 @@ from torch.nn import Module
 from fusenorm import _C
 from fusenorm._patch.analysis.draft import Draft
 from fusenorm._patch.probing.facts import Facts
-from fusenorm._patch.runtime.state import CHANGED, MARK, Patch, ran_unfused
+from fusenorm._patch.runtime.state import CHANGED, MARK, Installed, Patch, ran_unfused
 from fusenorm._torch.checkpoints import as_in_forward
 from fusenorm._torch.internals import has_global_hooks, is_dynamo_compiling
 
@@ -68,10 +68,12 @@ def records() -> list[list[object]]:
 def bypassable(module: Module | None) -> Patch | None:
     """The module's patch, if nothing else runs when the module is called."""
     fields = {} if module is None else module.__dict__
-    record, method = fields.get(MARK), fields.get("forward")
-    if module is None or not isinstance(method, MethodType) or method.__self__ is not record:
+    record: Installed | None = fields.get(MARK)
+    method = fields.get("forward")
+    if module is None or record is None or not isinstance(method, MethodType):
         return None
-    return None if record is None or has_hooks(module) else record.patch
+    patch = record.patch
+    return patch if method.__self__ is record and not has_hooks(module) else None
 
 
 def holds(facts: Facts, module: Module) -> bool:
@@ -86,7 +88,7 @@ def holds(facts: Facts, module: Module) -> bool:
 
 
 def is_watched(facts: Facts, module: Module) -> bool:
-    for child in facts.children(module):
+    for child in facts.children(module):  # noqa: SIM110, since a generator costs each call more
         if has_hooks(child) or not runs_its_class(child):
             return True
     return False

@@ -10,7 +10,7 @@ import dataclasses
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
@@ -149,7 +149,7 @@ class Installed:
     def __init__(self, module: Module, finding: Finding, settings: Settings) -> None:
         self.finding, self.patch, self.settings = finding, finding.patch, settings
         self.tally = Tally()
-        self.proofs: dict[Hashable, str] = {}
+        self.proofs: dict[object, str] = {}
         self.undo: list[Callable[[Module], None]] = []
         self._kind, self._fields = type(module), vars(module)
         self._revived: Module | None = None

@@ -1,7 +1,7 @@
 """The site of an activation, and the forms that it can take."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -37,12 +37,12 @@ class Form:
 
     def apply(self, x: Tensor, up: Tensor | None = None) -> Tensor:
         if self.gated and self.kind in kernels.GATED:
-            return kernels.GATED[self.kind](x, up, limit=self.limit)
+            return cast(Tensor, kernels.GATED[self.kind](x, up, limit=self.limit))
         if self.alpha != 1:  # which only the gated kernel takes. Its `up` is one row.
             return kernels.silu_and_mul(x, x.new_ones(x.shape[-1]).expand_as(x), alpha=self.alpha)
         if self.kind == kernels.GELU_TANH:
             return kernels.bias_gelu(x)
-        return kernels.activation(x, self.kind, self.gated, up, limit=self.limit)
+        return cast(Tensor, kernels.activation(x, self.kind, self.gated, up, limit=self.limit))
 
     def pull_back(self, dy: Tensor, x: Tensor, up: Tensor | None) -> tuple[Tensor, ...]:
         return kernels.gated_backward(dy, x, up, self.kind, self.limit, up is not None)

@@ -24,7 +24,7 @@ from fusenorm._torch.checkpoints import as_in_forward
 _Result = TypeVar("_Result", bound=Tensor)
 _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 # The steps of autograd whose result for a weight is a tensor that nobody else has.
-_GIVERS = ("TBackward0", "ToCopyBackward0", "ProductsBackward", "FusedLinearLossBackward")
+_GIVERS = ("TBackward0", "ToCopyBackward0", "FusedLinearBackward", "FusedLinearLossBackward")
 
 
 class _Tie:

@@ -70,7 +70,7 @@ class GatedNormPatch(Leaf):
         for dtypes in itertools.product(FLOAT_DTYPES, repeat=3):
             with contextlib.suppress(Mismatch):
                 y = original(*(given := inputs(dtypes)))
-                late, early = self._ours(*given), self._ours(*given, True)
+                late, early = self._ours(*given), self._ours(*given, early=True)
                 if samples.agree(late, y):
                     self.rounding[dtypes] = bool((early == y).sum() > (late == y).sum())
         self.ranks, (made, *tensors) = [], runs[0][0]
@@ -89,7 +89,7 @@ class GatedNormPatch(Leaf):
         )
         return text + samples.dtype_note({key[0] for key in self.rounding if len(set(key)) == 1})
 
-    def _ours(self, module: Module, x: Tensor, gate: Tensor, early: bool = False) -> Tensor:
+    def _ours(self, module: Module, x: Tensor, gate: Tensor, *, early: bool = False) -> Tensor:
         return self.form.apply(x, gate, guards.parameter(module, self.weight), early)
 
     def fused(self, module: Module, /, *inputs: Any, copies: bool = True) -> Tensor | None:

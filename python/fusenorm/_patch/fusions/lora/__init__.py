@@ -133,7 +133,7 @@ def _probed(layer: Module) -> bool:
     """Whether this release of PEFT computes `base(x) + up(down(dropout(x))) * scale`."""
 
     def linear(name: str, *shape: int) -> Module:
-        made: Module = twins.twin(Linear(*shape, False, device="meta"), torch.float32, True)
+        made: Module = twins.twin(Linear(shape[0], shape[1], False, "meta"), torch.float32, True)
         made.weight = Parameter(samples.random(name, shape[::-1]))
         return made
 

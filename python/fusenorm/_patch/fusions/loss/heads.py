@@ -116,7 +116,7 @@ class Head:
         return losses.sum() if options["reduction"] == "sum" else losses
 
     def _inside_hooks(self, rows: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
-        """FSDP2's hooks gather the weight around the layer's call, and watch whatever it returns."""
+        """FSDP2's hooks gather the weight around the layer's call, and watch what it returns."""
         layer: Any = self.layer
         losses = []  # as they are, since the last hook may round its result
 
@@ -144,7 +144,7 @@ class Head:
 
 
 def _labelled(x: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
-    """Only the rows that have a label, where the copy costs less than their share of the matmuls."""
+    """Only the rows that have a label, where the copy costs less than the matmuls that it saves."""
     if not internals.may_read(labels):
         return x, labels
     places = labels.flatten().ne(ignored).nonzero().squeeze(1)

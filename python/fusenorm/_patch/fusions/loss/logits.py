@@ -4,7 +4,6 @@ It notes the steps that the code takes, so that the loss can take them in its ke
 the tensor gets it, computed as written.
 """
 
-import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -40,7 +39,8 @@ def shown(value: object) -> object:
     """For a step whose result the caller may get. The loss's gradient has to pass through that."""
     if not isinstance(value, Logits) or value.head.drops:
         return value
-    head = copy.copy(value.head)
+    old = value.head
+    head = Head(old.module, old.name, old.inference, old.drops, old.x)
     head.logits = value.tensor()
     return Logits(head, _Steps())
 

@@ -132,7 +132,7 @@ class Site:
                 patch = bypassable(holder)
                 if type(patch) is not Rewritten or not patch.is_current(holder):
                     return affine
-                names = (offer(patch, linear.Readers) or {}).get(parameter)
+                names = (offer(patch, linear.Readers) or linear.Readers()).get(parameter)
             if names is None or linear.products_of(holder, names) is None:
                 return affine
         return affine._replace(dtype=torch.get_autocast_dtype(x.device.type))
@@ -184,7 +184,7 @@ class Norms:
             if name is None or flow.context(use) is not flow.context(call):
                 return ()
             parameter = None if draft.projection(receiver) else _parameter(receiver, use)
-            offered = offer(patch_of(draft.part(name)), linear.Readers) or {}
+            offered = offer(patch_of(draft.part(name)), linear.Readers) or linear.Readers()
             if parameter is not None and parameter not in offered:
                 return ()
             found.append((name, parameter))

@@ -1,7 +1,7 @@
 """Whether code could get hold of a residual sum, and ask for its gradient.
 
-A norm that is fused with the add before it sends its gradient past the sum. So `retain_grad`, a hook
-or `autograd.grad` on the sum itself would see a part of its gradient only.
+A norm that is fused with the add before it sends its gradient past the sum. So `retain_grad`, a
+hook or `autograd.grad` on the sum itself would see a part of its gradient only.
 """
 
 import ast

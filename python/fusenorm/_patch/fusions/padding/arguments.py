@@ -19,7 +19,7 @@ BY_TOKEN = {"position_embeddings": {3: 0}, "position_ids": {2: 0, 3: 1}}
 
 
 class CacheWriter:
-    """Fills the empty cache of this call in the padded layout, and attention needs no more of it."""
+    """Fills the empty cache of this call in the padded layout, which attention does not read."""
 
     def __init__(self, cache: Any, layout: Layout | None) -> None:
         self._cache, self._layout = cache, layout
@@ -35,11 +35,16 @@ class CacheWriter:
 
 class Arguments:
     def __init__(self, layer: Module, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
-        self._layer, self._args, self._kwargs = layer, list(args), kwargs
+        self.layer, self._args, self._kwargs = layer, list(args), kwargs
 
     def items(self) -> list[tuple[str, Any]]:
-        names = itertools.chain(_names(type(unwrapped(self._layer))), itertools.repeat(""))
+        kind: type = type(unwrapped(self.layer))
+        names = itertools.chain(_names(kind), itertools.repeat(""))
         return [*zip(names, self._args, strict=False), *self._kwargs.items()]
+
+    def kinds(self) -> tuple[object, ...]:
+        """All that may make a layer take another branch, but for the hidden states."""
+        return tuple([(n, v if type(v) in (bool, str) else type(v)) for n, v in self.items()[1:]])
 
     def first(self) -> Tensor:
         x = self.items()[0][1]
@@ -79,7 +84,7 @@ class Arguments:
 
     def _of(self, values: list[object]) -> "Arguments":
         keywords = zip(self._kwargs, values[len(self._args) :], strict=True)
-        return Arguments(self._layer, values[: len(self._args)], dict(keywords))
+        return Arguments(self.layer, values[: len(self._args)], dict(keywords))
 
 
 def is_cache(value: object) -> bool:

@@ -1,8 +1,9 @@
 """Calls of transformers' functions that build an attention mask.
 
 Where padding or packing could be dropped, the call is only described, and the loop over the layers
-decides whether to make it. Given positions, such a function also looks in them for packed sequences,
-which makes the host wait for the GPU. So it gets none that the `forward` has just counted out itself.
+decides whether to make it. Given positions, such a function also looks in them for packed
+sequences, which makes the host wait for the GPU. So it gets none that the `forward` has just
+counted out itself.
 """
 
 import ast

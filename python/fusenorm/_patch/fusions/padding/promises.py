@@ -96,14 +96,14 @@ def _by_token(model: Module, given: Mapping[str, Any]) -> Context:
     return of_labels(model, given["attention_mask"], given["labels"], given.get("shift_labels"))
 
 
-def _pooled(may_read_first: bool, model: Any, given: Mapping[str, Any]) -> Context:
+def _pooled(may_read_first: bool, model: Module, given: Mapping[str, Any]) -> Context:
     """Encoders read the first token or a masked mean, and decoders the last that is no pad."""
     if is_dynamo_compiling() or unseen.thread.loss_only is not model:
         return contextlib.nullcontext()
     mask, ids = given["attention_mask"], given.get("input_ids")
 
     def reads() -> Tensor:
-        pad = model.config.get_text_config().pad_token_id
+        pad = vars(model)["config"].get_text_config().pad_token_id
         places = torch.arange(mask.shape[1], device=mask.device)
         known = pad is not None and ids is not None and ids.shape == mask.shape
         last = (places * (ids != pad)).argmax(1, keepdim=True) if known else places[-1]

@@ -1,4 +1,4 @@
-"""Shows that a stack's tokens meet only in transformers' attention, which we tell about the borders.
+"""Shows that a stack's tokens meet only in transformers' attention, which gets the borders.
 
 Each layer runs once, on a copy without weights and with a prime number of tokens. Any size that
 this prime divides then counts tokens, and tokens.py checks each operator by those sizes.
@@ -7,7 +7,7 @@ this prime divides then counts tokens, and tokens.py checks each operator by tho
 import contextlib
 import functools
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,23 +32,26 @@ from fusenorm._patch.fusions.padding.tokens import Watch
 from fusenorm._patch.probing import twins
 from fusenorm._patch.probing.purity import Purity, Stopped
 from fusenorm._patch.runtime import guards
-from fusenorm._patch.runtime.state import MARK, offer, patch_of, record_of
+from fusenorm._patch.runtime.state import MARK, offer, patch_of
 
 _PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 _SETTINGS = (bool, int, float, str)
-_MOST_PROOFS = 16
+_MOST_PROOFS = 64
 
 
-def require(layers: Module, config: object, given: Arguments, known: dict[Hashable, str]) -> None:
-    """Raises Mismatch unless it holds for layers that are called like this. `known` has verdicts."""
-    length = given.first().shape[1]
-    shapes = tuple((name, _kind(name, value, length)) for name, value in given.items()[1:])
-    key = shapes, given.first().dtype, _settings(config), *_structure(layers)
+def require(
+    layers: list[Module], config: object, given: Arguments, known: dict[object, str]
+) -> None:
+    """Raises Mismatch unless it holds for layers that are called so. `known` has verdicts."""
+    for name, value in given.items():
+        if value is not None and name in arguments.BY_TOKEN:
+            arguments.by_token(name, value, lambda x: x, given.first().shape[1])
+    key = given.kinds(), given.first().dtype, _settings(config), *_structure(layers)
     if key not in known:
         if len(known) >= _MOST_PROOFS:
             raise Mismatch("its layers' settings keep changing")
         try:
-            twins.isolated(lambda: [_prove(layer, given) for layer in layers.children()])
+            twins.isolated(functools.partial(_prove_each, layers, given))
             known[key] = ""
         except Mismatch as reason:
             known[key] = str(reason)
@@ -56,19 +59,13 @@ def require(layers: Module, config: object, given: Arguments, known: dict[Hashab
         raise Mismatch(known[key])
 
 
-def _kind(name: str, value: object, length: int) -> Hashable:
-    if value is not None and name in arguments.BY_TOKEN:
-        arguments.by_token(name, value, lambda x: x, length)
-    return value if type(value) in (bool, str) else type(value)
-
-
 def _settings(holder: object) -> tuple[object, ...]:
     return tuple([value for value in vars(holder).values() if type(value) in _SETTINGS])
 
 
-def _structure(layers: Module) -> Iterator[Hashable]:
+def _structure(layers: list[Module]) -> Iterator[object]:
     """All that a proof rests on. This runs in each call, for thousands of modules under LoRA."""
-    waiting = [layers]
+    waiting = list(layers)
     for module in waiting:
         fields, kind = module.__dict__, type(module)
         if guards.has_foreign_hooks(module):
@@ -113,6 +110,11 @@ def _hollow(module: Any, dtype: torch.dtype, origins: dict[int, Module]) -> Modu
     return made
 
 
+def _prove_each(layers: list[Module], given: Arguments) -> None:
+    for layer in layers:
+        _prove(layer, given)
+
+
 def _prove(layer: Module, given: Arguments) -> None:
     x, origins = given.first(), dict[int, Module]()
     made = _hollow(layer, x.dtype, origins)
@@ -125,8 +127,8 @@ def _prove(layer: Module, given: Arguments) -> None:
         raise Mismatch(f"a {type(layer).__name__} computes with its number of tokens")
     for module, code in watches[0].attending:
         origin = origins.get(id(module))
-        patch, record = patch_of(origin), record_of(origin)
-        ours = record is not None and "forward" in vars(origin) and offer(patch, attention.Attends)
+        patch = patch_of(origin)
+        ours = offer(patch, attention.Attends) is not None and "forward" in vars(origin)
         if not (ours and patch is not None and patch.is_of(code)):
             raise Mismatch(f"its {type(module).__name__} is not patched")
 

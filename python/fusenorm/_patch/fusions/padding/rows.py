@@ -1,14 +1,15 @@
-"""The loop over the layers: it gathers the real tokens, and scatters them for whoever else reads."""
+"""The loop over the layers: it gathers the real tokens, and scatters them for other readers."""
 
 import ast
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fusenorm._ops.attention.varlen import Reach
 from fusenorm._patch.analysis import loops
 from fusenorm._patch.analysis.draft import Draft
 from fusenorm._patch.analysis.mismatch import Mismatch
@@ -39,11 +40,12 @@ class Rows:
         self._module, self._path, self._norms, self._obstacle = module, path, norms, obstacle
         self._is_first = True
         self._layout: layout.Layout | None = None
+        self._proved: object = None  # the kinds of the first layer's arguments
         self._gathered: dict[int, tuple[object, object]] = {}
         self._scattered: tuple[object, object] = None, None
 
     def call(self, start: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The layer is `function`; or if another site has the call, the first of `start` arguments."""
+        """The layer is `function`. If another site has the call, `start` is 1 and it is next."""
         if internals.is_dynamo_compiling():
             return function(*args, **kwargs)
         mask, is_first, self._is_first = None, self._is_first, False
@@ -52,7 +54,7 @@ class Rows:
                 mask = mask or described(value)
         if mask is None and self._layout is None:
             return function(*args, **kwargs)
-        given = Arguments(args[0] if start else function, args[start:], kwargs)
+        given = Arguments(cast(Module, args[0] if start else function), args[start:], kwargs)
         if is_first and mask is not None:
             try:
                 self._layout = self._decide(mask, given)
@@ -78,7 +80,7 @@ class Rows:
         if promise is not None:
             promise.is_met = True
         if mask.padding is not None:
-            found = layout.of_padded(mask.padding, promise and promise.reads(), x.device)
+            found = layout.of_padded(mask.padding, promise.reads() if promise else None, x.device)
         else:
             assert mask.positions is not None
             found = layout.of_packed(mask.positions, mask.shape, x.device)
@@ -97,20 +99,36 @@ class Rows:
                 raise Mismatch("its last norm has a hook, or is no longer one that we know")
         if promise is not None:
             promises.check(promise, layers)
-        record = record_of(module)
-        proof.require(layers, mask.config, given, {} if record is None else record.proofs)
+        self._prove(list(layers.children()), mask, given)
         if mask.reach is None:
             raise Mismatch(_OTHER_MASK)
-        if record is not None:
+        if (record := record_of(module)) is not None:
             record.tally.unpadded += 1
+        self._proved = given.kinds()
         return found
+
+    def _prove(self, layers: list[Module], mask: Mask, given: Arguments) -> None:
+        record = record_of(self._module)
+        proof.require(layers, mask.config, given, {} if record is None else record.proofs)
+
+    def _reach(self, found: layout.Layout, mask: Mask, given: Arguments) -> Reach:
+        """Raises Mismatch for a layer that is called unlike the first, and needs the padding."""
+        reach = mask.reach and mask.reach.within(mask.shape[1])
+        if reach is None or (found.has_holes and (reach.before is not None or reach.after)):
+            raise Mismatch(_OTHER_MASK)
+        if given.kinds() != self._proved:
+            x = given.first()
+            self._prove([given.layer], mask, given.with_first(x[:1, :1].expand(*mask.shape, -1)))
+        return reach
 
     def _run(
         self, found: layout.Layout, mask: Mask, given: Arguments, run: Callable[..., Any]
     ) -> Any:
-        x, reach = given.first(), mask.reach and mask.reach.within(mask.shape[1])
-        if reach is None or (found.has_holes and (reach.before is not None or reach.after)):
-            ran_padded(self._module, _OTHER_MASK)
+        x = given.first()
+        try:
+            reach = self._reach(found, mask, given)
+        except Mismatch as reason:
+            ran_padded(self._module, str(reason))
             y = given.padded().with_first(self.padded(x)).call(run)
             return (found.gather(y[0]), *y[1:]) if type(y) is tuple else found.gather(y)
         borders, records = Borders(found.sequences, reach), guards.records()
@@ -174,7 +192,8 @@ def _rewrite_loop(draft: Draft, loop: loops.Loop) -> None:
             readers.append(use)
     if not draft.rules.skipped_children.isdisjoint(loop.path.split(".")[:1]):
         obstacle = "`skip` names a part of its layers"
-    settings = map(ast.Constant, (loop.path, tuple(norms), obstacle))
+    names = ast.Tuple([*map(ast.Constant, norms)], ast.Load())
+    settings = ast.Constant(loop.path), names, ast.Constant(obstacle)
     rows = draft.variable(draft.call(Rows, draft.me, *settings))
     for call in loop.calls:
         start = ast.Constant(int(call in draft.replaced))

@@ -1,4 +1,4 @@
-"""Layers that are called in turn: each layer's last add joins the next layer's first norm, or the final one.
+"""Layers that are called in turn: each one's last add joins the norm that comes next.
 
 The norm's gradient then bypasses the tensor between the layers. So this stops wherever a hook, a
 checkpoint or the loop's own code could get hold of that tensor.

@@ -4,7 +4,7 @@ import ast
 import importlib.util
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.nn import ModuleList
@@ -132,7 +132,7 @@ def _local_function(draft: Draft, node: Any) -> dict[str, Any]:
         path = "." * statement.level + (statement.module or "")
         package = draft.source.function.__globals__.get("__package__")
         home = sys.modules.get(importlib.util.resolve_name(path, package))
-        return {node.id: Imported(home, tree.name)} if hasattr(home, tree.name) else {}
+        return {node.id: Imported(home, tree.name)} if home and hasattr(home, tree.name) else {}
     if more or not isinstance(tree, ast.FunctionDef) or tree.decorator_list or tree.args.defaults:
         return {}
     codes = [c for c in codes_in(draft.source.function.__code__) if c.co_firstlineno == tree.lineno]
@@ -165,6 +165,7 @@ def _site(draft: Draft, call: ast.Call) -> Rotation:
     def apart(*values: Any) -> Any:
         return function(*values[:-2], values[-2:])
 
+    ways: list[tuple[Callable[..., object], int, int]]
     ways = [(function, count, len(values) - count) for count in (() if starred else (2, 1))]
     ways += [(apart, len(values) - 1, 2)] * (len(values) < 4)
     probe = Probe(OPERATORS)

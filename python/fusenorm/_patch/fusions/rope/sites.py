@@ -124,7 +124,7 @@ class Rotation:
         if not (isinstance(x, (Tensor, Heads)) and _are_alike(tables[0], tables[-1])):
             return None
         form = self.forms.get((4, tables[0].dim())) if len(x.shape) == 4 else None
-        return None if form is None or form.heads_first or getattr(x, "transposed", 0) else form
+        return None if form is None or form.heads_first or getattr(x, "transposed", False) else form
 
     def _can_split(self, parts: Any, tables: Any) -> bool:
         if not (joins.are_alike(parts, 1) and all([self._form(part, tables) for part in parts])):  # noqa: C419
