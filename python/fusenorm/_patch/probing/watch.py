@@ -5,11 +5,12 @@ question that the code asked of its tensors, and, through purity.py, each functi
 """
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ from fusenorm._patch.probing.facts import Facts
 from fusenorm._patch.probing.purity import Purity, Stopped, is_inspected
 from fusenorm._patch.probing.sizes import Size
 from fusenorm._torch import probing as private
+
+_Result = TypeVar("_Result")
 
 # Every fusion's code may use these operators: views, copies, casts and plain arithmetic.
 _ALWAYS = """
@@ -66,8 +69,8 @@ class Probe:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A module among the arguments must be a twin. Raises Mismatch for anything impure."""
         questions = _Questions(self)
-        with self._watching([*args, *kwargs.values()], backward=False), questions:
-            result = function(*args, **kwargs)
+        call = functools.partial(function, *args, **kwargs)
+        result = self._watched(call, [*args, *kwargs.values()], questions)
         codes = [c for c, home in self.purity.codes.items() if not self._sets_autocast(c, home)]
         strings = {text for code in codes for text in summary(code).strings}
         if questions.of_device and strings & _DEVICES:
@@ -102,8 +105,8 @@ class Probe:
                 if not all(y.requires_grad for y in outputs):
                     break
                 totals = [y.mul(samples.random("dy", y.shape) + 0.5).sum() for y in outputs]
-                with contextlib.nullcontext() if is_ours else self._watching([], backward=True):
-                    found.append(torch.autograd.grad(totals, leaves, allow_unused=True))
+                call = functools.partial(torch.autograd.grad, totals, leaves, allow_unused=True)
+                found.append(call() if is_ours else self._watched(call, [], None))
         for leaf in leaves:
             leaf.requires_grad_(False)
         if len(found) == 2 and samples.agree(found[1], found[0], within=1e-3):
@@ -134,21 +137,27 @@ class Probe:
         self.reason, self._stopped = reason, True
         raise Stopped
 
-    @contextlib.contextmanager
-    def _watching(self, arguments: Sequence[object], backward: bool) -> Iterator[None]:
+    def _watched(
+        self, call: Callable[[], _Result], given: Sequence[object], questions: "_Questions | None"
+    ) -> _Result:
+        """Without `questions` it is a backward pass.
+
+        This is no context manager, since from Python 3.12 on one that raises an exception of its
+        own leaves a cycle of frames, which would hold the model.
+        """
         self._stopped, self.purity.depth, self.purity.paused = False, 0, False
-        try:
-            with private.dispatching_to(_Operators(self, arguments, backward)):
+        operators = _Operators(self, given, backward=questions is None)
+        with contextlib.suppress(Stopped, Exception):  # someone else's code, on inputs new to it
+            with private.dispatching_to(operators), questions or contextlib.nullcontext():
                 sys.setprofile(self.purity)
                 try:
-                    yield
+                    result = call()
                 finally:
                     sys.setprofile(None)
-        except (Stopped, Exception):  # it is someone else's code, on inputs that it never met
             if not self._stopped:
-                raise Mismatch("it does not run on a probe's small inputs on the CPU") from None
-        if self._stopped:
-            raise Mismatch(self.reason)
+                return result
+        failed = "it does not run on a probe's small inputs on the CPU"
+        raise Mismatch(self.reason if self._stopped else failed)
 
 
 class _Operators(private.DispatchMode):
