@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from fusenorm import _C
 
-pytest_plugins = ["training"]
+pytest_plugins = ["recording", "training"]
 
 settings.register_profile(
     "seeded",

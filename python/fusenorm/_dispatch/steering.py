@@ -53,11 +53,15 @@ def unsteered() -> contextlib.AbstractContextManager[None]:
     return _steering(priorities=(), traces=()) if steered else _AS_IT_IS
 
 
+def traced(op: str, backend: str, *tensors: torch.Tensor) -> TracedCall:
+    shapes, dtypes = tuple(tuple(t.shape) for t in tensors), tuple(t.dtype for t in tensors)
+    return TracedCall(op, backend, shapes, dtypes)
+
+
 def note(op: str, backend: str, *tensors: torch.Tensor) -> None:
     """For a step that is no operation of ours, and so has no record."""
     for calls in thread.traces:
-        shapes, dtypes = tuple(tuple(t.shape) for t in tensors), tuple(t.dtype for t in tensors)
-        calls.append(TracedCall(op, backend, shapes, dtypes))
+        calls.append(traced(op, backend, *tensors))
 
 
 @contextlib.contextmanager

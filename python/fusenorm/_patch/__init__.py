@@ -13,7 +13,12 @@ from fusenorm._patch.runtime.state import Settings, offer, record_of
 
 
 def patch(
-    model: object, *, keep_logits: bool = True, keep_padding: bool = True, skip: Iterable[str] = ()
+    model: object,
+    *,
+    keep_logits: bool = True,
+    keep_padding: bool = True,
+    graphs: bool = True,
+    skip: Iterable[str] = (),
 ) -> Report:
     """Fuse what each module of the model computes, in place.
 
@@ -27,13 +32,16 @@ def patch(
         keep_padding: If false, every call without a cache drops the positions that its
             `attention_mask` marks 0, and has zeros there. If true, they are dropped only where
             nobody could see them.
+        graphs: Whether layers are replayed from CUDA graphs, where that is safe and the host would
+            limit them.
         skip: What is to run as written. Each entry is a fusion, such as "rope" or "loss", or an
             `fnmatch` pattern of module names, such as "*.layers.0".
     """
     checks.flag("keep_logits", keep_logits)
     checks.flag("keep_padding", keep_padding)
+    checks.flag("graphs", graphs)
     modules = holders.modules_of(model)
-    settings = skipping.settings_of(modules, skip, Settings(keep_logits, keep_padding))
+    settings = skipping.settings_of(modules, skip, Settings(keep_logits, keep_padding, graphs))
     children = {child for _, module in modules for child in module.children()}
     roots = {m for m in settings if m not in children or loss.is_expected_of(m) or trl.wraps(m)}
     driver.patch_all(settings, roots)

@@ -16,6 +16,7 @@ from fusenorm._patch.fusions import (
     embedding,
     experts,
     gated_norm,
+    graphs,
     linear,
     lora,
     loss,
@@ -46,6 +47,7 @@ FUSIONS: tuple[Fusion, ...] = (
     embedding.FUSION,
     padding.FUSION,
     sentence_transformers.POOLING,
+    graphs.FUSION,
     linear.FUSION,
 )
 _CONTAINERS = (Module.__module__, ModuleList.__module__)

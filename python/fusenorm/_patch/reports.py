@@ -48,9 +48,12 @@ class Report:
         if self.skipped:
             lines += [f"Left {len(self.skipped)} as they were.", *_grouped(_ones(self.skipped))]
         tallies = self._tallies.items()
-        fused, unpadded = (sum(getattr(t, n) for _, t in tallies) for n in ("fused", "unpadded"))
+        fused, unpadded, replayed = (
+            sum(getattr(t, name) for _, t in tallies) for name in ("fused", "unpadded", "replayed")
+        )
         lines += _counted(fused, "fused", {name: tally.unfused for name, tally in tallies})
         lines += _counted(unpadded, "without padding", {name: t.padded for name, t in tallies})
+        lines += _counted(replayed, "from a graph", {name: t.eager for name, t in tallies})
         return "\n".join(lines)
 
 

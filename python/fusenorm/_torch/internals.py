@@ -87,6 +87,14 @@ keeps_graph: _Flag = private(
 )
 # It shares the memory until either tensor is written.
 lazy_clone: Callable[[Tensor], Tensor] = private("_lazy_clone", torch.clone, _SLOWER)
+_multiply_each = private("_foreach_mul", lambda tensors, _: map(torch.clone, tensors), _SLOWER)
+without_subclasses: _Guard = private(
+    "_C.DisableTorchFunctionSubclass", contextlib.nullcontext, _SLOWER
+)
+_NO_GRAPHS = "replays nothing from CUDA graphs"
+# A storage that does not own its memory, by address, device and size.
+storage_at = private("_C._construct_storage_from_data_pointer", None, _NO_GRAPHS)
+leave_pool: Any = torch.version.cuda and private("_C._cuda_endAllocateToPool", None, _NO_GRAPHS)
 _has_kernel = private(
     "_C._dispatch_has_kernel_for_dispatch_key", None, "takes autocast to leave a norm's dtype alone"
 )
@@ -121,6 +129,11 @@ def fixed_when_traced(function: _Function) -> _Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def copies(tensors: list[Tensor]) -> list[Tensor]:
+    """Of floating-point tensors, in one kernel."""
+    return list(_multiply_each(tensors, 1)) if tensors else []
 
 
 def is_observed() -> bool:

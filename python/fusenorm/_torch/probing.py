@@ -46,3 +46,12 @@ def arguments_of(
     """By name, with the defaults."""
     found = {argument.name: argument.default_value for argument in operator._schema.arguments}
     return found | dict(zip(found, args, strict=False)) | dict(kwargs)
+
+
+def written(
+    operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[object]:
+    """The arguments that it writes to."""
+    given = arguments_of(operator, args, kwargs) if writes(operator) else {}
+    arguments = operator._schema.arguments if given else []
+    return [given[a.name] for a in arguments if a.alias_info and a.alias_info.is_write]

@@ -549,13 +549,16 @@ def test_a_collection_during_a_probe_changes_no_verdict_and_loses_no_callback():
             made.append(weakref.ref(self, lambda _: freed.append(patching and not Garbage())))
 
     made, freed, patching, threshold = [], [], True, gc.get_threshold()
+    collections = []
     model, expected = unseen(4e-3), fusenorm.patch(own_models.LanguageModel())
     Garbage()
     gc.set_threshold(20, 1000, 1000)
+    gc.callbacks.append(callback := lambda *_: collections.append(1))
     try:
         report = fusenorm.patch(model)
     finally:
         patching = False
+        gc.callbacks.remove(callback)
         gc.set_threshold(*threshold)
     assert (report.patched.keys(), report.skipped) == (expected.patched.keys(), expected.skipped)
     assert len(freed) == len(made) - 1 > 50

@@ -45,7 +45,7 @@ def step(model, given, read=lambda output: {}):
 def compare(stock, given, read=lambda output: {}, prepare=lambda model: None, **options):
     """Returns the tokens of each attention without padding, and the report."""
     patched = copy.deepcopy(stock)
-    fusenorm.patch(patched, **options or {"keep_logits": False})
+    fusenorm.patch(patched, graphs=False, **options or {"keep_logits": False})  # which round up
     prepare(stock), prepare(patched)
     got, tokens = step(patched, given, read)
     assert_near(got, step(stock, given, read)[0], 2e-2 if given["input_ids"].is_cuda else 1e-4)
@@ -65,6 +65,15 @@ def test_a_decoder_s_loss_and_gradients(device, architecture, kind):
     windows = {"mistral": 2, "gemma3_text": 1}.get(architecture, 0) * (kind == "middle")
     assert tokens == [real(given)] * (2 - windows)
     assert ("a window spans a hole" in report) == bool(windows)
+
+
+def test_the_proof_of_the_first_call_draws_no_random_numbers(device):
+    fusenorm.patch(model := build("gpt2", device).train(), keep_logits=False)
+    losses = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        losses.append((step(model, batch(device))[0]["loss"].item(), torch.rand(()).item()))
+    assert losses[0] == losses[1]
 
 
 def test_a_batch_without_padding_runs_as_it_is(device):
@@ -336,7 +345,7 @@ def test_the_settings_are_checked_skipped_and_copied(device):
     model, given = build("qwen3", device), batch(device)
     for skip in (["padding"], ["*.0.mlp"]):
         assert not compare(model, given, keep_padding=False, skip=skip)[0]
-    fusenorm.patch(model, keep_padding=False)
+    fusenorm.patch(model, keep_padding=False, graphs=False)
     assert step(pickle.loads(pickle.dumps(model)), given)[1] == [real(given)] * 2
     with pytest.raises(TypeError, match="keep_padding: expected a bool"):
         fusenorm.patch(model, keep_padding=0)
@@ -353,7 +362,7 @@ def test_a_compiled_model_runs_padded(device):
 def test_the_matmuls_fall_with_the_padding_and_the_head_s_with_the_labels(device):
     model, given = build("qwen3", device), batch(device)
     given["labels"][:, :6] = -100
-    fusenorm.patch(model, keep_logits=False)
+    fusenorm.patch(model, keep_logits=False, graphs=False)
     with fusenorm.trace() as calls, precision(device):
         model(**given)
     rows = {call.op: call.shapes[0][-2] for call in calls}
@@ -388,7 +397,7 @@ def test_attention_s_dropout_has_the_model_s_rate(device):
             assert len(losses) == (3 if training else 1)
     # A lone token's one weight is either dropped or scaled up.
     ones = torch.ones(400, 4, 8, dtype=torch.bfloat16, device=device)
-    singles = Sequences([1] * 400, torch.arange(401, dtype=torch.int32, device=device))
+    singles = Sequences(torch.arange(401, dtype=torch.int32, device=device), 1)
     y = varlen_attention(ones, ones, ones, singles, Reach(None, 0), None, 0.25)
     assert y.eq(0).float().mean().item() == pytest.approx(0.25, abs=0.04)
 
@@ -406,7 +415,7 @@ def test_attention_against_one_dense_mask_in_float64(device, widths, reach, leng
         torch.randn(total, *shape).to(device, torch.float16).requires_grad_() for shape in shapes
     ]
     starts = torch.tensor([0, *lengths], device=device).cumsum(0).int()
-    got = varlen_attention(*heads, Sequences(lengths, starts), Reach(*reach), 0.2, 0.0)
+    got = varlen_attention(*heads, Sequences(starts, max(lengths)), Reach(*reach), 0.2, 0.0)
 
     ahead = torch.arange(total) - torch.arange(total)[:, None]
     before, after = (total if n is None else n for n in reach)

@@ -71,6 +71,9 @@ def test_an_encoder_s_gelu(device, name):
     def use(model):
         y = model.eval()(given).last_hidden_state
         y.sin().sum().backward()
+        for key, parameter in model.named_parameters():
+            if key.endswith(("k_proj.bias", "key.bias")):  # whose gradient is 0 but for rounding
+                parameter.grad = None
         return y
 
     ran = assert_alike(make, use, device, patch=patch)

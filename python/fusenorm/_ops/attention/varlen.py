@@ -12,8 +12,8 @@ from fusenorm._torch import internals
 
 
 class Sequences(NamedTuple):
-    lengths: list[int]  # none is 0
-    starts: Tensor  # int32 on the device, with the end of the last one
+    starts: Tensor  # int32 on the device, with the end of the last one. Some may be empty.
+    longest: int  # or more
 
 
 class Reach(NamedTuple):
@@ -48,10 +48,9 @@ def varlen_attention(
     flash = q.is_cuda and _can_flash(q, k, v, dropout)
     steering.note("varlen_attention", q.device.type if flash or q.is_cpu else "native", q, k, v)
     if not flash:
-        pieces = zip(*(x.split(sequences.lengths) for x in (q, k, v)), strict=True)
-        return torch.cat([_one(q, k, v, reach, scale, dropout) for q, k, v in pieces])
+        return _in_turn(q, k, v, sequences.starts, reach, scale, dropout)
     # With a longest sequence of one token, the kernel would take the call for a decoding step.
-    longest, starts = max(2, *sequences.lengths), sequences.starts.to(q.device)
+    longest, starts = max(2, sequences.longest), sequences.starts.to(q.device)
     before, after = reach.within(longest)
     window = {"window_size_left": before, "window_size_right": after or None}
     missing = q.shape[-1] - v.shape[-1]
@@ -69,6 +68,14 @@ def _can_flash(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
     queries, keys = q[None].transpose(1, 2), k[None].transpose(1, 2)
     call = cuda.SDPAParams(queries, keys, keys, None, dropout, False, True)
     return v.stride(-1) == 1 and v.dtype == q.dtype and cuda.can_use_flash_attention(call)
+
+
+def _in_turn(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, reach: Reach, scale: float | None, rate: float
+) -> Tensor:
+    lengths = [length for length in starts.diff().tolist() if length]
+    pieces = zip(*(x.split(lengths) for x in (q, k, v)), strict=True)
+    return torch.cat([_one(q, k, v, reach, scale, rate) for q, k, v in pieces])
 
 
 def _one(

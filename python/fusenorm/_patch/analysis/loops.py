@@ -32,6 +32,14 @@ def at(module: Module | None, path: str) -> Module | None:
     return module
 
 
+def place_of_layer(call: tuple[object, ...]) -> int:
+    """In a function and its arguments, when a layer's call may go through sites."""
+    place = 0
+    while not isinstance(call[place], Module):
+        place += 1
+    return place
+
+
 def arguments(call: ast.Call) -> list[ast.expr]:
     return [*call.args, *(keyword.value for keyword in call.keywords)]
 

@@ -9,6 +9,7 @@ import enum
 import functools
 import inspect
 import numbers
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -28,6 +29,9 @@ _EQUAL = (numbers.Number, str, bytes, torch.dtype, torch.device, numpy.generic, 
 _EVERY_MODULE_HAS = frozenset(dir(Module()))
 _ABSENT = SimpleNamespace()
 _MOST_CHECKS = 200
+Hold = Callable[[Module | None], bool]
+# By the id of its code, for a profile function that has to know which of them a call has asked.
+HOLDS: weakref.WeakValueDictionary[int, Hold] = weakref.WeakValueDictionary()
 
 
 class _Globals:
@@ -58,7 +62,8 @@ class Facts:
     def __init__(self, codes: Codes, module: Module | None, function: object = None) -> None:
         walk = Walk(codes, {"module": module}, function)
         test = " and ".join(walk.checks) or "True"
-        self.hold: Callable[[Module | None], bool] = walk.compiled(test)
+        self.hold: Hold = walk.compiled(test)
+        HOLDS[id(self.hold.__code__)] = self.hold
         self.children: Callable[[Module], list[Module]]
         self.children = walk.compiled(f"[{', '.join(walk.children)}]")
 

@@ -5,6 +5,7 @@ never happens, not even once. Code that passes can only have chosen its way by i
 watch.py looks after, and by values that facts.py can find.
 """
 
+import gc
 import re
 import sys
 import weakref
@@ -124,6 +125,8 @@ def _is_aside(frame: FrameType) -> bool:
     """A first import, and whatever the garbage collector calls, are no part of the code."""
     code = frame.f_code
     if code.co_name in ("_find_and_load", "__del__"):
+        return True
+    if any(getattr(callback, "__code__", None) is code for callback in gc.callbacks):
         return True
     given: list[Any] = [*map(frame.f_locals.get, code.co_varnames[: code.co_argcount][:2])]
     return any(issubclass(type(v), weakref.ref) and weakref.ref.__call__(v) is None for v in given)

@@ -36,10 +36,14 @@ def isolated(work: Callable[[], _Result]) -> _Result:
 
     So nothing has to be switched off, and nothing that we switch on can reach the caller.
     """
-    if threading.current_thread().name.startswith(_THREAD):
+    if is_isolated():
         return work()
     with _one_at_a_time, ThreadPoolExecutor(1, _THREAD) as pool:
         return pool.submit(torch.no_grad()(work)).result()
+
+
+def is_isolated() -> bool:
+    return threading.current_thread().name.startswith(_THREAD)
 
 
 def twin(module: Module, dtype: torch.dtype, training: bool) -> Any:

@@ -38,6 +38,7 @@ class Settings:
 
     keep_logits: bool = True
     keep_padding: bool = True
+    graphs: bool = True
     skip: frozenset[str] = frozenset()
     is_skipped: bool = False
     skipped_children: frozenset[str] = frozenset()
@@ -125,10 +126,11 @@ class Finding:
 
 
 class Tally:
-    """How many calls ran fused and without padding, and by their reason how many did not."""
+    """The calls that ran fused, without padding and from a graph; and by reason, the others."""
 
     def __init__(self) -> None:
-        self.fused = self.unpadded = 0
+        self.fused = self.unpadded = self.replayed = 0
+        self.eager: collections.Counter[str] = collections.Counter()
         self.padded: collections.Counter[str] = collections.Counter()
         self.unfused: collections.Counter[str] = collections.Counter()
 
@@ -144,12 +146,14 @@ class Installed:
     Attributes:
         undo: What install.py has to put back.
         proofs: Those that had to wait for a call's arguments, by what they rest on.
+        graphs: Those of its layers.
     """
 
     def __init__(self, module: Module, finding: Finding, settings: Settings) -> None:
         self.finding, self.patch, self.settings = finding, finding.patch, settings
         self.tally = Tally()
         self.proofs: dict[object, str] = {}
+        self.graphs: object = None
         self.undo: list[Callable[[Module], None]] = []
         self._kind, self._fields = type(module), vars(module)
         self._revived: Module | None = None

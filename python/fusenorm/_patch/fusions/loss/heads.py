@@ -1,8 +1,6 @@
 """One call of a head, and the ways in which its loss can do without the whole logits."""
 
-import copy
 import functools
-from types import MethodType
 from typing import Any
 
 import torch
@@ -19,7 +17,8 @@ from fusenorm._patch.analysis.modules import is_from_a_library, output_width
 from fusenorm._patch.fusions.embedding import of_head
 from fusenorm._patch.fusions.linear import products_of, project
 from fusenorm._patch.runtime import guards, unseen
-from fusenorm._patch.runtime.state import MARK, Installed, ran_unfused, record_of
+from fusenorm._patch.runtime.copies import as_it_stands
+from fusenorm._patch.runtime.state import ran_unfused, record_of
 from fusenorm._torch import internals
 
 WATCHED = (
@@ -133,7 +132,7 @@ class Head:
 
     def _in_chunks(self, x: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
         """For an adapted or quantised head, whose own `forward` runs again in backward."""
-        layer = self.layer if internals.is_dynamo_compiling() else _as_it_stands(self.layer)
+        layer = self.layer if internals.is_dynamo_compiling() else as_it_stands(self.layer, _alias)
 
         def losses(x: Tensor, labels: Tensor) -> Tensor:
             return cross_entropy(layer(x), labels, **options | {"reduction": "none"})
@@ -161,18 +160,8 @@ def _linear(
     return loss
 
 
-def _as_it_stands(module: Module) -> Module:
-    """A copy with the same weights, which no later switch of an adapter or a mode reaches."""
-    made = object.__new__(type(module))
-    for name, value in vars(module).items():
-        vars(made)[name] = copy.copy(value) if isinstance(value, (list, dict, set)) else value
-    for name, tensor in module._parameters.items():
-        if tensor is not None and type(tensor) in products.ORDINARY:  # it may be frozen later
-            alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
-            vars(made)["_parameters"][name] = alias
-    made._modules.update({n: _as_it_stands(c) for n, c in module._modules.items() if c is not None})
-    if (record := record_of(module)) is not None and record.patch is not None:
-        own = vars(made)[MARK] = Installed(made, record.finding, record.settings)
-        own.tally = record.tally
-        vars(made)["forward"] = MethodType(record.patch.forward, own)
-    return made
+def _alias(weight: Tensor) -> Tensor:
+    """It may be frozen later, or its adapter switched off."""
+    if type(weight) not in products.ORDINARY:
+        return weight
+    return weight.view_as(weight) if weight.requires_grad else weight.detach()

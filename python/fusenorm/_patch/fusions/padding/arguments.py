@@ -16,6 +16,8 @@ from fusenorm._patch.fusions.padding.masks import Mask, described
 
 # The arguments that have a value for each token, and the dimensions that may come before the batch.
 BY_TOKEN = {"position_embeddings": {3: 0}, "position_ids": {2: 0, 3: 1}}
+# These describe the batch to flash-attn alone. No graph could take their changing sizes.
+_FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class CacheWriter:
@@ -77,7 +79,10 @@ class Arguments:
                 return borders
             return CacheWriter(value, layout) if is_cache(value) else value
 
-        return self.mapped(change)
+        found = self.mapped(change)
+        for name in _FOR_FLASH:
+            found._kwargs.pop(name, None)
+        return found
 
     def call(self, function: Callable[..., Any]) -> Any:
         return function(*self._args, **self._kwargs)

@@ -3,8 +3,7 @@
 import ast
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusenorm._ops.attention.varlen import Reach, Sequences, varlen_attention
 from fusenorm._patch.analysis.draft import Draft
@@ -16,16 +15,11 @@ class Attends:
     """Offered by a module whose every call of the interface is our site."""
 
 
-@dataclass
-class Borders:
+class Borders(NamedTuple):
     """It travels as an argument, so a checkpoint's recomputation gets it too."""
 
     sequences: Sequences
     reach: Reach
-    is_used: bool = False
-
-    def __deepcopy__(self, _: object) -> "Borders":
-        return self
 
 
 def stock_function() -> Any:
@@ -41,7 +35,6 @@ def attend(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> obj
     borders = args[4] if len(args) > 4 else kwargs.get("attention_mask")
     if type(borders) is not Borders:
         return function(*args, **kwargs)
-    borders.is_used = True
     q, k, v = (heads.transpose(1, 2).flatten(0, 1) for heads in args[1:4])
     options = kwargs.get("scaling"), kwargs.get("dropout", 0.0)
     y = varlen_attention(q, k, v, borders.sequences, borders.reach, *options)

@@ -6,63 +6,87 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusenorm._graphs import sizes
 from fusenorm._ops.attention.varlen import Sequences
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._torch import internals
 
 
 class Layout(NamedTuple):
+    """For a graph, copies of the first token round the row up. They are a sequence of their own."""
+
     shape: torch.Size  # [batch, length]
     sequences: Sequences
-    real: Tensor | None = None  # the places of the real tokens, if there are others
+    places: Tensor | None = None  # of the row's tokens in the batch, unless the two are the same
+    real: int = 0  # how many of them are not spare
     has_holes: bool = False  # whether there is padding between two tokens of a sequence
 
     def is_gathered(self, x: object) -> bool:
-        return self.real is not None and getattr(x, "shape", ())[:2] == (1, len(self.real))
+        return self.places is not None and getattr(x, "shape", ())[:2] == (1, len(self.places))
 
     def gather(self, x: Tensor) -> Tensor:
         """From `[batch or 1, length, ...]` to `[1, tokens, ...]`."""
-        if self.real is None:
+        if self.places is None:
             return x
         rows = x.expand(*self.shape, *x.shape[2:]).flatten(0, 1)
-        return internals.reshaped(rows.index_select(0, self.real.to(x.device)), self._row(x))
+        rows = rows.index_select(0, self.places.to(x.device))
+        return internals.reshaped(rows, (1, *rows.shape))
 
     def scatter(self, x: Tensor) -> Tensor:
         """The reverse, with zeros for the padding."""
-        if self.real is None:
+        if self.places is None:
             return x
-        rows = x.new_zeros(self.shape.numel(), *x.shape[2:])
-        rows.index_copy_(0, self.real.to(x.device), x.squeeze(0))
+        places, tokens = self.places.to(x.device), x.squeeze(0)
+        if self.real < len(places):
+            places, tokens = places[: self.real], tokens[: self.real]
+        rows = x.new_zeros(self.shape.numel(), *x.shape[2:]).index_copy_(0, places, tokens)
         return internals.reshaped(rows, (*self.shape, *x.shape[2:]))
 
-    def _row(self, x: Tensor) -> tuple[int, ...]:
-        return 1, sum(self.sequences.lengths), *x.shape[2:]
 
-
-def of_padded(mask: Tensor, reads: Tensor | None, device: torch.device) -> Layout | None:
-    """None if there is no padding. `reads` marks the positions whose results somebody needs."""
+def of_padded(mask: Tensor, reads: Tensor | None, device: torch.device, most: int) -> Layout | None:
+    """None if it can run as it is. `reads` marks the positions whose results somebody needs."""
     real = mask.bool()
     real, needed = torch.stack([real, real if reads is None else reads.to(mask.device)]).cpu()
-    if real.all():
+    # Several full rows have a fixed length, as a rule. A lone one has another in each call.
+    count = real.numel()
+    if real.all() and not (len(real) == 1 and count < sizes.tokens(count) <= most):
         return None
     if (needed & ~real).any() or not real.any():
         raise Mismatch("a label or a pooling head needs the result at a padded position")
     runs = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
-    sequences = _sequences([length for length in real.sum(1).tolist() if length], device)
-    places = real.flatten().nonzero().squeeze(1).to(device, non_blocking=True)
-    return Layout(mask.shape, sequences, places, bool(runs.max() > 1))
+    lengths, places = [n for n in real.sum(1).tolist() if n], real.flatten().nonzero().squeeze(1)
+    return _layout(mask.shape, lengths, places, device, most)._replace(
+        has_holes=bool(runs.max() > 1)
+    )
 
 
-def of_packed(positions: Tensor, shape: torch.Size, device: torch.device) -> Layout | None:
+def of_packed(
+    positions: Tensor, shape: torch.Size, device: torch.device, most: int
+) -> Layout | None:
     """None if each row is one sequence. One starts wherever a position is not the last plus 1."""
     positions = positions.cpu().expand(shape)
     starts = positions.diff(prepend=positions[:, :1]).ne(1).flatten().nonzero().squeeze(1).tolist()
     if len(starts) == shape[0]:
         return None
     lengths = [end - start for start, end in itertools.pairwise([*starts, shape.numel()])]
-    return Layout(shape, _sequences(lengths, device))
+    return _layout(shape, lengths, torch.arange(shape.numel(), device="cpu"), device, most)
 
 
-def _sequences(lengths: list[int], device: torch.device) -> Sequences:
+def _layout(
+    shape: torch.Size, lengths: list[int], places: Tensor, device: torch.device, most: int
+) -> Layout:
+    """A row of at most so many tokens is rounded up."""
+    real, total, longest = len(places), len(places), max(lengths)
+    if real <= most:
+        total = sizes.tokens(real)
+        if shape == (1, total) and real < total:  # the shape has to tell the row from the batch
+            total = sizes.tokens(total + 1)
+        lengths = [*lengths, total - real]
+        longest = sizes.longest(max(lengths), total)
+        lengths += [0] * (sizes.sequences(len(lengths), shape[0]) - len(lengths))
     starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cpu")
-    return Sequences(lengths, starts.to(device, non_blocking=True))
+    sequences = Sequences(starts.to(device, non_blocking=True), longest)
+    if real == total == shape.numel():
+        return Layout(shape, sequences)
+    places = torch.cat([places, places[:1].expand(total - real)])
+    return Layout(shape, sequences, places.to(device, non_blocking=True), real)

@@ -3,12 +3,13 @@
 import ast
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fusenorm._graphs import pools, sizes
 from fusenorm._ops.attention.varlen import Reach
 from fusenorm._patch.analysis import loops
 from fusenorm._patch.analysis.draft import Draft
@@ -38,29 +39,31 @@ class Rows:
 
     def __init__(self, module: Module, path: str, norms: tuple[str, ...], obstacle: str) -> None:
         self._module, self._path, self._norms, self._obstacle = module, path, norms, obstacle
-        self._is_first = True
+        self._is_first = self._has_padding = True
         self._layout: layout.Layout | None = None
         self._proved: object = None  # the kinds of the first layer's arguments
         self._gathered: dict[int, tuple[object, object]] = {}
         self._scattered: tuple[object, object] = None, None
 
-    def call(self, start: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The layer is `function`. If another site has the call, `start` is 1 and it is next."""
+    def call(self, /, *call: Any, **kwargs: Any) -> Any:
+        """`call` is the layer with its arguments, after any sites that it goes through."""
         if internals.is_dynamo_compiling():
-            return function(*args, **kwargs)
+            return call[0](*call[1:], **kwargs)
         mask, is_first, self._is_first = None, self._is_first, False
-        for value in (*args, *kwargs.values()):
+        for value in (*call, *kwargs.values()):
             if type(value) is Mask or (type(value) is Tensor and value.__dict__):
                 mask = mask or described(value)
         if mask is None and self._layout is None:
-            return function(*args, **kwargs)
-        given = Arguments(cast(Module, args[0] if start else function), args[start:], kwargs)
+            return call[0](*call[1:], **kwargs)
+        place = loops.place_of_layer(call)
+        given = Arguments(call[place], call[place + 1 :], kwargs)
         if is_first and mask is not None:
             try:
                 self._layout = self._decide(mask, given)
             except Mismatch as reason:
-                ran_padded(self._module, str(reason))
-        run = functools.partial(function, *args[:start])
+                if self._has_padding:
+                    ran_padded(self._module, str(reason))
+        run = functools.partial(call[0], *call[1 : place + 1])
         if self._layout is None:
             return given.padded().call(run)
         if mask is None:
@@ -79,11 +82,16 @@ class Rows:
         x, promise, module = given.first(), mask.promise, self._module
         if promise is not None:
             promise.is_met = True
+        record = record_of(module)
+        replays = record is not None and record.settings.graphs and x.device.type in pools.KINDS
+        most = sizes.most_tokens(x.shape[-1]) if replays else 0
         if mask.padding is not None:
-            found = layout.of_padded(mask.padding, promise.reads() if promise else None, x.device)
+            reads = promise.reads() if promise else None
+            found = layout.of_padded(mask.padding, reads, x.device, most)
+            self._has_padding = found is None or found.real < mask.shape.numel()
         else:
             assert mask.positions is not None
-            found = layout.of_packed(mask.positions, mask.shape, x.device)
+            found = layout.of_packed(mask.positions, mask.shape, x.device, most)
         if found is None:
             return None
         if self._obstacle or x.shape[:2] != mask.shape or x.dim() != 3:
@@ -102,8 +110,8 @@ class Rows:
         self._prove(list(layers.children()), mask, given)
         if mask.reach is None:
             raise Mismatch(_OTHER_MASK)
-        if (record := record_of(module)) is not None:
-            record.tally.unpadded += 1
+        if record is not None:
+            record.tally.unpadded += self._has_padding
         self._proved = given.kinds()
         return found
 
@@ -135,8 +143,6 @@ class Rows:
         counts = [len(values) for values in records]
         x = x if found.is_gathered(x) else found.gather(x)
         y = given.gathered(found, borders, self._gathered).with_first(x).call(run)
-        if not borders.is_used:
-            raise RuntimeError(_LOST.format(type(self._module).__name__))
         for values, count in zip(records, counts, strict=True):
             values[count:] = [_as_recorded(found, value) for value in values[count:]]
         return y
@@ -196,8 +202,7 @@ def _rewrite_loop(draft: Draft, loop: loops.Loop) -> None:
     settings = ast.Constant(loop.path), names, ast.Constant(obstacle)
     rows = draft.variable(draft.call(Rows, draft.me, *settings))
     for call in loop.calls:
-        start = ast.Constant(int(call in draft.replaced))
-        draft.route(call, ast.Attribute(rows, "call", ast.Load()), start)
+        draft.route(call, ast.Attribute(rows, "call", ast.Load()))
     for node in () if obstacle else (*readers, *indexed - flow.nested):
         draft.route_value(node, ast.Attribute(rows, "padded", ast.Load()))
     draft.offers[Gathers], draft.needed = Gathers(), True

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
@@ -100,6 +100,17 @@ class _Functions(TorchFunctionMode):
         return Size(size, False, lambda _: self._watch.stop("branches on its number of tokens"))
 
 
+def _without_drawing(func: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Zeros, since the process's generator must stay as it is."""
+    if private.writes(func):
+        return args[0]
+    given = [arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args]
+    options = {name: v.to("meta") if isinstance(v, Tensor) else v for name, v in kwargs.items()}
+    result = func(*given, **options | dict.fromkeys({"device"} & {*options}, "meta"))
+    zeros = [torch.zeros_like(y, device="cpu") for y in tensors_in([result])]
+    return tuple(zeros) if isinstance(result, tuple) else zeros[0]
+
+
 class _Operators(private.DispatchMode):
     def __init__(self, watch: Watch) -> None:
         super().__init__()
@@ -109,6 +120,8 @@ class _Operators(private.DispatchMode):
         watch, name, kwargs = self._watch, func.overloadpacket.__name__.rstrip("_"), kwargs or {}
         if name in ("mm", "addmm"):  # no value matters, and the weights may be large
             result = args[-2].new_zeros(len(args[-2]), args[-1].shape[1])
+        elif torch.Tag.nondeterministic_seeded in func.tags:
+            result = _without_drawing(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         if watch.is_attending:

@@ -1,0 +1,45 @@
+"""Takes arguments and results apart into their tensors and a hashable form, and rebuilds them."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from fusenorm._graphs import Refusal
+
+Form = tuple[type, Any]
+CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
+
+
+def form_of(value: Any, tensors: list[Tensor]) -> Form:
+    """Appends to `tensors` those that are not there yet."""
+    kind = type(value)
+    if kind in CONSTANTS:
+        return kind, value
+    if kind is Tensor or kind is Parameter:
+        for place, tensor in enumerate(tensors):
+            if tensor is value:
+                return Tensor, place
+        tensors.append(value)
+        return Tensor, len(tensors) - 1
+    if kind is dict:
+        return dict, (tuple(value), tuple([form_of(part, tensors) for part in value.values()]))
+    if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        return kind, tuple([form_of(part, tensors) for part in value])
+    if isinstance(value, enum.Enum):
+        return enum.Enum, value
+    raise Refusal(f"a graph cannot take or return a {kind.__name__}")
+
+
+def built(form: Form, tensors: Sequence[Tensor]) -> Any:
+    kind, content = form
+    if kind is Tensor:
+        return tensors[content]
+    if kind in CONSTANTS or kind is enum.Enum:
+        return content
+    if kind is dict:
+        return {key: built(part, tensors) for key, part in zip(*content, strict=True)}
+    return getattr(kind, "_make", kind)([built(part, tensors) for part in content])

@@ -1,0 +1,86 @@
+"""The two passes of a function, as a rehearsal runs them and a capture records them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.utils.checkpoint import checkpoint
+
+from fusenorm._graphs import forms
+from fusenorm._torch import internals
+
+# It gets stand-ins for the weights, by their ids, and returns a function of the arguments. That
+# returns a pair: its result, and further tensors that seldom get a gradient.
+Function = Callable[[Mapping[int, Tensor]], Callable[[Any], tuple[object, object]]]
+
+
+class Call(NamedTuple):
+    function: Function
+    form: forms.Form  # of the arguments
+    trains: bool
+    autocast: torch.dtype | None
+
+    @contextlib.contextmanager
+    def modes(self, device: torch.device) -> Iterator[None]:
+        """Without autocast's cache of weights, whose copies a replay would not renew."""
+        narrows = torch.autocast(device.type, self.autocast, self.autocast is not None, False)
+        with torch.set_grad_enabled(self.trains), narrows:
+            yield
+
+
+class Passes:
+    """They run on tensors of their own, so no hook and no history of the real ones takes part.
+
+    Attributes:
+        leaves: The inputs, and then the weights that train.
+        outputs: The new tensors among the results. `form` counts the inputs before them.
+        roots: Those of the result itself that take a gradient, by their places in `outputs`.
+    """
+
+    def __init__(self, call: Call, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        self._call, self._inputs = call, inputs
+        self._weights = {id(weight): Parameter(weight.detach()) for weight in weights}
+        self._function = call.function(self._weights)
+
+    def forward(self, buffer: Callable[[Tensor], Tensor]) -> None:
+        call = self._call
+        given = [buffer(x).requires_grad_(call.trains and x.requires_grad) for x in self._inputs]
+        self.leaves = [*given, *self._weights.values()]
+        # The checkpoint holds the function, which therefore must not hold the results.
+        function = self._function
+
+        def run(*tensors: Tensor) -> tuple[object, object]:
+            return function(forms.built(call.form, tensors))
+
+        with call.modes(given[0].device):
+            # Whoever replays the backward pass first sets the generator back.
+            options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+            result, others = checkpoint(run, *given, **options) if call.trains else run(*given)
+        tensors = list(given)
+        main, count = forms.form_of(result, tensors), len(tensors) - len(given)
+        self.form = tuple, (main, forms.form_of(others, tensors))
+        self.outputs = tensors[len(given) :]
+        self.roots = [place for place in range(count) if self.outputs[place].requires_grad]
+
+    def backward(self, buffer: Callable[[Tensor], Tensor]) -> None:
+        roots = [self.outputs[place] for place in self.roots]
+        self.seeds = [buffer(root) for root in roots]
+        with torch.autograd.set_multithreading_enabled(False):
+            found = gradients(roots, self.leaves, self.seeds)
+        # Laid out as their leaves, they can all be copied out in one kernel and then be kept.
+        self.gradients = [
+            g if g is None or g.stride() == x.stride() else torch.empty_like(x).copy_(g)
+            for x, g in zip(self.leaves, found, strict=True)
+        ]
+
+
+def gradients(
+    roots: Sequence[Tensor], leaves: Sequence[Tensor], seeds: Sequence[Tensor]
+) -> list[Tensor | None]:
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    anew = torch.is_grad_enabled() and internals.is_in_backward()
+    found = iter(torch.autograd.grad(roots, wanted, seeds, create_graph=anew, allow_unused=True))
+    return [next(found) if leaf.requires_grad else None for leaf in leaves]

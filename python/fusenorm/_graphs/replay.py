@@ -1,0 +1,151 @@
+"""The graphs of one function at one size, behind an ordinary node of autograd."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusenorm._dispatch import steering
+from fusenorm._graphs import forms, passes
+from fusenorm._graphs.guards import Snapshot
+from fusenorm._graphs.passes import Call, Passes
+from fusenorm._graphs.pools import Pool, Replay
+from fusenorm._torch import internals
+
+_CHANGED = (
+    "a layer was changed after its forward pass, which fusenorm replayed from a graph, and this"
+    " backward pass has to run it again. Call fusenorm.patch(model, graphs=False)."
+)
+
+
+def weights_of(snapshot: Snapshot) -> list[Tensor]:
+    with internals.without_subclasses():
+        return list({id(t): t for t in snapshot.tensors() if t.requires_grad}.values())
+
+
+class Graph:
+    """It may be replayed for as long as the snapshot holds. `draws`: whether it is random."""
+
+    def __init__(
+        self, pool: Pool, snapshot: Snapshot, draws: bool, call: Call, inputs: Sequence[Tensor]
+    ) -> None:
+        self.pool, self.snapshot, self._draws = pool, snapshot, draws
+        both = Passes(call, inputs, weights_of(snapshot) if call.trains else [])
+        with steering.trace() as self._calls:
+            self._forward, _ = pool.capture(lambda: both.forward(pool.buffer))
+        self._form, self.roots = both.form, both.roots
+        self.constant = [not y.requires_grad for y in both.outputs]
+        self._inputs = [pool.borrowed(x) for x in both.leaves[: len(inputs)]]
+        self._outputs = [pool.borrowed(y) for y in both.outputs]
+        self._backward: Replay | None = None
+        # Which of the inputs and the weights get a gradient.
+        self._used = [False] * len(both.leaves)
+        if self.roots:
+            self._backward, _ = pool.capture(lambda: both.backward(pool.buffer))
+            self._seeds = [pool.borrowed(seed) for seed in both.seeds]
+            self._gradients = [pool.borrowed(g) for g in both.gradients if g is not None]
+            self._used = [gradient is not None for gradient in both.gradients]
+
+    def seconds(self, inputs: Sequence[Tensor]) -> float:
+        """Of the forward pass on the device."""
+        with drawing_from(self.pool.generator, self.pool.generator.get_state()), self.pool.turn():
+            return self.pool.seconds(lambda: self._run(self._forward, self._inputs, inputs))
+
+    def __call__(self, call: Call, inputs: Sequence[Tensor]) -> Any:
+        """The function's pair of results."""
+        for calls in steering.thread.traces:
+            calls.append(steering.traced("replay", inputs[0].device.type, *inputs))
+            calls += self._calls
+        if not call.trains:
+            return forms.built(self._form, [*inputs, *self.forward(inputs)])
+        weights, used = weights_of(self.snapshot), self._used[len(inputs) :]
+        weights = [weight for weight, wanted in zip(weights, used, strict=True) if wanted]
+        outputs = _apply((self, call), *internals.savable(tuple(inputs)), *weights)
+        return forms.built(self._form, [*inputs, *outputs])
+
+    def random_state(self) -> Tensor | None:
+        return self.pool.generator.get_state() if self._draws else None
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        with self.pool.turn():
+            self._run(self._forward, self._inputs, inputs[: len(self._inputs)])
+            return tuple([y.clone() for y in self._outputs])
+
+    def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor]) -> list[Tensor | None]:
+        assert self._backward is not None
+        count = len(self._inputs)
+        with self.pool.turn():
+            self._run(self._backward, [*self._inputs, *self._seeds], [*saved[:count], *seeds])
+            inputs = sum(self._used[:count])
+            found = [gradient.clone() for gradient in self._gradients[:inputs]]
+            weights = internals.copies(self._gradients[inputs:])
+        return [*(found.pop(0) if used else None for used in self._used[:count]), *weights]
+
+    def eagerly(
+        self, call: Call, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """For a second derivative, batched gradients, or other roots than the graph has."""
+        if not self.snapshot.holds():
+            raise RuntimeError(_CHANGED)
+        count = len(self._inputs)
+        with call.modes(saved[0].device), steering.unsteered():
+            # A view's gradient is this call's share alone, and fires none of the user's hooks.
+            leaves = [tensor.view_as(tensor) for tensor in saved]
+            weights = dict(zip(map(id, saved[count:]), leaves[count:], strict=True))
+            tensors = leaves[:count]
+            forms.form_of(call.function(weights)(forms.built(call.form, tensors)), tensors)
+        pairs = zip(tensors[count:], seeds, strict=True)
+        roots = {y: seed for y, seed in pairs if seed is not None}
+        return passes.gradients([*roots], leaves, [*roots.values()])
+
+    @staticmethod
+    def _run(replay: Callable[[], None], buffers: list[Tensor], given: Sequence[Tensor]) -> None:
+        for buffer, tensor in zip(buffers, given, strict=True):
+            buffer.copy_(tensor)
+        replay()
+
+
+class Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: tuple[Graph, Call], *tensors: Tensor) -> tuple[Tensor, ...]:
+        graph, ctx.call = both
+        ctx.graph, ctx.state, ctx.count = graph, graph.random_state(), len(tensors)
+        # The backward graph reads this memory, even if the weights have been moved by then.
+        with internals.without_subclasses():
+            kept = [t.detach() for t in graph.snapshot.tensors() if not t.is_inference()]
+        ctx.save_for_backward(*tensors, *kept)
+        outputs = graph.forward(tensors)
+        ctx.mark_non_differentiable(*[y for y, c in zip(outputs, graph.constant, strict=True) if c])
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        graph: Graph = ctx.graph
+        saved = ctx.saved_tensors[: ctx.count]
+        given = {place: seed for place, seed in enumerate(seeds) if seed is not None}
+        if not given:
+            return (None,) * (1 + len(saved))
+        plain = not (torch.is_grad_enabled() or internals.is_observed())
+        with drawing_from(graph.pool.generator, ctx.state):
+            if plain and [*given] == graph.roots and all(map(internals.is_plain, given.values())):
+                return None, *graph.backward(saved, [*given.values()])
+            return None, *graph.eagerly(ctx.call, saved, seeds)
+
+
+_apply = internals.direct_apply(Replayed)
+
+
+@contextlib.contextmanager
+def drawing_from(generator: torch.Generator, state: Tensor | None) -> Iterator[None]:
+    """Afterwards the generator is as it was before. Without a state this does nothing."""
+    before = None if state is None else generator.get_state()
+    try:
+        if state is not None:
+            generator.set_state(state)
+        yield
+    finally:
+        if before is not None:
+            generator.set_state(before)

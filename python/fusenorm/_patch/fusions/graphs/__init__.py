@@ -1,0 +1,31 @@
+"""Each layer of a stack is replayed from CUDA graphs, at the sizes where the host limits it.
+
+The loop around the layers still runs in Python, and each layer is a node of autograd by itself. So
+DDP overlaps its communication as before, and only one layer's gradients ever exist twice.
+"""
+
+import ast
+
+from fusenorm._patch.analysis import loops
+from fusenorm._patch.analysis.draft import Draft
+from fusenorm._patch.fusions import Fusion
+from fusenorm._patch.fusions.graphs.site import CHECKPOINT, Replays
+from fusenorm._patch.fusions.norm.leaf import NormPatch
+from fusenorm._patch.runtime.state import patch_of
+
+
+def _rewrite(draft: Draft) -> None:
+    for loop in loops.loops(draft):
+        # A list without norms holds experts or the parts of one layer, which are too small.
+        parts = draft.part(loop.path).modules()
+        if not any(isinstance(patch_of(part), NormPatch) for part in parts):
+            continue
+        replays, layers = draft.variable(draft.call(Replays, draft.me)), draft.flow.uses(loop.layer)
+        for call in draft.calls:
+            handed = getattr(call.func, "attr", "") == CHECKPOINT and call.args[0] in layers
+            if handed or call in loop.calls:
+                draft.route(call, ast.Attribute(replays, "call", ast.Load()))
+        draft.needed = True
+
+
+FUSION = Fusion("graphs", rewrite=_rewrite)

@@ -1,0 +1,70 @@
+"""transformers fills an empty cache even in training. A graph returns what its layer puts there."""
+
+import enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusenorm._graphs import Refusal
+from fusenorm._patch.fusions.padding.arguments import CacheWriter, is_cache
+
+Given = tuple[tuple[Any, ...], dict[str, Any]]
+Updates = list[Given]
+
+
+class _Mark(enum.Enum):
+    CACHE = enum.auto()
+
+
+class _Sink:
+    __slots__ = ("updates",)
+
+    def __init__(self) -> None:
+        self.updates: Updates = []
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.updates.append((args, kwargs))
+        return args[0], args[1]
+
+    def __getattr__(self, name: str) -> object:
+        raise Refusal("they use a cache")
+
+
+def is_empty(value: Any) -> bool:
+    """Before the first layer. A call without gradients that has a cache is `generate`'s."""
+    if type(value) is CacheWriter:
+        return True
+    grows = type(value).__name__ == "DynamicCache" and torch.is_grad_enabled() and is_cache(value)
+    return grows and not value.get_seq_length()
+
+
+def is_filled(value: object) -> bool:
+    return is_cache(value) and not is_empty(value)
+
+
+def taken_out(
+    args: tuple[Any, ...], kwargs: dict[str, Any], has_one: bool, is_checkpointed: bool
+) -> tuple[Given, Any]:
+    """The arguments with a mark in the cache's place, and the cache."""
+    if not has_one:
+        return (args, kwargs), None
+    if is_checkpointed:
+        raise Refusal("they use a cache")
+    found = [v for v in (*args, *kwargs.values()) if type(v) is CacheWriter or is_cache(v)]
+    return _replaced((args, kwargs), found[0] if found else _Mark, _Mark.CACHE), [*found, None][0]
+
+
+def with_sink(given: Given) -> tuple[Given, Updates]:
+    sink = _Sink()
+    return _replaced(given, _Mark.CACHE, sink), sink.updates
+
+
+def fill(cache: Any, updates: Updates) -> None:
+    for args, kwargs in updates:
+        cache.update(*args, **kwargs)
+
+
+def _replaced(given: Given, old: object, new: object) -> Given:
+    args = tuple([new if value is old else value for value in given[0]])
+    return args, {name: new if value is old else value for name, value in given[1].items()}

@@ -1,0 +1,136 @@
+"""One layer's graphs, for each state that the layer has been in."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from fusenorm._graphs import Refusal
+from fusenorm._graphs.guards import Snapshot
+from fusenorm._graphs.passes import Call
+from fusenorm._graphs.pools import Pool
+from fusenorm._graphs.replay import Graph
+from fusenorm._patch.fusions.graphs import caches, proof
+from fusenorm._patch.probing import twins
+from fusenorm._patch.runtime import copies, guards
+
+__all__ = ["Graph", "Layer", "function_of"]
+
+_Result = TypeVar("_Result")
+# Training and evaluation, each with the adapters on and off.
+_STATES_KEPT, _MOST_STATES = 4, 12
+
+
+def function_of(
+    layer: Module, weights: Mapping[int, Tensor]
+) -> Callable[[caches.Given], tuple[object, object]]:
+    """It calls a copy of the layer with those weights, which does not checkpoint itself."""
+    made = copies.as_it_stands(layer, lambda tensor: weights.get(id(tensor), tensor))
+    if vars(made).get("gradient_checkpointing"):
+        vars(made)["gradient_checkpointing"] = False
+    return functools.partial(_call, made)
+
+
+def _call(layer: Module, given: caches.Given) -> tuple[object, object]:
+    (args, kwargs), updates = caches.with_sink(given)
+    return layer(*args, **kwargs), updates
+
+
+class State:
+    """By size: the graph, or why there is none."""
+
+    def __init__(self, layer: Module) -> None:
+        self._obstacle = _obstacle(layer)
+        self._snapshot = Snapshot(layer)
+        self._graphs: dict[object, Graph | str] = {}
+        self._proofs: dict[object, proof.Proof | str] = {}
+        self._further: list[Callable[[], bool]] = []  # what the proofs rest on
+        self.replays = 0
+
+    def holds(self) -> bool:
+        return self._snapshot.holds() and all([holds() for holds in self._further])  # noqa: C419
+
+    def graph(self, size: object) -> Graph | None:
+        found = self._obstacle or self._graphs.get(size)
+        if isinstance(found, str):
+            raise Refusal(found)
+        self.replays += found is not None
+        return found
+
+    def keep(self, size: object, graph: Graph) -> None:
+        self._graphs[size] = graph
+
+    def captured(
+        self, size: object, pool: Pool, layer: Module, call: Call, inputs: Sequence[Tensor]
+    ) -> Graph:
+        def capture() -> Graph | str:
+            kind = call.trains, call.autocast, call.form
+            found = self._proofs.get(kind)
+            if found is None:
+                found = proof.prove(pool, layer, self._snapshot, call, inputs)
+                # The user's own code may take another branch at another size.
+                if isinstance(found, str) or found.is_of_libraries:
+                    self._proofs[kind] = found
+                self._further += () if isinstance(found, str) else [found.holds]
+            if isinstance(found, str):
+                return found
+            try:
+                return Graph(pool, self._snapshot, found.draws, call, inputs)
+            except Exception as error:  # whatever it was, the eager call will show if it matters
+                return f"their capture failed: {str(error).splitlines()[0][:100]}"
+
+        graph = _beside(inputs[0].device, capture)
+        if not isinstance(graph, str) and not self.holds():
+            graph = "they read a value that depends on the thread"
+        if isinstance(graph, str):
+            self._graphs[size] = graph
+            raise Refusal(graph)
+        return graph
+
+
+class Layer:
+    def __init__(self) -> None:
+        self._states: list[State] = []  # the latest first
+        self._wasted = 0  # states that came and went without paying
+
+    def state(self, layer: Module) -> State:
+        states = self._states
+        for place, state in enumerate(states):
+            if state.holds():
+                states.insert(0, states.pop(place))
+                return state
+        if self._wasted >= _MOST_STATES:
+            raise Refusal("their settings keep changing")
+        if states and states[0].replays < _STATES_KEPT:
+            self._wasted += 1
+        self._states = [State(layer), *states[: _STATES_KEPT - 1]]
+        return self._states[0]
+
+
+def _obstacle(layer: Module) -> str:
+    for module in layer.modules():
+        if guards.has_hooks(module):
+            return "they have hooks, as under FSDP or offloading"
+        moves = hasattr(module, "_hf_hook") or "_compiled_call_impl" in vars(module)
+        if moves or not guards.runs_its_class(module) or isinstance(module, torch.jit.ScriptModule):
+            return "they are compiled, or other code has replaced a forward in them"
+        if type(module).__module__.startswith("fusenorm."):
+            return "they hold layers of fusenorm.nn, which follow fp8_autocast"
+    if any(p.requires_grad and type(p) is not Parameter for p in layer.parameters()):
+        return "they train weights that are no plain tensors"
+    return ""
+
+
+def _beside(device: torch.device, work: Callable[[], _Result]) -> _Result:
+    """On a thread without the caller's modes, but in the order of its stream."""
+    streams = torch.get_device_module(device)
+    stream = streams.current_stream(device)
+
+    def run() -> _Result:
+        with streams.stream(stream):
+            return work()
+
+    return twins.isolated(run)

@@ -1,0 +1,162 @@
+"""Shows that a layer's Python does nothing but launch kernels, and finds all that it reads.
+
+The libraries' code is trusted not to have effects outside its modules. The user's own is watched as
+any probe's is. Either is stopped before an effect, and runs on a copy of the layer.
+"""
+
+import contextlib
+import functools
+import itertools
+import operator
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor
+from torch.nn import Module
+
+from fusenorm._graphs import Refusal
+from fusenorm._graphs.guards import Snapshot
+from fusenorm._graphs.passes import Call, Passes
+from fusenorm._graphs.pools import Pool
+from fusenorm._graphs.rehearsal import READS_A_VALUE, Rehearsal, memory_of
+from fusenorm._graphs.replay import drawing_from, weights_of
+from fusenorm._patch.analysis.mismatch import Mismatch
+from fusenorm._patch.analysis.modules import LIBRARIES
+from fusenorm._patch.probing.code import summary
+from fusenorm._patch.probing.facts import HOLDS, Facts, Hold
+from fusenorm._patch.probing.purity import Purity, Stopped, is_inspected
+
+Place = tuple[object, str]  # a Python module, and a name in it
+_Answers = dict[tuple[Hold, Module | None], object]
+_CHECKPOINTS = ("torch.utils.checkpoint", "torch._dynamo.eval_frame")  # any operator enters these
+_TRUSTED = (*LIBRARIES, "diffusers.", "sentence_transformers.", "namedtuple_", *_CHECKPOINTS)
+
+
+class Proof(NamedTuple):
+    draws: bool  # from the device's generator
+    is_of_libraries: bool
+    holds: Callable[[], bool]  # beyond the layer's own snapshot
+
+
+class _Watch:
+    """A profile function. It sees every call, so it passes on only those near the user's code."""
+
+    def __init__(self) -> None:
+        self.reason = ""
+        self.purity = Purity(self.stop, _TRUSTED)
+        self.libraries: dict[CodeType, str] = {}  # their modelling code, with its module's name
+        self.asked: _Answers = {}  # by the sites, whose fused code has not run
+        self._is_users: dict[CodeType, bool] = {}
+
+    def stop(self, reason: str) -> NoReturn:
+        self.reason = self.reason or reason
+        raise Stopped
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_call":
+            owner = getattr(argument, "__self__", None)
+            if isinstance(owner, random.Random):
+                self.stop("it draws from Python's `random`")
+            if isinstance(owner, Tensor) and argument.__name__ in ("tolist", "numpy"):
+                self.stop(READS_A_VALUE)
+        elif event == "return" and frame.f_code.co_name == "<lambda>" and id(frame.f_code) in HOLDS:
+            self.asked[HOLDS[id(frame.f_code)], frame.f_locals["module"]] = argument
+        if self._inspects(frame) or (frame.f_back is not None and self._inspects(frame.f_back)):
+            self.purity(frame, event, argument)
+
+    def _inspects(self, frame: FrameType) -> bool:
+        found = self._is_users.get(frame.f_code)
+        if found is None:
+            home = str(frame.f_globals.get("__name__"))
+            if home.startswith(_TRUSTED) and (".models." in home or ".integrations." in home):
+                self.libraries[frame.f_code] = home
+            found = is_inspected(frame) and not home.startswith(_TRUSTED)
+            self._is_users[frame.f_code] = found
+        return found
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        sys.setprofile(self)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+
+def prove(
+    pool: Pool, layer: Module, snapshot: Snapshot, call: Call, inputs: Sequence[Tensor]
+) -> Proof | str:
+    """Or else the reason why there is none."""
+    watch, device, copies = _Watch(), inputs[0].device, list[tuple[Module, Snapshot]]()
+    rehearsal, start = Rehearsal(device, watch.stop), pool.generator.get_state()
+
+    def function(weights: Mapping[int, Tensor]) -> Callable[[Any], tuple[object, object]]:
+        made: Any = call.function(weights)
+        copies.append((made.args[0], Snapshot(made.args[0])))
+        return made  # type: ignore[no-any-return]
+
+    try:
+        with drawing_from(pool.generator, start):
+            weights = weights_of(snapshot) if call.trains else []
+            rehearsal.run(Passes(call._replace(function=function), inputs, weights), watch.watching)
+            draws = not pool.generator.get_state().equal(start)
+        if watch.reason or not copies[0][1].holds():
+            watch.stop("it keeps something of its call")
+        own = {memory_of(tensor) for tensor in snapshot.tensors() if tensor.device == device}
+        if not rehearsal.foreign <= own | {0}:
+            watch.stop("it reads a tensor that is neither an input nor its own, on this device")
+        codes = watch.purity.codes
+        parts = [part for part in layer.modules() if _is_users(part)] or [layer]
+        facts: _Answers = {(Facts(codes, part).hold, part): True for part in parts if codes}
+    except (Refusal, Mismatch) as reason:
+        return watch.reason or str(reason)
+    except (Stopped, Exception):  # the eager call raises it again, if it is the layer's own
+        return watch.reason or "it does not run on a copy of itself"
+    originals = dict(zip(_tree(copies[0][0]), _tree(layer), strict=True))
+    for (hold, part), answer in watch.asked.items():
+        facts[hold, None if part is None else originals.get(part, part)] = answer
+    places = {place for code, home in watch.libraries.items() for place in _globals(code, home)}
+    return Proof(draws, not codes, _Reads(list(places), facts))
+
+
+def _tree(module: Module) -> list[Module]:
+    return [part for _, part in module.named_modules(remove_duplicate=False)]
+
+
+def _is_users(module: Module) -> bool:
+    return not type(module).__module__.startswith(_TRUSTED)
+
+
+class _Reads:
+    """Whether the libraries' functions are the same, and all that the user's code has read."""
+
+    def __init__(self, places: list[Place], facts: _Answers) -> None:
+        self._holders, self._names = [p[0] for p in places], [p[1] for p in places]
+        self._values = list(map(getattr, self._holders, self._names))
+        self._facts = [
+            (hold, lambda: None, answer) if part is None else (hold, weakref.ref(part), answer)
+            for (hold, part), answer in facts.items()
+        ]
+
+    def __call__(self) -> bool:
+        now = map(getattr, self._holders, self._names, itertools.repeat(None))
+        same = all(map(operator.is_, self._values, now))
+        return same and all(hold(part()) == answer for hold, part, answer in self._facts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals(code: CodeType, home: str) -> list[Place]:
+    """Those that it names, and the functions that it names in Python modules among them."""
+    found, module = summary(code), sys.modules.get(home)
+    places: list[Place] = [
+        (module, n) for n in found.globals if n in getattr(module, "__dict__", ())
+    ]
+    for holder, name in places:
+        if isinstance(inner := getattr(holder, name), ModuleType):
+            named = [(inner, attribute) for attribute in found.attributes & vars(inner).keys()]
+            places += [place for place in named if place not in places]
+    return places

@@ -1,0 +1,196 @@
+"""Decides for each call of a layer whether it runs eagerly, is captured, or is replayed."""
+
+import dataclasses
+import functools
+import math
+import threading
+import time
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.checkpoint import checkpoint
+
+from fusenorm._dispatch import steering
+from fusenorm._graphs import Refusal, forms, guards, pools, sizes
+from fusenorm._graphs.passes import Call
+from fusenorm._patch.analysis.loops import place_of_layer
+from fusenorm._patch.fusions.graphs import caches, layers
+from fusenorm._patch.fusions.graphs.layers import Layer
+from fusenorm._patch.probing import twins
+from fusenorm._patch.runtime import guards as watchers
+from fusenorm._patch.runtime.state import record_of
+from fusenorm._torch import checkpoints, internals
+
+CHECKPOINT = "_gradient_checkpointing_func"  # as transformers and diffusers name it
+_NEW = "their size had not come often enough yet"
+_BUSY = "the GPU limits their size, and not the host"
+_FULL = "too little of the GPU's memory is free"
+_MOST_SIZES, _MOST_COUNTED = 48, 512
+
+
+@dataclasses.dataclass(eq=False)
+class _Size:
+    """What is known of one kind of call, whichever layer gets it."""
+
+    calls: int = 0  # of the whole stack
+    latest: object = None  # the one that was counted last
+    host: float = math.inf  # the seconds of the quickest eager call of a layer
+    pays: bool | None = None
+
+
+class _Stack:
+    def __init__(self) -> None:
+        self.sizes: dict[object, _Size] = {}
+        self.layers: weakref.WeakKeyDictionary[Module, Layer] = weakref.WeakKeyDictionary()
+        self.captured = 0  # sizes
+        self.largest = 0  # elements of a first argument
+        self.caller = threading.get_ident()
+        self.has_callers = False  # on several threads
+
+
+class Replays:
+    """One call of the `forward` that has the loop."""
+
+    def __init__(self, module: Module) -> None:
+        self._module, self._is_on, self._is_first = module, True, True
+        self._obstacle, self._has_empty_cache = "", False
+
+    def call(self, /, *call: Any, **kwargs: Any) -> Any:
+        """`call` is the layer with its arguments, after any sites that it goes through."""
+        if internals.is_dynamo_compiling() or not self._is_on:
+            return call[0](*call[1:], **kwargs)
+        place = place_of_layer(call)
+        layer, args = call[place], call[place + 1 :]
+        x: Any = args[0] if args else next(iter(kwargs.values()), None)
+        record, size = record_of(self._module), None
+        if self._is_first:
+            self._begin(x, [*args, *kwargs.values()])
+        if record is None or not self._is_on:
+            return call[0](*call[1:], **kwargs)
+        try:
+            if self._obstacle:
+                raise Refusal(self._obstacle)
+            recomputes = _is_checkpointed(layer, call[0] if place else None, self._module)
+            given, cache = caches.taken_out(args, kwargs, self._has_empty_cache, recomputes)
+            inputs: list[Tensor] = []
+            autocast = internals.is_autocast(x) and torch.get_autocast_dtype(x.device.type)
+            function = functools.partial(layers.function_of, layer)
+            work = Call(
+                function, forms.form_of(given, inputs), torch.is_grad_enabled(), autocast or None
+            )
+            kinds = tuple(
+                [(t.shape, t.stride(), t.dtype, t.requires_grad, t.device) for t in inputs]
+            )
+            size = self._size((type(layer), recomputes, self._settings, *work[1:], kinds))
+            graph = self._graph(layer, size, work, inputs, recomputes)
+        except Refusal as reason:
+            record.tally.eager[str(reason)] += 1
+        else:
+            record.tally.replayed += 1
+            if work.trains and not recomputes:  # the caller may then overwrite what it has passed
+                inputs = [tensor.clone() if tensor.requires_grad else tensor for tensor in inputs]
+            result, updates = graph(work, inputs)
+            caches.fill(cache, updates)
+            return result
+        start = time.perf_counter()
+        result = call[0](*call[1:], **kwargs)
+        if size is not None:
+            size.host = min(size.host, time.perf_counter() - start)
+        return result
+
+    def _begin(self, x: object, values: list[object]) -> None:
+        """Finds out what holds for all the layers."""
+        record, self._is_first, self._is_on = record_of(self._module), False, False
+        if record is None or not record.settings.graphs or not isinstance(x, Tensor):
+            return
+        if x.device.type not in pools.KINDS or x.is_nested or not x.dim() or twins.is_isolated():
+            return
+        self._is_on = True
+        self._has_empty_cache = any(map(caches.is_empty, values))
+        self._obstacle = _obstacle(x, values)
+        if self._obstacle:
+            return
+        if not isinstance(record.graphs, _Stack):
+            record.graphs = _Stack()
+        stack, pool = record.graphs, pools.living(x.device)
+        stack.has_callers |= stack.caller != threading.get_ident()
+        # A batch that is larger than any before may need the pool's memory.
+        if x.numel() > stack.largest > 0 and pool and not pool.has_room(x.numel() / stack.largest):
+            stack.layers.clear()
+        stack.largest = max(stack.largest, x.numel())
+        self._stack, self._settings, self._token = stack, guards.settings(), object()
+
+    def _size(self, key: object) -> _Size:
+        known = self._stack.sizes
+        if (size := known.get(key)) is None:
+            if len(known) >= _MOST_COUNTED:
+                known = self._stack.sizes = {k: size for k, size in known.items() if size.pays}
+            size = known[key] = _Size()
+        if size.latest is not self._token:
+            size.calls, size.latest = size.calls + 1, self._token
+        return size
+
+    def _graph(
+        self, layer: Module, size: _Size, work: Call, inputs: list[Tensor], recomputes: bool
+    ) -> layers.Graph:
+        stack = self._stack
+        if size.pays is False:
+            raise Refusal(_BUSY)
+        if size.calls < (2 if stack.captured else 3):
+            raise Refusal(_NEW)
+        if size.pays is None and stack.captured >= _MOST_SIZES:
+            raise Refusal("their model has as many graphs as we keep")
+        if checkpoints.has_hooks() or not all(map(internals.is_plain, inputs)):
+            raise Refusal("their tensors are no plain ones, or are saved through hooks")
+        own = stack.layers.get(layer) or stack.layers.setdefault(layer, Layer())
+        state = own.state(layer)
+        if graph := state.graph(size):
+            return graph
+        if stack.has_callers:
+            raise Refusal("several threads call their model, which a capture would disturb")
+        pool = pools.pool_for(inputs[0].device)
+        if not pool.has_room(1):
+            raise Refusal(_FULL)
+        graph = state.captured(size, pool, layer, work, inputs)
+        if size.pays is None:
+            # Without a checkpoint, the graph's recomputation is work that the eager call has not.
+            margin = 2.2 if work.trains and not recomputes else 1.1
+            size.pays = margin * graph.seconds(inputs) < size.host
+            stack.captured += size.pays
+        if not size.pays:
+            raise Refusal(_BUSY)
+        state.keep(size, graph)
+        return graph
+
+
+def _obstacle(x: Tensor, values: list[object]) -> str:
+    if x.shape[:-1].numel() > sizes.most_tokens(x.shape[-1]):
+        return _BUSY
+    if any(map(caches.is_filled, values)):
+        return "they use a cache"
+    if watchers.records() or internals.has_global_hooks():
+        return "a hook records their results"
+    watched = internals.is_observed() or torch.is_anomaly_enabled() or steering.thread.priorities
+    if watched or internals.is_in_backward() or not internals.may_read(x):
+        return "a mode, a transform, a priority or another capture has to see their operators"
+    return ""
+
+
+def _is_checkpointed(layer: Module, caller: object, module: Module) -> bool:
+    """transformers' layers checkpoint themselves, and diffusers' are handed to a function."""
+    fields = layer.__dict__
+    if caller is not None and caller is module.__dict__.get(CHECKPOINT):
+        function = caller
+    elif fields.get("gradient_checkpointing") and layer.training and torch.is_grad_enabled():
+        function = fields.get(CHECKPOINT)
+    else:
+        return False
+    plain = isinstance(function, functools.partial) and function.func is checkpoint
+    if plain and {*getattr(function, "keywords", ())} <= {"use_reentrant"}:
+        return True
+    if getattr(function, "__module__", "") == "diffusers.models.modeling_utils":
+        return True
+    raise Refusal("their checkpoints offload, or are selective")
