@@ -35,6 +35,7 @@ enum {
   FUSENORM_INT64,
   FUSENORM_INT8,
   FUSENORM_FLOAT4_E2M1X2,
+  FUSENORM_UINT8,
 };
 enum {
   FUSENORM_LAYOUT_ROW,
@@ -51,6 +52,7 @@ enum {
   FUSENORM_FORMAT_MXFP4_FLOOR,
   FUSENORM_FORMAT_MXFP4_EVEN,
 };
+enum { FUSENORM_FOUR_BIT_NF4, FUSENORM_FOUR_BIT_FP4 };
 enum { FUSENORM_NORM_RMS, FUSENORM_NORM_LAYER, FUSENORM_NORM_L2 };
 enum { FUSENORM_SILU, FUSENORM_GELU, FUSENORM_GELU_TANH, FUSENORM_RELU, FUSENORM_RELU_SQUARED };
 
@@ -220,6 +222,12 @@ typedef struct fusenorm_tile_outputs {
   float min_amax;
 } fusenorm_tile_outputs;
 
+typedef struct fusenorm_four_bit_tensor {
+  size_t size;
+  fusenorm_view data, scales, scale_codes, scale_table, scale_offset;
+  int32_t kind, rounding, block, scale_block;
+} fusenorm_four_bit_tensor;
+
 // Each fills `size` bytes, which is the struct's size to the caller, with the defaults.
 void fusenorm_fp8_options_init(fusenorm_fp8_options* target, size_t size);
 void fusenorm_fp8_tensor_init(fusenorm_fp8_tensor* target, size_t size);
@@ -242,6 +250,7 @@ void fusenorm_loss_gradients_init(fusenorm_loss_gradients* target, size_t size);
 void fusenorm_combine_inputs_init(fusenorm_combine_inputs* target, size_t size);
 void fusenorm_combine_gradients_init(fusenorm_combine_gradients* target, size_t size);
 void fusenorm_tile_outputs_init(fusenorm_tile_outputs* target, size_t size);
+void fusenorm_four_bit_tensor_init(fusenorm_four_bit_tensor* target, size_t size);
 
 // These three strings last as long as the library.
 const char* fusenorm_version(void);
@@ -322,6 +331,9 @@ fusenorm_status fusenorm_dequantize(const fusenorm_fp8_tensor* quantized, const 
                                     const fusenorm_context* context, fusenorm_error* error);
 fusenorm_status fusenorm_quantize_tiles(const fusenorm_view* x, const fusenorm_tile_outputs* out,
                                         const fusenorm_context* context, fusenorm_error* error);
+fusenorm_status fusenorm_dequantize_4bit(const fusenorm_four_bit_tensor* quantized,
+                                         const fusenorm_view* out, const fusenorm_context* context,
+                                         fusenorm_error* error);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

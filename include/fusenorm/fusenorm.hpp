@@ -3,6 +3,7 @@
 
 #include <fusenorm/activation.hpp>
 #include <fusenorm/context.hpp>
+#include <fusenorm/four_bit.hpp>
 #include <fusenorm/fp8.hpp>
 #include <fusenorm/gated_norm.hpp>
 #include <fusenorm/loss.hpp>

@@ -19,6 +19,7 @@ enum class DType : std::uint8_t {
   int64,
   int8,
   float4_e2m1x2,  // one element is two values, the even column in the low bits
+  uint8,
 };
 
 inline constexpr int max_rank = 8;

@@ -16,9 +16,10 @@ concept Sized = requires(C c) { c.size; };
 
 // How many values each enumeration has.
 constexpr int count_of(Device) { return FUSENORM_CUDA + 1; }
-constexpr int count_of(DType) { return FUSENORM_FLOAT4_E2M1X2 + 1; }
+constexpr int count_of(DType) { return FUSENORM_UINT8 + 1; }
 constexpr int count_of(ScaleLayout) { return FUSENORM_LAYOUT_MX + 1; }
 constexpr int count_of(Format) { return FUSENORM_FORMAT_MXFP4_EVEN + 1; }
+constexpr int count_of(FourBitKind) { return FUSENORM_FOUR_BIT_FP4 + 1; }
 constexpr int count_of(Norm) { return FUSENORM_NORM_L2 + 1; }
 constexpr int count_of(Activation) { return FUSENORM_RELU_SQUARED + 1; }
 

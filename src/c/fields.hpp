@@ -53,6 +53,8 @@ FUSENORM_STRUCT(loss_gradients, F(statistics), F(dloss), F(dlog_prob), F(dentrop
 FUSENORM_STRUCT(combine_inputs, F(y), F(routing), F(weights))
 FUSENORM_STRUCT(combine_gradients, F(dout), F(dy), F(dweights))
 FUSENORM_STRUCT(tile_outputs, F(data), F(transposed), F(scales), F(per_column), F(min_amax))
+FUSENORM_STRUCT(four_bit_tensor, F(data), F(scales), F(scale_codes), F(scale_table),
+                F(scale_offset), F(kind), F(rounding), F(block), F(scale_block))
 
 #undef FUSENORM_STRUCT
 #undef F

@@ -66,6 +66,7 @@ FUSENORM_INIT(loss_gradients, LossGradients)
 FUSENORM_INIT(combine_inputs, CombineInputs)
 FUSENORM_INIT(combine_gradients, CombineGradients)
 FUSENORM_INIT(tile_outputs, TileOutputs)
+FUSENORM_INIT(four_bit_tensor, FourBitTensor)
 
 // These views are of literals, so a zero follows each.
 // NOLINTBEGIN(bugprone-suspicious-stringview-data-usage)
@@ -290,5 +291,14 @@ fusenorm_status fusenorm_quantize_tiles(const fusenorm_view* x, const fusenorm_t
                                         const fusenorm_context* context, fusenorm_error* error) {
   return guarded(error, [&] {
     quantize_tiles(read<ConstView>(x, "x"), read<TileOutputs>(out, "out"), where(context));
+  });
+}
+
+fusenorm_status fusenorm_dequantize_4bit(const fusenorm_four_bit_tensor* quantized,
+                                         const fusenorm_view* out, const fusenorm_context* context,
+                                         fusenorm_error* error) {
+  return guarded(error, [&] {
+    dequantize_4bit(read<FourBitTensor>(quantized, "quantized"), read<View>(out, "out"),
+                    where(context));
   });
 }

@@ -15,8 +15,8 @@ namespace {
 constexpr double size_limit = 0x1p56;
 
 std::string text(DType dtype) {
-  constexpr std::array names{"float32", "float16", "bfloat16", "float8_e4m3",  "float8_e5m2",
-                             "int32",   "int64",   "int8",     "float4_e2m1x2"};
+  constexpr std::array names{"float32", "float16", "bfloat16", "float8_e4m3",   "float8_e5m2",
+                             "int32",   "int64",   "int8",     "float4_e2m1x2", "uint8"};
   const auto index = static_cast<std::size_t>(dtype);
   return index < names.size() ? names[index] : "an unknown dtype";
 }

@@ -143,6 +143,7 @@ View view_of(const DLTensor& tensor, bool as_column) {
     if (type.code == kDLInt && type.bits == 32) return DType::int32;
     if (type.code == kDLInt && type.bits == 64) return DType::int64;
     if (type.code == kDLInt && type.bits == 8) return DType::int8;
+    if (type.code == kDLUInt && type.bits == 8) return DType::uint8;
     if (type.code == kDLFloat4_e2m1fn) return DType::float4_e2m1x2;
     PyErr_SetString(PyExc_TypeError, "expected a tensor of a dtype that the core has");
     throw PythonError{};

@@ -72,6 +72,9 @@ TEST(CInterface, KeepsItsLayouts) {
             "440 dout@8 dy@152 dweights@296");
   EXPECT_EQ((layout<fusenorm_tile_outputs, TileOutputs>()),
             "448 data@8 transposed@152 scales@296 per_column@440 min_amax@444");
+  EXPECT_EQ((layout<fusenorm_four_bit_tensor, FourBitTensor>()),
+            "744 data@8 scales@152 scale_codes@296 scale_table@440 scale_offset@584 kind@728 "
+            "rounding@732 block@736 scale_block@740");
   EXPECT_EQ(offsetof(fusenorm_norm_gradients, initialised), 1596);
   EXPECT_EQ(offsetof(fusenorm_gated_norm_inputs, initialised), 460);
   EXPECT_EQ(offsetof(fusenorm_rope_inputs, initialised), 892);
@@ -83,6 +86,8 @@ TEST(CInterface, NumbersItsConstantsAsTheCoreDoes) {
   EXPECT_EQ(FUSENORM_CUDA, static_cast<int>(Device::cuda));
   EXPECT_EQ(FUSENORM_BFLOAT16, static_cast<int>(DType::bfloat16));
   EXPECT_EQ(FUSENORM_FLOAT4_E2M1X2, static_cast<int>(DType::float4_e2m1x2));
+  EXPECT_EQ(FUSENORM_UINT8, static_cast<int>(DType::uint8));
+  EXPECT_EQ(FUSENORM_FOUR_BIT_FP4, static_cast<int>(FourBitKind::fp4));
   EXPECT_EQ(FUSENORM_LAYOUT_MX, static_cast<int>(ScaleLayout::mx));
   EXPECT_EQ(FUSENORM_FORMAT_MXFP4_EVEN, static_cast<int>(Format::mxfp4_even));
   EXPECT_EQ(FUSENORM_NORM_L2, static_cast<int>(Norm::l2));

@@ -166,4 +166,8 @@ void quantize_tiles(const ConstView& x, const TileOutputs& out, const Context& c
   call(fusenorm_quantize_tiles, x, out, context);
 }
 
+void dequantize_4bit(const FourBitTensor& quantized, const View& out, const Context& context) {
+  call(fusenorm_dequantize_4bit, quantized, out, context);
+}
+
 }  // namespace fusenorm

@@ -48,7 +48,7 @@ class Call {
 
   View tensor(Shape sizes, DType type, bool written, bool dense_only = false) {
     if (rarely()) sizes[between(0, static_cast<int>(sizes.size()) - 1)] = between(-1, 9);
-    View view{.dtype = rarely() ? static_cast<DType>(between(0, 8)) : type,
+    View view{.dtype = rarely() ? static_cast<DType>(between(0, 9)) : type,
               .rank = static_cast<int>(sizes.size())};
     View packed = view;
     int64_t stride = 1, count = 1, last = 0;

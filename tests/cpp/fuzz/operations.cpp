@@ -201,11 +201,30 @@ void tiles(Call& c) {
   quantize_tiles(x, out, c.context);
 }
 
+void four_bits(Call& c) {
+  const int64_t count = std::reduce(c.shape.begin(), c.shape.end(), 1, std::multiplies{});
+  const auto flat = [&](int64_t size, DType type) { return c.tensor({size}, type, false, true); };
+  const int block = 32 << c.between(0, 7), scale_block = 32 << c.between(0, 3);
+  const auto blocks = divide_up<int64_t>(count, block);
+  const bool nested = c.flag();
+  const FourBitTensor weight{
+      flat(divide_up<int64_t>(count, 2), DType::uint8),
+      flat(nested ? divide_up<int64_t>(blocks, scale_block) : blocks, DType::float32),
+      nested ? flat(blocks, DType::uint8) : View{},
+      nested ? flat(256, DType::float32) : View{},
+      nested ? flat(1, DType::float32) : View{},
+      static_cast<FourBitKind>(c.between(0, 1)),
+      static_cast<DType>(c.between(0, 2)),
+      c.rarely() ? c.between(-1, 5000) : block,
+      scale_block};
+  dequantize_4bit(weight, c.tensor(c.shape, c.dtype, true, true), c.context);
+}
+
 }  // namespace
 
 void run_any(Call& call) {
-  call.draw.PickValueInArray({norm, activation, rope, gated_norm, casts, tiles, loss, experts})(
-      call);
+  call.draw.PickValueInArray(
+      {norm, activation, rope, gated_norm, casts, tiles, loss, experts, four_bits})(call);
 }
 
 }  // namespace fusenorm
