@@ -17,6 +17,7 @@ import small_models
 from fusenorm import Fp8, Int8, MxFp4, NvFp4, nn
 from fusenorm._ops.activation.functions import gated_backward
 from fusenorm._ops.norm.functions import norm_then_add
+from fusenorm._ops.products.four_bit import dequantize_4bit
 from fusenorm.compat import transformer_engine as te
 from support import randomised
 
@@ -141,7 +142,13 @@ def _programs():
         shifted = norm_then_add(x, residual, weight, None, 0, 1e-6, 0.0, False, x.dtype)
         return shifted, gated_backward(residual, x, shifted, 0, None, True)
 
+    def four_bit(x, residual, weight):
+        codes = (40 * x.flatten().abs()).to(torch.uint8)
+        scales = weight[:1], codes[:20], residual.flatten()[:256], weight[1]
+        return dequantize_4bit(codes, *scales, 10, 128, 0, 64, 256, torch.bfloat16, torch.float32)
+
     return {
+        "four-bit": (Calls(four_bit), rows, False),
         "recomputing": (Calls(recomputing), rows, False),
         "functions": (Calls(functions), rows, False),
         "gradients": (make_fx(gradients)(*rows), rows, False),

@@ -22,6 +22,7 @@ from fusenorm._bench import (
     diffusion_models,
     experts,
     formats,
+    four_bit,
     layer,
     losses,
     model,
@@ -36,6 +37,7 @@ _STEPS = {
     "experts": experts,
     "modulation": diffusion,
     "formats": formats,
+    "four_bit": four_bit,
 }
 
 
@@ -60,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     shapes.add_argument("--modulation", action="store_true", help="modulated norms, and gated_add")
     shapes.add_argument("--formats", action="store_true", help="INT8, FP4, and counts with FP8")
+    shapes.add_argument("--four-bit", action="store_true", help="dequantising QLoRA's weights")
     shapes.add_argument("--calls", action="store_true", help="the host's cost of each operation")
     shapes.add_argument(
         "--jobs",

@@ -9,11 +9,12 @@ from torch.nn import functional
 
 from fusenorm._base.formats import Quantized
 from fusenorm._ops.products import fp8
+from fusenorm._ops.products.four_bit import FourBit
 from fusenorm._ops.products.sums import sum_of_products
 from fusenorm._torch import internals
 from fusenorm._torch.internals import is_dynamo_compiling
 
-Layer = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # W, b, A and B
+Layer = tuple[Tensor | FourBit, Tensor | None, Tensor | None, Tensor | None]  # W, b, A and B
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
@@ -74,30 +75,3 @@ def outer(left: Tensor, right: Tensor, parameter: Tensor | None) -> Tensor:
         if not watched and internals.is_plain(right):
             return torch.mm(left.t(), right, out_dtype=torch.float32)
     return torch.mm(left.t(), right)
-
-
-def adapters(
-    rows: Tensor, layers: Sequence[Layer], dtype: torch.dtype, scale: float
-) -> list[tuple[Tensor, Tensor, int | None, Tensor]]:
-    """For each adapter: `scale * x A^T`; A, or all the As and where this one starts; and B."""
-    downs, ups = [], []
-    for _, _, down, up in layers:
-        if down is not None and up is not None:
-            downs.append(down)
-            ups.append(up)
-    if len(downs) == 1:
-        down = cast(downs[0], dtype)
-        return [(scaled(rows, down.t(), scale), down, None, cast(ups[0], dtype))]
-    ranks = [down.shape[0] for down in downs]
-    if is_dynamo_compiling():
-        down, copies = cast(torch.cat(downs), dtype), [cast(up, dtype) for up in ups]
-    else:  # one kernel for them all: the host's time bounds a forward pass with adapters
-        down = downs[0].new_empty((sum(ranks), rows.shape[1]), dtype=dtype)
-        copies = [torch.empty_like(up, dtype=dtype) for up in ups]
-        internals.copy_each([*down.split_with_sizes(ranks), *copies], downs + ups)
-    found: list[tuple[Tensor, Tensor, int | None, Tensor]] = []
-    start, lows = 0, scaled(rows, down.t(), scale).split_with_sizes(ranks, 1)
-    for rank, low, up in zip(ranks, lows, copies, strict=True):
-        found.append((low, down, start, up))
-        start += rank
-    return found

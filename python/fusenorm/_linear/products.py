@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn import Linear, functional
 
 from fusenorm._base.checks import FLOAT_DTYPES
-from fusenorm._dispatch.steering import thread
+from fusenorm._dispatch.steering import note, thread
 from fusenorm._linear import matmuls, step
+from fusenorm._linear.adapters import Dropped, Memo, dropped
 from fusenorm._linear.matmuls import Layer, as_rows, cast
 from fusenorm._linear.step import Recipe, Step
+from fusenorm._ops.products.four_bit import FourBit
 from fusenorm._torch import checkpoints, internals
 from fusenorm._torch.checkpoints import as_in_forward
 from fusenorm._torch.internals import is_dynamo_compiling
@@ -34,13 +36,15 @@ class Adapter(NamedTuple):
     down: Tensor
     up: Tensor
     scale: float
-    dropout: Callable[[Tensor], Tensor] | None
+    dropout: float  # the rate
 
 
 class Product(NamedTuple):
-    weight: Tensor
+    weight: Tensor | FourBit
     bias: Tensor | None
     adapters: tuple[Adapter, ...] = ()
+    # A 4-bit layer multiplies in this, unless autocast is on, and returns its input's dtype.
+    dtype: torch.dtype | None = None
 
 
 _recipes: dict[int, tuple[object, tuple[int, int], Recipe]] = {}  # by a living tensor's id
@@ -82,16 +86,16 @@ def multiply(
     With `copy_input`, the caller may overwrite x before the backward pass.
     """
     first: Tensor = x.sources[0] if isinstance(x, Recipe) else x
-    autocast = internals.is_autocast(first)
-    dtype = torch.get_autocast_dtype(first.device.type) if autocast else first.dtype
+    autocast, packed = internals.is_autocast(first), products[0].dtype
+    dtype = torch.get_autocast_dtype(first.device.type) if autocast else packed or first.dtype
     if not _takes(first, products, dtype, autocast):
         return []
 
-    layers, scale, adapted, keeps = _folded(products)
+    layers, scale, adapted, keeps, drops = _folded(products)
     trains, compiling = internals.records_gradients(), is_dynamo_compiling()
     keeps, alone = keeps and trains, len(products) == 1
     recipe = x if isinstance(x, Recipe) else None
-    if not (recipe and keeps and alone and first.dtype == dtype and layers):
+    if not (recipe and keeps and alone and first.dtype == dtype and layers and not drops):
         x = cast(settle(x), dtype)
         # With adapters the host bounds a step, and a norm that runs again would add 1% to it.
         recipe = _recipe_of(x) if keeps and not adapted and not compiling else None
@@ -100,57 +104,87 @@ def multiply(
         layers = layers or [_unfolded(x, product) for product in products]
 
     together = scale is not None or (not alone and trains and first.requires_grad)
+    memo, watched = None, False
     if not compiling:
-        widens = autocast and keeps and first.is_cuda and not checkpoints.is_checkpointed()
+        if adapted and thread.traces:
+            backend = first.device.type if first.is_cuda or first.is_cpu else "native"
+            note("lora", backend, first, *[a.down for p in products for a in p.adapters])
+        checkpointed = trains and checkpoints.is_checkpointed()
+        widens = autocast and keeps and first.is_cuda and not checkpointed
+        together = bool(together or widens or recipe or packed)
         # A mode may keep a product's result, which must then not be changed in place.
-        together = bool(together or widens or recipe) and not as_in_forward(internals.is_observed())
+        watched = together and as_in_forward(internals.is_observed())
+        # PyTorch's own product would keep a dequantised weight for the backward pass.
+        together = together and (not watched or packed is not None)
+        memo = _memo() if together and checkpointed and not watched else None
     if together:
-        return step.run(Step(dtype, scale, recipe), x, layers)
+        inputs = _dropped(settle(x), products) if drops else ()
+        way = Step(dtype, scale, recipe, None, (), inputs, memo, watched)
+        results = step.run(way, x, layers)
+        return results if packed is None else [cast(y, first.dtype) for y in results]
     x = settle(x)
     layers = layers if scale is None else [_unfolded(x, product) for product in products]
     return [_plain(x, *layer) for layer in layers]
 
 
+def _memo() -> Memo:
+    memo: object = as_in_forward(Memo())
+    # A recomputation that takes another way than its forward pass finds another call's decision.
+    memo = memo if isinstance(memo, Memo) else Memo()
+    memo.passes += 1
+    return memo
+
+
+def _dropped(x: Tensor, products: Sequence[Product]) -> list[Dropped | None]:
+    rates = [product.adapters[0].dropout if product.adapters else 0 for product in products]
+    return [dropped(x, rate) if rate else None for rate in rates]
+
+
 def _plain(
-    x: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor | None, up: Tensor | None
+    x: Tensor, weight: Tensor | FourBit, bias: Tensor | None, low: Tensor | None, up: Tensor | None
 ) -> Tensor:
     """A layer that PyTorch's autograd differentiates."""
+    assert isinstance(weight, Tensor)
     if up is None:
         return functional.linear(x, weight, bias)
     y = matmuls.output(as_rows(x), weight, bias, low, cast(up, x.dtype), differentiable=True)
     return y.view(*x.shape[:-1], y.shape[1])
 
 
-def _folded(products: Sequence[Product]) -> tuple[list[Layer], float | None, bool, bool]:
+def _folded(products: Sequence[Product]) -> tuple[list[Layer], float | None, bool, bool, bool]:
     """The layers and their adapters' one scale, if the step can run the adapters' first matmuls.
 
-    Then whether there are adapters, and whether any gradient needs the input.
+    Then whether there are adapters, whether any gradient needs the input, and whether the step has
+    dropout to run.
     """
     layers: list[Layer] = []
-    scale, folds, keeps = None, True, False
-    for weight, bias, adapters in products:
-        keeps = keeps or weight.requires_grad
+    scale, folds, keeps, drops = None, True, False, False
+    for weight, bias, adapters, _ in products:
+        keeps = keeps or (isinstance(weight, Tensor) and weight.requires_grad)
         if not adapters:
             layers.append((weight, bias, None, None))
         for down, up, own, dropout in adapters:
             layers.append((weight, bias, down, up))
-            folds = folds and dropout is None and len(adapters) == 1 and scale in (None, own)
+            folds = folds and len(adapters) == 1 and scale in (None, own) and dropout < 1
             # With A frozen the step keeps no x, which a second derivative of B's gradient needs.
             folds = folds and (down.requires_grad or not up.requires_grad)
-            scale, keeps = own, keeps or down.requires_grad
-    return (layers, scale, scale is not None, keeps) if folds else ([], None, True, keeps)
+            scale, keeps = own, keeps or (down.requires_grad and not dropout)
+            drops = drops or dropout > 0
+    if folds and not (drops and is_dynamo_compiling()):  # the compiler fuses dropout by itself
+        return layers, scale, scale is not None, keeps, drops
+    return [], None, True, keeps, False
 
 
 def _unfolded(x: Tensor, product: Product) -> Layer:
     """With `scale * dropout(x) A^T` in place of A, and several adapters side by side as one."""
-    weight, bias, adapters = product
+    weight, bias, adapters, _ = product
     if not adapters:
         return weight, bias, None, None
     lows = [
         matmuls.scaled(
-            as_rows(x if dropout is None else dropout(x)), cast(down, x.dtype).t(), scale
+            as_rows(functional.dropout(x, rate) if rate else x), cast(down, x.dtype).t(), scale
         )
-        for down, _, scale, dropout in adapters
+        for down, _, scale, rate in adapters
     ]
     return weight, bias, matmuls.joined(lows, 1), matmuls.joined([a.up for a in adapters], 1)
 
@@ -166,10 +200,17 @@ def _takes(x: Tensor, products: Sequence[Product], dtype: torch.dtype, autocast:
     dtypes = FLOAT_DTYPES if autocast else (dtype,)
     # bfloat16 has float32's range. In float16 an adapter's gradients need autocast's loss scaling.
     low_rank = FLOAT_DTYPES if dtype == torch.bfloat16 else dtypes
-    if not (_is_dense(x, dtypes) and x.dim()):
+    packed = products[0].dtype
+    # Beside the other 16-bit dtype, PEFT's sum of a 4-bit layer and its adapter would be float32.
+    given = dtypes if packed is None else (torch.float32, dtype) if autocast else FLOAT_DTYPES
+    if not (_is_dense(x, given) and x.dim()):
         return False
-    for weight, bias, adapters in products:
-        if not (_is_dense(weight, dtypes) and (bias is None or _is_dense(bias, dtypes))):
+    for weight, bias, adapters, own in products:
+        if isinstance(weight, FourBit):
+            fits = x.device == weight.data.device
+        else:
+            fits = _is_dense(weight, dtypes)
+        if not (fits and own is packed and (bias is None or _is_dense(bias, dtypes))):
             return False
         for down, up, _, _ in adapters:
             if not (_is_dense(down, low_rank) and _is_dense(up, low_rank)):

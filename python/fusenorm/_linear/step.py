@@ -1,16 +1,17 @@
 """The autograd function of linear layers that have one input.
 
-    y = x W^T + b + scale * (x A^T) B^T      for each layer, where A and B are a LoRA adapter
+    y = x W^T + b + scale * (dropout(x) A^T) B^T      for each layer and its LoRA adapter
 
 The matmuls are PyTorch's, in the step's dtype or in FP8. What this saves is the passes between
 them: they accumulate the input's gradient and the adapters' results themselves, write float32
 gradients under autocast without a cast, and compute their input again in backward where that is
-cheaper than keeping it.
+cheaper than keeping it. A 4-bit W is dequantised for each of its matmuls, and never kept.
 
 The layers are computed together, but each gets its own node in the graph, as it would in PyTorch.
 So a layer that is not in the loss takes no part in the backward pass.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,10 +22,12 @@ from torch.nn import functional
 
 from fusenorm._base.formats import Quantized
 from fusenorm._dispatch.steering import unsteered
-from fusenorm._linear import matmuls
+from fusenorm._linear import adapters, matmuls, sharing
+from fusenorm._linear.adapters import Dropped, Memo
 from fusenorm._linear.matmuls import Layer, as_rows, cast
 from fusenorm._linear.sharing import InputGradient, Siblings, TracedInputGradient
 from fusenorm._ops.products import fp8
+from fusenorm._ops.products.four_bit import FourBit
 from fusenorm._torch import internals
 from fusenorm._torch.internals import is_dynamo_compiling
 
@@ -48,12 +51,16 @@ class Step(NamedTuple):
     recipe: Recipe | None = None  # its sources are kept in place of x
     quantized: Quantized | None = None  # x in FP8, in which W's three matmuls then run
     pieces: Sequence[Tensor] = ()  # a lone layer's W is these, joined. They are kept in its place
+    dropped: Sequence[Dropped | None] = ()  # if any adapter has dropout: for each layer, its input
+    memo: Memo | None = None  # inside a checkpoint
+    watched: bool = False  # by a mode, which may keep a matmul's result, so none is overwritten
 
 
 # A layer's result, what its backward pass needs apart from tensors, and what it saves. `_computed`
 # writes them and `_gradients` reads them. They are plain tuples, since the host bounds a step.
 _Computed = tuple[Tensor, tuple[Any, ...], tuple[Any, ...]]
 _Gradients = tuple[Tensor | None, ...]
+_Postponed = list[Callable[[], Tensor]]
 
 
 def run(step: Step, x: Tensor | Recipe, layers: Sequence[Layer]) -> Sequence[Tensor]:
@@ -65,18 +72,42 @@ def run(step: Step, x: Tensor | Recipe, layers: Sequence[Layer]) -> Sequence[Ten
         flat = [tensor for layer in layers for tensor in layer]
         return _Traced.apply(step, first, second, *flat)  # type: ignore[no-any-return, no-untyped-call]
     siblings = Siblings() if len(layers) > 1 and first.requires_grad else None
-    call: tuple[object, ...] = step, layers, [], siblings
-    return [_apply(call, first, second, *layer) for layer in layers]
+    edges = layers
+    if siblings is not None and step.scale is not None and not step.dropped:
+        edges = _with_late_gradients(layers)
+    # A checkpoint stops its recomputation as soon as the last tensor is saved, which for an
+    # autograd function is after its `forward`. So there the large matmuls come after the nodes.
+    postponed: _Postponed | None = [] if step.memo and step.memo.passes > 1 else None
+    call: tuple[object, ...] = step, layers, [], siblings, postponed
+    results = [_apply(call, first, second, *layer) for layer in edges]
+    if postponed:
+        with torch.no_grad():
+            for y, compute in zip(results, postponed, strict=True):
+                y.data = compute()
+    return results
+
+
+def _with_late_gradients(layers: Sequence[Layer]) -> Sequence[Layer]:
+    trained = [down is not None and down.requires_grad for _, _, down, _ in layers]
+    if sum(trained) < 2:
+        return layers
+    return [
+        (weight, bias, sharing.with_late_gradient(down) if trains else down, up)
+        for (weight, bias, down, up), trains in zip(layers, trained, strict=True)
+    ]
 
 
 class FusedLinear(torch.autograd.Function):
     """One layer. It takes x and None, or the two sources of a recipe with `pull_back`."""
 
     @staticmethod
-    def forward(ctx: Any, call: Any, x: Tensor, second: Tensor | None, *_: object) -> Tensor:
-        step, layers, waiting, siblings = call
+    def forward(ctx: Any, call: Any, x: Tensor, second: Tensor | None, *layer: Any) -> Tensor:
+        step, layers, waiting, siblings, postponed = call
         if not waiting:  # the first layer computes them all
-            waiting += _computed(step, x, second, layers, True)
+            waiting += _computed(step, x, second, layers, True, postponed)
+        down = layer[2]
+        is_late = down is not layers[-len(waiting)][2]
+        ctx.late = down.grad_fn if is_late else None
         computed: _Computed = waiting.pop(0)
         y, ctx.notes, saved = computed
         ctx.siblings = siblings
@@ -90,7 +121,7 @@ class FusedLinear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None) -> _Gradients:
         siblings = ctx.siblings
         dx = InputGradient(1) if siblings is None else siblings.gradient_for(ctx)
-        return _gradients(dy, dx, ctx.needs_input_grad, ctx.notes, ctx.saved_tensors)
+        return _gradients(dy, dx, ctx.needs_input_grad, ctx.notes, ctx.saved_tensors, ctx.late)
 
 
 _apply = internals.direct_apply(FusedLinear)
@@ -119,9 +150,15 @@ class _Traced(torch.autograd.Function):
 
 
 def _computed(
-    step: Step, x: Tensor, second: Tensor | None, layers: Sequence[Layer], trains: bool
+    step: Step,
+    x: Tensor,
+    second: Tensor | None,
+    layers: Sequence[Layer],
+    trains: bool,
+    postponed: _Postponed | None = None,
 ) -> list[_Computed]:
-    dtype, scale, recipe, quantized, pieces = step
+    """With `postponed`, the results have no values yet: it gets a function for each."""
+    dtype, scale, recipe, quantized, pieces, dropped, memo, _ = step
     keeps_weight = not pieces and (x.requires_grad or (second is not None and second.requires_grad))
     sources = (x,)
     if recipe is not None:
@@ -129,36 +166,66 @@ def _computed(
         sources, recipe = recipe.sources, Recipe(recipe.function, (), recipe.pull_back)
     shape, rows = x.shape, None
     common = dtype, scale, recipe, quantized is not None, len(pieces), shape
-    adapters = iter(
-        () if scale is None else matmuls.adapters(rows := as_rows(x), layers, dtype, scale)
+    project = adapters.projected if memo is None else memo.projected
+    projected = iter(
+        () if scale is None else project(rows := as_rows(x), layers, dtype, scale, dropped)
     )
     computed: list[_Computed] = []
     for weight, bias, down, up in layers:
-        keeps_input, cast_weight = weight.requires_grad, cast(weight, dtype)
-        # A parameter is kept beside its copy for a second derivative, which needs its history.
-        own_weight = weight if keeps_input and weight is not cast_weight and not pieces else None
-        saved: tuple[object, ...] = cast_weight if keeps_weight else None, own_weight
-        low = cast_up = start = None
+        saved: tuple[object, ...]
+        if isinstance(weight, FourBit):
+            keeps_input, packed, saved = False, weight, (None, None)
+        else:
+            keeps_input, packed, own = weight.requires_grad, None, weight
+            weight = cast(own, dtype)
+            # A parameter is kept beside its copy for a second derivative, which needs its history.
+            own_weight = own if keeps_input and own is not weight and not pieces else None
+            saved = weight if keeps_weight else None, own_weight
+        low = cast_up = start = factor = None
         if down is not None and up is not None:
+            own_input = dropped[len(computed)] if dropped else None
             if scale is None:
                 low, cast_up, down, downs = down, cast(up, dtype), None, None
             else:
-                low, downs, start, cast_up = next(adapters)
-                keeps_input = keeps_input or down.requires_grad
+                low, downs, start, cast_up = next(projected)
+                keeps_input = keeps_input or (down.requires_grad and own_input is None)
             own_down, own_up = None if down is downs else down, None if up is cast_up else up
             saved += low, downs, own_down, cast_up, own_up
-        if bias is None and up is None and quantized is None:
-            y = functional.linear(x, cast_weight)
+            if own_input is not None:
+                saved, factor = (*saved, own_input.x, own_input.mask), own_input.factor
+        operands = step, x, rows, weight, bias, low, cast_up, trains
+        if postponed is None:
+            y = _output(*operands)
         else:
-            rows = as_rows(x) if rows is None else rows
-            y = matmuls.output(rows, cast_weight, cast(bias, dtype), low, cast_up, quantized)
-            if rows is not x:
-                y = y.view(*shape[:-1], y.shape[1])
-                # An autograd function's result may be changed in place only if it is no view.
-                y = y.data if trains and not is_dynamo_compiling() else y
-        notes = common, up is not None, start, bias is not None and bias.dtype == torch.float32
+            postponed.append(functools.partial(_output, *operands))
+            features = weight.rows if isinstance(weight, FourBit) else weight.shape[0]
+            y = x.new_empty_strided((*shape[:-1], features), (0,) * len(shape))
+        wide_bias = bias is not None and bias.dtype == torch.float32
+        notes = common, packed, up is not None, start, factor, wide_bias
         computed.append((y, notes, (*saved, *pieces, *(sources if keeps_input else ()))))
     return computed
+
+
+def _output(
+    step: Step,
+    x: Tensor,
+    rows: Tensor | None,
+    weight: Tensor | FourBit,
+    bias: Tensor | None,
+    low: Tensor | None,
+    up: Tensor | None,
+    trains: bool,
+) -> Tensor:
+    weight = weight.for_output(step.dtype) if isinstance(weight, FourBit) else weight
+    if bias is None and up is None and step.quantized is None:
+        return functional.linear(x, weight)
+    rows, bias = as_rows(x) if rows is None else rows, cast(bias, step.dtype)
+    y = matmuls.output(rows, weight, bias, low, up, step.quantized, step.watched)
+    if rows is x:
+        return y
+    y = y.view(*x.shape[:-1], y.shape[1])
+    # An autograd function's result may be changed in place only if it is no view.
+    return y.data if trains and not is_dynamo_compiling() else y
 
 
 def _gradients(
@@ -167,9 +234,10 @@ def _gradients(
     wanted: Sequence[bool],
     notes: tuple[Any, ...],
     saved: Sequence[Any],
+    late: object = None,
 ) -> _Gradients:
     """None; those of the step's two inputs, if this layer runs last; and those of W, b, A and B."""
-    (dtype, scale, recipe, in_fp8, pieces, shape), adapted, start, wide_bias = notes
+    (dtype, scale, recipe, in_fp8, pieces, shape), packed, adapted, start, factor, wide_bias = notes
     if dy is None:
         return None, dx.finish(shape), *[None] * 5
     _, wants_first, wants_second, wants_weight, wants_bias, wants_down, wants_up = wanted
@@ -183,7 +251,11 @@ def _gradients(
         if anew and own_down is not None:
             down, start = cast(own_down, dtype), None
         dlow = matmuls.scaled(dy, cast(own_up, dtype) if anew and own_up is not None else up, scale)
-        if wants_dx and down is not None:
+        if factor is not None:
+            dropped, mask, *sources = sources
+            if wants_dx:
+                dx.add_masked(dlow, down, as_rows(mask), factor)
+        elif wants_dx and down is not None:
             dx.add_adapter(dlow, down, start)
     if pieces:
         weight = cast(matmuls.joined(sources[:pieces]), dtype) if wants_dx else None
@@ -193,7 +265,7 @@ def _gradients(
     if wants_dx and in_fp8:
         dx.add_whole(fp8.input_gradient(dy, weight))
     elif wants_dx:
-        dx.add(dy, weight)
+        dx.add(dy, weight if packed is None else packed.for_gradient(dtype))
 
     dfirst, dsecond, rows = dx.finish(shape), None, dx.rows
     if sources and rows is None:
@@ -206,7 +278,8 @@ def _gradients(
         dweight = fp8.weight_gradient(dy, rows) if in_fp8 else matmuls.outer(dy, rows, own_weight)
     if wants_bias:
         dbias = dy.sum(0, dtype=torch.float32) if wide_bias else dy.sum(0)
-    if wants_down:
+    rows = rows if factor is None else as_rows(dropped)  # from here on, the adapter's input
+    if wants_down and not (late is not None and sharing.leave_to(late, dx, start)):
         ddown = dlow if down is None else matmuls.outer(dlow, rows, own_down)
     if wants_up:
         low = matmuls.scaled(rows, down.t(), scale) if anew and down is not None else low

@@ -15,6 +15,7 @@ from fusenorm._patch.fusions import (
     activation,
     embedding,
     experts,
+    four_bit,
     gated_norm,
     linear,
     lora,
@@ -33,6 +34,7 @@ from fusenorm._patch.runtime.state import Finding, Leaf, Settings, patch_of, rec
 # along come before the norm's own, and the linear layers, which all the others feed, come last.
 FUSIONS: tuple[Fusion, ...] = (
     lora.FUSION,
+    four_bit.FUSION,
     gated_norm.FUSION,
     rope.FUSION,
     diffusers.PROCESSORS,

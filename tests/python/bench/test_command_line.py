@@ -15,6 +15,7 @@ from fusenorm._bench import (
     diffusion,
     experts,
     formats,
+    four_bit,
     losses,
     model,
     steps,
@@ -138,6 +139,13 @@ def test_bench_of_formats(tmp_path, monkeypatch):
     rows = json.loads((tmp_path / "r.json").read_text())["steps"]
     assert rows["rms_norm to NVFP4: fusenorm"]["ms"] > 0
     assert rows["silu_and_mul to FP8, 1/8 by counts: floor"]["ms"] > 0
+
+
+def test_bench_of_four_bit_weights(tmp_path, monkeypatch):
+    monkeypatch.setitem(four_bit._SHAPES, "cpu", [(128, 256)])
+    assert main(["bench", "--four-bit", "--device", "cpu", "--json", str(tmp_path / "r.json")]) == 0
+    rows = json.loads((tmp_path / "r.json").read_text())["steps"]
+    assert rows["128x256, nested scales: fusenorm"]["% of copy speed"] > 0
 
 
 def test_bench_of_calls_has_every_operation(tmp_path, monkeypatch):

@@ -79,7 +79,7 @@ def run(path):
     x, w, a = torch.randn(3, 8, 8, requires_grad=True)
     with fusenorm.trace() as calls:
         y = fusenorm.rms_norm(x, w[0], 1e-6)
-    got = sum(multiply(y, [Product(w, None, (Adapter(a, a, 2.0, None),))] * 2))
+    got = sum(multiply(y, [Product(w, None, (Adapter(a, a, 2.0, 0),))] * 2))
     y = torch.nn.functional.rms_norm(x, (8,), w[0], 1e-6)
     expected = 2 * (y @ w.T + 2 * y @ a.T @ a.T)
     both = [(y, *torch.autograd.grad(y.sum(), [x, w, a])) for y in (got, expected)]

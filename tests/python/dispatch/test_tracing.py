@@ -40,7 +40,7 @@ from support import (
 OPCHECKED = ["add_layer_norm", "silu_and_mul", "bias_gelu", "qk_norm_rope", "gated_rms_norm"]
 OPCHECKED += ["quantize", "dequantize", "quantize_tiles", "add", "sum_of_products"]
 OPCHECKED += ["gated_backward", "norm_then_add", "cross_entropy", "linear_log_probs", "moe_experts"]
-OPCHECKED += ["gated_add", "rms_norm", "moe_combine"]
+OPCHECKED += ["gated_add", "rms_norm", "moe_combine", "dequantize_4bit"]
 LAYOUTS = ["row", "column", "column_aligned", "packed_ue8m0", "mx"]
 
 
@@ -70,6 +70,10 @@ def operator_calls(name, device):
     if name == "sum_of_products":
         left, right = (list(torch.randn(2, 4, 4, device=device)) for _ in range(2))
         return [(torch.ops.fusenorm.sum_of_products.default, (left, right))]
+    if name == "dequantize_4bit":
+        data = torch.randint(256, (64,), dtype=torch.uint8, device=device)
+        weight = data, torch.randn(2, device=device), None, None, None, 8, 16, 0, 64, 256
+        return [(torch.ops.fusenorm.dequantize_4bit.default, (*weight, *[torch.float32] * 2))]
     rows = torch.randn(2, 5, 136, device=device).unbind()
     private = {
         "quantize_tiles": (True, True, 1e-4),

@@ -21,10 +21,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:fp8_autocast")
 # For each of three layers: its adapters, as (rank, scale, dropout).
 KINDS = {
     "plain": [[], [], []],
-    "joined adapters": [[(2, 2.0, None)], [(3, 2.0, None)], [(1, 2.0, None)]],
-    "some adapters": [[(2, 2.0, None)], [], [(3, 2.0, None)]],
-    "one adapter": [[], [], [(3, 0.5, None)]],
-    "unlike adapters": [[(2, 2.0, torch.tanh)], [(3, 1.0, None), (1, 3.0, None)], []],
+    "joined adapters": [[(2, 2.0, 0)], [(3, 2.0, 0)], [(1, 2.0, 0)]],
+    "some adapters": [[(2, 2.0, 0)], [], [(3, 2.0, 0)]],
+    "one adapter": [[], [], [(3, 0.5, 0)]],
+    "dropout": [[(2, 2.0, 0.5)], [(3, 2.0, 0)], [(1, 2.0, 0.25)]],
+    "dropout of all": [[], [(3, 2.0, 0.25)], [(1, 2.0, 1.0)]],
+    "unlike adapters": [[(2, 2.0, 0.5)], [(3, 1.0, 0), (1, 3.0, 0)], []],
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -47,16 +49,16 @@ def layers_of(kind, device, width=6, dtype=torch.float64):
 
 
 def parameters(*layers):
-    found = [t for w, b, own in layers for t in (w, b, *[m for a in own for m in a[:2]])]
+    found = [t for w, b, own, _ in layers for t in (w, b, *[m for a in own for m in a[:2]])]
     return [tensor for tensor in found if tensor is not None and tensor.requires_grad]
 
 
 def stock(x, layers):
     results = []
-    for weight, bias, adapters in layers:
+    for weight, bias, adapters, _ in layers:
         y = functional.linear(x, weight, bias)
         for down, up, scale, dropout in adapters:
-            low = functional.linear((dropout or torch.clone)(x.to(down.dtype)), down)
+            low = functional.linear(functional.dropout(x, dropout).to(down.dtype), down)
             y = (y + functional.linear(low, up) * scale).to(y.dtype)
         results.append(y)
     return results
@@ -74,8 +76,11 @@ def x(device):
 
 
 def assert_as_stock(outcome, x, layers, function=fused):
-    got, expected = (outcome(f, *copy.deepcopy((x, layers))) for f in (function, stock))
-    torch.testing.assert_close(got, expected)
+    def seeded(function):
+        torch.manual_seed(2)
+        return outcome(function, *copy.deepcopy((x, layers)))
+
+    torch.testing.assert_close(seeded(function), seeded(stock))
 
 
 @each_kind
@@ -228,7 +233,9 @@ def test_an_input_that_peft_would_have_copied(device, kind, case):
         loss = sum(y.float().sin().sum() for y in results)
         return dict(enumerate(torch.autograd.grad(loss, parameters(*layers))))
 
+    torch.manual_seed(2)
     expected = gradients(stock(x, layers))
+    torch.manual_seed(2)
     with torch.inference_mode(case != "overwritten"):
         given = x.clone()
     results = products.multiply(given, layers, copy_input=case == "overwritten")
@@ -254,7 +261,7 @@ def test_fp8_adapters_a_shared_input_and_recomputation_go_together(device):
     source = torch.randn(32, 128, device=device, requires_grad=True)
     x, leaves = source.tanh(), [source, *parameters(*layers)]
     way = step.Step(x.dtype, 2.0, step.Recipe(torch.tanh, (source,)))
-    flat = [(w, b, *(own[0][:2] if own else (None, None))) for w, b, own in layers]
+    flat = [(w, b, *(own[0][:2] if own else (None, None))) for w, b, own, _ in layers]
     with fusenorm.trace() as calls:
         got = step.run(
             way._replace(quantized=fusenorm.quantize(x, fp8.ACTIVATIONS_AND_PLAIN)), x, flat

@@ -50,7 +50,7 @@ def test_plain_lora_is_fused(device, patched_first, settings):
         report = fusenorm.patch(patched)
         assert "LoRA" in report.patched["base_model.model.model.layers.0.self_attn.q_proj"]
         assert not report.skipped
-    assert counts(patched, ids) == QWEN3
+    assert counts(patched, ids) == QWEN3 | {"lora": 4 if "target_modules" in settings else 8}
     expected = seeded_results(stock, ids)
     with peft_s_calls() as calls:
         assert_near(seeded_results(patched, ids), expected, 1e-4)
@@ -96,6 +96,19 @@ def test_with_checkpointing(device, reentrant):
     assert_near(results(patched, tokens(device)), results(stock, tokens(device)), 1e-4)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_what_a_checkpoint_keeps_of_narrow_adapters_changes_no_bit(device, dropout):
+    base = build("qwen3", device, hidden_size=256, attn_implementation="eager").bfloat16()
+    model, ids = adapted(base, r=2, lora_dropout=dropout).train(), tokens(device)
+    # Without the adds in the norms, which cross two layers only where there is no checkpoint.
+    fusenorm.patch(model, skip=["residual"])
+    model.enable_input_require_grads()
+    expected = seeded_results(model, ids)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert counts(model, ids, use_cache=False)["lora"] == 8
+    torch.testing.assert_close(seeded_results(model, ids), expected, rtol=0, atol=0)
+
+
 def test_two_active_adapters_mixed_batches_and_disabled_ones(device):
     stock, ids = adapted(build("qwen3", device)), tokens(device)
     stock.add_adapter("other", peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
@@ -134,5 +147,6 @@ def test_other_kinds_run_peft_s_code_and_the_report_says_so(device, kind):
     )
     name = "base_model.model.model.layers.0.self_attn.q_proj"
     assert "PEFT's own code" in fusenorm.patch(patched).skipped[name]
-    assert counts(patched, tokens(device)) == QWEN3
+    # Only the first block's base layer is quantised.
+    assert counts(patched, tokens(device)) == QWEN3 | ({"lora": 1} if kind == "quantised" else {})
     assert_near(results(patched, tokens(device)), results(stock, tokens(device)), 1e-4)

@@ -12,7 +12,7 @@ from fusenorm._linear.products import Product
 from fusenorm._linear.step import Recipe
 from fusenorm._patch.analysis.draft import Draft, store
 from fusenorm._patch.analysis.flow import position
-from fusenorm._patch.fusions import Fusion, lora
+from fusenorm._patch.fusions import Fusion, four_bit, lora
 from fusenorm._patch.runtime import guards
 from fusenorm._patch.runtime.deferred import Ahead
 from fusenorm._patch.runtime.guards import has_hooks, parameter
@@ -26,8 +26,8 @@ class Readers(dict[int | str, tuple[str, ...]]):
     """For each parameter, by place and by name, that only projections read: their names."""
 
 
-def products_of(module: Module, names: Sequence[str]) -> list[Product] | None:
-    """What those children compute, if that is products and nobody needs them to be called."""
+def products_of(module: Module, names: Sequence[str], x: object = None) -> list[Product] | None:
+    """What those children compute of x, if that is products and nobody needs them to be called."""
     found: list[Product] = []
     skipped: list[Any] = []
     for name in names:
@@ -36,12 +36,18 @@ def products_of(module: Module, names: Sequence[str]) -> list[Product] | None:
             return None
         if products.is_linear(layer):
             found.append(Product(parameter(layer, "weight"), parameter(layer, "bias")))
-        elif (product := lora.product_of(layer, skipped)) is not None:
+        elif product := lora.product_of(layer, skipped, x) or four_bit.product_of(layer, x):
             found.append(product)
         else:
             return None
         skipped.append(layer)
     return None if has_hooks(*skipped) else found
+
+
+def follow_autocast(module: Module, names: Sequence[str]) -> bool:
+    """Whether those children give the same for an input that is in autocast's dtype already."""
+    found = products_of(module, names)
+    return found is not None and all(product.dtype is None for product in found)
 
 
 def project(module: Module, name: str, inference: bool, x: Any, ahead: Ahead | None = None) -> Any:
@@ -71,7 +77,7 @@ def together(module: Module, names: tuple[str, ...], inference: bool, x: Any) ->
 
 
 def _multiplied(module: Module, names: tuple[str, ...], x: Any) -> Sequence[Tensor]:
-    found = products_of(module, names) if _may_bypass(x) else None
+    found = products_of(module, names, x) if _may_bypass(x) else None
     return () if found is None else products.multiply(x, found)
 
 

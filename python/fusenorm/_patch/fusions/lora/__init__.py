@@ -10,7 +10,7 @@ from torch.nn import Dropout, Identity, Linear, Module, ModuleDict, Parameter
 from fusenorm._linear import products
 from fusenorm._linear.products import Adapter, Product
 from fusenorm._patch.analysis.mismatch import Mismatch
-from fusenorm._patch.fusions import Fusion
+from fusenorm._patch.fusions import Fusion, four_bit
 from fusenorm._patch.probing import samples, twins
 from fusenorm._patch.runtime.guards import has_hooks, parameter
 from fusenorm._patch.runtime.state import (
@@ -25,12 +25,13 @@ from fusenorm._patch.runtime.state import (
 from fusenorm._torch import internals
 from fusenorm._torch.checkpoints import as_in_forward
 
-_HOME = "peft.tuners.lora.layer"
+_HOMES = {"peft.tuners.lora.layer": "Linear.forward", "peft.tuners.lora.bnb": "Linear4bit.forward"}
+_DROPOUT = products.own_forward(Dropout)
 # Whether each `forward` of PEFT's that we have met is plain LoRA. That is a fact of its release.
 _is_plain: dict[object, bool] = {}
 _OWN_CODE = (
     "it runs PEFT's own code while it is merged or disabled, a variant such as DoRA, or has a bias,"
-    " hooks or a quantised base"
+    " hooks, or a base layer that runs its own code"
 )
 
 
@@ -39,7 +40,7 @@ class LoraPatch(Leaf):
         (x,) = inputs
         if not isinstance(x, Tensor) or x.is_nested or internals.is_dynamo_compiling():
             return None
-        product = None if as_in_forward(internals.needs_modules()) else _own_product(module)
+        product = None if as_in_forward(internals.needs_modules()) else _own_product(module, x)
         # PEFT keeps a copy of an input that it casts, so the caller may overwrite that one.
         casts = product is not None and any(a.down.dtype != x.dtype for a in product.adapters)
         results = [] if product is None else products.multiply(x, [product], copy_input=casts)
@@ -56,34 +57,40 @@ def claims(module: Module) -> bool:
 
 def _replace(module: Module) -> Finding:
     if not _is_plain_kind(module):
-        raise Mismatch("only plain LoRA over torch.nn.Linear is fused: this runs PEFT's own code")
+        raise Mismatch("only plain LoRA over a linear layer is fused: this runs PEFT's own code")
     return Finding(LoraPatch(type(module), 1))
 
 
 def _describe(module: Module, finding: Finding, _: Settings) -> Finding:
     if not isinstance(finding.patch, LoraPatch):
         return finding
-    if _own_product(module) is None:
+    if _own_product(module, None) is None:
         return finding.adding(left=_OWN_CODE)
     return finding.adding(fused="LoRA in the base layer's product")
 
 
-def product_of(layer: Module, skipped: list[Module]) -> Product | None:
+def product_of(layer: Module, skipped: list[Module], x: object) -> Product | None:
     """For a caller that would not call the layer. Adds the children that it would then skip."""
     if not _is_plain_kind(layer):
         return None
     method, record = layer.__dict__.get("forward"), layer.__dict__.get(MARK)
     if method is not None and (record is None or bound_to(method) is not record):
         return None
-    if (product := _product(layer, skipped)) is not None and record is not None:
+    if (product := _product(layer, skipped, x)) is not None and record is not None:
         ran_fused(layer)
     return product
 
 
-def _product(layer: Any, skipped: list[Module]) -> Product | None:
+def _product(layer: Any, skipped: list[Module], x: object) -> Product | None:
     parts = layer._modules
     base = parts["base_layer"]
-    if layer.disable_adapters or layer.merged or not products.is_linear(base):
+    if layer.disable_adapters or layer.merged:
+        return None
+    if products.is_linear(base):
+        weight, bias, dtype = parameter(base, "weight"), parameter(base, "bias"), None
+    elif packed := four_bit.product_of(base, x):
+        weight, bias, _, dtype = packed
+    else:
         return None
     skipped.append(base)
     adapters = []
@@ -100,17 +107,18 @@ def _product(layer: Any, skipped: list[Module]) -> Product | None:
         if type(scale) not in (int, float) or kind not in (Dropout, Identity):
             return None
         skipped += down, up, dropout
-        drops = kind is Dropout and dropout.training and dropout.p > 0
-        weights = parameter(down, "weight"), parameter(up, "weight")
-        adapters.append(Adapter(*weights, scale, dropout if drops else None))
-    return Product(parameter(base, "weight"), parameter(base, "bias"), tuple(adapters))
+        rate = dropout.p if kind is Dropout and dropout.training else 0
+        if rate and (dropout.inplace or kind.forward is not _DROPOUT or "forward" in vars(dropout)):
+            return None
+        adapters.append(Adapter(parameter(down, "weight"), parameter(up, "weight"), scale, rate))
+    return Product(weight, bias, tuple(adapters), dtype)
 
 
-def _own_product(layer: Module) -> Product | None:
+def _own_product(layer: Module, x: Tensor | None) -> Product | None:
     """For the layer's own `forward`, around which its hooks run."""
     skipped: list[Module] = []
-    product = _product(layer, skipped) if _is_plain_kind(layer) else None
-    if product is None or type(product.weight) not in products.ORDINARY:
+    product = _product(layer, skipped, x) if _is_plain_kind(layer) else None
+    if product is None or (product.dtype is None and type(product.weight) not in products.ORDINARY):
         return None
     return None if has_hooks(*skipped) else product
 
@@ -119,12 +127,12 @@ def _is_plain_kind(layer: Module) -> bool:
     function: Any = getattr(type(layer), "forward", None)
     if function not in _is_plain:
         # A wrapper takes on the name of what it wraps, but not its globals.
-        if (
-            internals.is_dynamo_compiling()
-            or getattr(function, "__globals__", {}).get("__name__") != _HOME
-        ):
+        if internals.is_dynamo_compiling():
             return False
-        plain = function.__qualname__ == "Linear.forward"
+        home = getattr(function, "__globals__", {}).get("__name__")
+        if home not in _HOMES:
+            return False
+        plain = function.__qualname__ == _HOMES[home]
         _is_plain[function] = plain and twins.isolated(lambda: _probed(layer))
     return _is_plain[function]
 

@@ -107,8 +107,9 @@ class Head:
         if is_sharded(self.layer):
             return self._inside_hooks(rows, labels, options)
         found = products_of(self.module, (self.name,))
-        if found and not found[0].adapters and type(found[0].weight) in products.ORDINARY:
-            loss = _linear(rows, found[0].weight, found[0].bias, labels, options)
+        weight = found[0].weight if found and not found[0].adapters else None
+        if found and isinstance(weight, Tensor) and type(weight) in products.ORDINARY:
+            loss = _linear(rows, weight, found[0].bias, labels, options)
             return of_head(self.module, self.name, loss)
         losses = self._in_chunks(rows.reshape(-1, rows.shape[-1]), labels.flatten(), options)
         if options["reduction"] == "mean":

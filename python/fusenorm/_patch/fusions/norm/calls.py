@@ -133,7 +133,7 @@ class Site:
                 if type(patch) is not Rewritten or not patch.is_current(holder):
                     return affine
                 names = (offer(patch, linear.Readers) or linear.Readers()).get(parameter)
-            if names is None or linear.products_of(holder, names) is None:
+            if names is None or not linear.follow_autocast(holder, names):
                 return affine
         return affine._replace(dtype=torch.get_autocast_dtype(x.device.type))
 
