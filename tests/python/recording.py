@@ -15,7 +15,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusenorm._graphs import pools
+from fusenorm._linear import products
 from fusenorm._ops.attention import varlen
+from fusenorm._torch import internals
 
 
 def _tensors(value):
@@ -37,7 +39,7 @@ class _Recorder(TorchDispatchMode):
         given = set(map(_address, _tensors(call)))
         new = [tensor for tensor in _tensors(result) if _address(tensor) not in given]
         self._scratch += [tensor.untyped_storage() for tensor in new]
-        if new or operator._schema.is_mutable:
+        if (new and "empty" not in operator.name()) or operator._schema.is_mutable:
             fixed = pytree.tree_map_only(torch.Tensor, torch.detach, (call, result))
             self.steps.append((operator, *fixed))
         return result
@@ -103,4 +105,7 @@ def graphs(device, monkeypatch):
     monkeypatch.setattr(pools, "_living", type(pools._living)())
     # As code of ours, since a layer that runs the user's code is held to other rules.
     monkeypatch.setattr(varlen, "_in_turn", types.FunctionType(_at_once.__code__, vars(varlen)))
+    # A capture is no mode, so the linear layers must not take their way for one that watches.
+    unaware = types.SimpleNamespace(**vars(internals) | {"is_observed": lambda: False})
+    monkeypatch.setattr(products, "internals", unaware)
     return RecordingPool

@@ -56,6 +56,7 @@ class Snapshot:
     def __init__(self, root: object) -> None:
         self._tensors: list[_SameTensor] = []
         self._waiting, self._seen = [root], {id(root)}
+        self._empty: list[object] = []
         self._cells: list[CellType] = []
         self._contents: list[CellType] = []
         with internals.without_subclasses():
@@ -65,12 +66,16 @@ class Snapshot:
         self._forwards = {kind: kind.forward for kind in self._kinds if hasattr(kind, "forward")}
         del self._waiting, self._seen
 
+    def is_of(self, root: object) -> bool:
+        return self._holders[0]() is root
+
     def holds(self) -> bool:
         holders = list(map(weakref.ref.__call__, self._holders))
         try:
             with internals.without_subclasses():
                 return (
                     self._kinds == list(map(type, holders))
+                    and not any(self._empty)
                     and self._fields == list(map(vars, holders))
                     and self._contents == self._cells
                     and all([kind.forward is old for kind, old in self._forwards.items()])  # noqa: C419
@@ -91,6 +96,9 @@ class Snapshot:
     def _copy(self, value: Any) -> object:
         kind: Any = type(value)
         if kind in CONSTANTS:
+            return value
+        if isinstance(value, (dict, list, set)) and not value:  # as most of a module's are
+            self._empty.append(value)
             return value
         if isinstance(value, dict):
             return {key: self._copy(part) for key, part in dict.items(value)}

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 from torch.utils.checkpoint import checkpoint
 
 from fusenorm._graphs import forms
-from fusenorm._torch import internals
+from fusenorm._torch import checkpoints, internals
 
 # It gets stand-ins for the weights, by their ids, and returns a function of the arguments. That
 # returns a pair: its result, and further tensors that seldom get a gradient.
@@ -55,7 +55,7 @@ class Passes:
         def run(*tensors: Tensor) -> tuple[object, object]:
             return function(forms.built(call.form, tensors))
 
-        with call.modes(given[0].device):
+        with call.modes(given[0].device), checkpoints.keeping_nothing():
             # Whoever replays the backward pass first sets the generator back.
             options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
             result, others = checkpoint(run, *given, **options) if call.trains else run(*given)

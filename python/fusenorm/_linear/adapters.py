@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusenorm._linear.matmuls import Layer, as_rows, cast, scaled
-from fusenorm._torch import internals
+from fusenorm._torch import checkpoints, internals
 from fusenorm._torch.internals import is_dynamo_compiling
 
 # `scale * x A^T`; A, or all the As and where this one starts; and B. All have the step's dtype.
@@ -55,7 +55,8 @@ class Memo:
             if known == state and all(a is b for a, b in zip(before, weights, strict=True)):
                 return found
         found = projected(rows, layers, dtype, scale, inputs)
-        if sum(low.shape[1] for low, _, _, _ in found) <= _KEPT_SHARE * rows.shape[1]:
+        ranks = sum(low.shape[1] for low, _, _, _ in found)
+        if checkpoints.thread.may_keep and ranks <= _KEPT_SHARE * rows.shape[1]:
             self._kept = weights, state, found
         return found
 

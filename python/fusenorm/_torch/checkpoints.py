@@ -5,8 +5,10 @@ find the object that stands for the region, and leave notes on it: the frame of 
 checkpoint, or the `ctx` of a reentrant one, which may be any library's autograd function.
 """
 
+import contextlib
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
@@ -23,6 +25,22 @@ _current_node = private("_C._current_autograd_node", lambda: None, _EFFECT)
 _is_forward_gradient_on = private("_C._is_fwd_grad_enabled", lambda: True, _EFFECT)
 _pop_hooks = private("_C._autograd._pop_saved_tensors_default_hooks", None, _EFFECT)
 _push_hooks = private("_C._autograd._push_saved_tensors_default_hooks", None, _EFFECT)
+
+
+class _Thread(threading.local):
+    may_keep = True  # a tensor of a checkpoint's forward pass, for its recomputation
+
+
+thread = _Thread()
+
+
+@contextlib.contextmanager
+def keeping_nothing() -> Iterator[None]:
+    before, thread.may_keep = thread.may_keep, False
+    try:
+        yield
+    finally:
+        thread.may_keep = before
 
 
 def as_in_forward(decision: _T) -> _T:

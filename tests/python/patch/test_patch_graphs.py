@@ -81,7 +81,7 @@ def uneven(device, lengths, seed=0):
 def test_replayed_steps_on_other_batches_are_the_stock_ones(device, architecture, way):
     stock = build(architecture, device, **NO_DROPOUT)
     stock = stock if way in ("plain", "padded") else checkpointed(stock, way == "reentrant")
-    stock = adapted(stock) if way == "lora" else stock
+    stock = adapted(stock, r=1) if way == "lora" else stock  # small enough for a checkpoint to keep
     patched = warmed(stock, batch(device), keep_logits=way == "padded")
     for kind in ("single tokens", "an empty row", "right"):
         got, replays = step(patched, batch(device, kind))
@@ -120,6 +120,29 @@ def test_a_replay_has_the_eager_call_s_bits_and_dropout_masks(device, graphs, lo
         found.append([*(values for values, _ in steps), torch.rand(3, device=device)])
     assert found[1][0]["loss"] != found[1][1]["loss"]
     assert_same_bits(*found)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_adapters_on_a_4_bit_base(device, nested, tmp_path):
+    def loaded():
+        options = {"bnb_4bit_use_double_quant": nested, "bnb_4bit_compute_dtype": torch.bfloat16}
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+        base = transformers.Qwen3ForCausalLM.from_pretrained(
+            tmp_path, quantization_config=config, device_map={"": device}
+        )
+        return adapted(checkpointed(base), r=2, lora_dropout=0.1).train()
+
+    build("qwen3", "cpu").save_pretrained(tmp_path)
+    found = []
+    for steps in (1, 3):
+        torch.manual_seed(0)
+        fusenorm.patch(model := loaded(), keep_logits=False)
+        for _ in range(steps):
+            torch.manual_seed(1)
+            values, replays = step(model, batch(device))
+        assert replays == steps - 1, fusenorm.report(model)
+        found.append(values)
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
 def test_one_graph_serves_longer_and_more_sequences_and_more_labels(device):

@@ -173,3 +173,28 @@ def test_dpo_s_reference_model_is_patched_too(trl, pretrained, tmp_path, device)
     assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-6)
     fusenorm.unpatch(trainer)
     assert not operations(trainer.ref_model.cpu())
+
+
+def test_a_trainer_counts_its_operations_and_restores_training_mode_as_before(tmp_path):
+    class Evaluates(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            modes.append(model.model.layers[1].mlp.training)
+            model.model.layers[1].mlp.train(state.global_step != 2)
+
+    found = []
+    for patch in (lambda _: None, fusenorm.patch):
+        rows, modes = [dict.fromkeys(["input_ids", "labels"], [5] * n) for n in (3, 9, 4, 6)], []
+        settings = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=1,
+            num_train_epochs=1,
+            save_strategy="no",
+            use_cpu=True,
+        )
+        model = small_models.build("qwen3", "cpu")
+        trainer = transformers.Trainer(model, settings, train_dataset=rows, callbacks=[Evaluates])
+        patch(trainer)
+        trainer.train()
+        found.append((trainer.state.total_flos, modes, "train" in vars(model)))
+    assert found[1] == found[0] == (found[0][0], [True] * 4, False)
+    assert found[0][0] > 0

@@ -52,6 +52,13 @@ def attention_ms(kernels: Iterable[Kernel]) -> float:
     return sum(kernel.ms for kernel in kernels if _ATTENTION.match(kernel.name))
 
 
+def _peak_bytes() -> int:
+    """With the scratch memory of CUDA graphs, which counts as free but serves nothing else."""
+    pooled = [s for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
+    scratch: int = sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
+    return torch.cuda.max_memory_allocated() + scratch
+
+
 class Clock:
     """Some passes warm up, some are timed, and on a GPU a last one is profiled.
 
@@ -104,7 +111,7 @@ class Clock:
             "GPU busy, ms": busy if spans else None,
             "busy, %": 100 * busy / step if spans else None,
             "attention, ms": attention_ms(kernels) if spans else None,
-            "peak, GiB": torch.cuda.max_memory_allocated() / GIB if self._on_gpu else None,
+            "peak, GiB": _peak_bytes() / GIB if self._on_gpu else None,
             "start-up, s": max(0, sum(self._seconds[: self._warm_ups]) - self._warm_ups * steady),
         }
         passes = [1e3 * seconds / self._steps for seconds in self._seconds]

@@ -105,4 +105,4 @@ PEERS = {
     "compile": Contender("torch", "torch", warm_ups=2),
     "unsloth": Contender("unsloth", "unsloth", needs_gpu=True),
 }
-CONTENDERS = PEERS | {OURS: Contender("fusenorm", "fusenorm", warm_ups=2)}
+CONTENDERS = PEERS | {OURS: Contender("fusenorm", "fusenorm", warm_ups=3)}

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from fusenorm._patch.analysis.modules import is_a, parameters
+from fusenorm._patch.analysis.modules import LIBRARIES, is_a, parameters
 from fusenorm._patch.fusions.padding.promises import Promises
 from fusenorm._patch.hosts import trl
 from fusenorm._patch.hosts.places import Edit, Place
@@ -25,6 +25,9 @@ _WRAPPERS = {
     "peft.PeftModel": "base_model",
     "peft.BaseTuner": "model",
 }
+
+# By trainer: its latest batch's id, and the operations that it counts for that.
+_counted: weakref.WeakKeyDictionary[object, tuple[int, object]] = weakref.WeakKeyDictionary()
 
 
 class Door:
@@ -46,7 +49,12 @@ class Door:
 
 def doors(holder: object) -> list[Edit]:
     """A method that other code has put on the instance stays."""
-    around = {"compute_loss": _compute_loss, "prediction_step": _prediction_step}
+    around: dict[str, Callable[..., object]] = {
+        "compute_loss": _compute_loss,
+        "prediction_step": _prediction_step,
+        "training_step": _training_step,
+        "floating_point_ops": _floating_point_ops,
+    }
     names = [n for n in around if is_a(holder, "transformers.Trainer") and n not in vars(holder)]
     return [Edit(Place(holder, name), Door(holder, name, around[name])) for name in names]
 
@@ -115,6 +123,50 @@ def _compute_loss(
     reads_little = type(trainer).compute_loss.__module__ in _LOSS_OR_SCORES
     with unseen.knowing(loss_only=target if reads_little else None):
         return stock(model, *args, **kwargs)
+
+
+def _training_step(
+    trainer: Any, stock: Callable[..., object], model: Module, *args: Any, **kwargs: Any
+) -> object:
+    """The trainer walks the whole model twice for each batch, at moments when the GPU is idle."""
+    fields = vars(model)
+    skips = "train" not in fields and _is_training(model)
+    if skips:
+        fields["train"] = functools.partial(_train_again, model)
+    try:
+        loss = stock(model, *args, **kwargs)
+    finally:
+        if skips:
+            fields.pop("train", None)
+    # The GPU is still at its backward pass, for which the trainer waits before it asks for this.
+    count = type(trainer).floating_point_ops
+    if args and count.__module__ == "transformers.trainer":
+        _counted[trainer] = id(args[0]), count(trainer, args[0])
+    return loss
+
+
+def _floating_point_ops(trainer: Any, stock: Callable[..., object], inputs: object) -> object:
+    batch, count = _counted.pop(trainer, (None, 0))
+    return count if batch == id(inputs) else stock(inputs)
+
+
+def _is_training(model: Module) -> bool:
+    """Whether `model.train()` would change nothing."""
+    parts: list[Any] = [model]
+    for part in parts:
+        if part is not None:
+            fields = part.__dict__
+            if not fields.get("training") or "train" in fields:
+                return False
+            parts += fields["_modules"].values()
+    kinds: set[Any] = {*map(type, parts)} - {type(None)}
+    return all(kind.train.__module__.startswith(LIBRARIES) for kind in kinds)
+
+
+def _train_again(model: Module, mode: bool = True) -> Module:
+    """For the step's first call only."""
+    del vars(model)["train"]
+    return model if mode is True and model.training else model.train(mode)
 
 
 def _prediction_step(

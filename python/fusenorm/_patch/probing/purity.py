@@ -52,6 +52,7 @@ class Purity:
         codes: The model's functions that ran, each with its globals.
         asks_about_autocast: Whether they did, so that the verdict holds outside autocast only.
         depth: How many of them are running.
+        aside: The frame of an import or of the collector's callback, while that runs.
         paused: Set while PyTorch runs an operation.
     """
 
@@ -62,13 +63,13 @@ class Purity:
         self.asks_about_autocast = self.paused = False
         self.depth = 0
         self._stop = stop
-        self._aside: FrameType | None = None
+        self.aside: FrameType | None = None
         self._passed: set[CodeType] = set()
 
     def __call__(self, frame: FrameType, event: str, argument: object) -> None:
-        if self._aside is not None or (event == "call" and not self.paused and _is_aside(frame)):
-            ends = event == "return" and frame is self._aside
-            self._aside = None if ends else self._aside or frame
+        if self.aside is not None or (event == "call" and not self.paused and _is_aside(frame)):
+            ends = event == "return" and frame is self.aside
+            self.aside = None if ends else self.aside or frame
             return
         if self.paused:
             return

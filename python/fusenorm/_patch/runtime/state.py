@@ -145,19 +145,21 @@ class Installed:
 
     Attributes:
         undo: What install.py has to put back.
-        proofs: Those that had to wait for a call's arguments, by what they rest on.
-        graphs: Those of its layers.
     """
 
     def __init__(self, module: Module, finding: Finding, settings: Settings) -> None:
         self.finding, self.patch, self.settings = finding, finding.patch, settings
         self.tally = Tally()
-        self.proofs: dict[object, str] = {}
-        self.graphs: object = None
+        self._kept: dict[type, Any] = {}
         self.undo: list[Callable[[Module], None]] = []
         self._kind, self._fields = type(module), vars(module)
         self._revived: Module | None = None
         self.module = weakref.ref(module, self._release)
+
+    def kept(self, kind: type[_Offer]) -> _Offer:
+        """This module's one instance of that class, for what a fusion learns from its calls."""
+        found: _Offer = self._kept.get(kind) or self._kept.setdefault(kind, kind())
+        return found
 
     def owner(self) -> Module:
         module = self.module()

@@ -57,6 +57,9 @@ class _Watch:
         raise Stopped
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self.purity.aside is not None or frame.f_code.co_name == "_find_and_load":
+            self.purity(frame, event, argument)
+            return
         if event == "c_call":
             owner = getattr(argument, "__self__", None)
             if isinstance(owner, random.Random):

@@ -113,9 +113,7 @@ class Replays:
         self._obstacle = _obstacle(x, values)
         if self._obstacle:
             return
-        if not isinstance(record.graphs, _Stack):
-            record.graphs = _Stack()
-        stack, pool = record.graphs, pools.living(x.device)
+        stack, pool = record.kept(_Stack), pools.living(x.device)
         stack.has_callers |= stack.caller != threading.get_ident()
         # A batch that is larger than any before may need the pool's memory.
         if x.numel() > stack.largest > 0 and pool and not pool.has_room(x.numel() / stack.largest):

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Linear, Module, ModuleDict, Parameter
+from torch.nn import Linear, Module, ModuleDict, ModuleList, Parameter
 
+from fusenorm._graphs.guards import Snapshot
 from fusenorm._linear.products import is_linear
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.analysis.modules import (
@@ -33,49 +34,78 @@ from fusenorm._patch.probing import twins
 from fusenorm._patch.probing.purity import Purity, Stopped
 from fusenorm._patch.runtime import guards
 from fusenorm._patch.runtime.state import MARK, offer, patch_of
+from fusenorm._torch import internals
 
 _PRIMES = (13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 _SETTINGS = (bool, int, float, str)
-_MOST_PROOFS = 64
+_MOST_PROOFS, _STATES_KEPT = 64, 4
+_HOOKED = "a hook in its layers would see their tokens in another layout"
 
 
-def require(
-    layers: list[Module], config: object, given: Arguments, known: dict[object, str]
-) -> None:
-    """Raises Mismatch unless it holds for layers that are called so. `known` has verdicts."""
+class Known:
+    """The verdicts on a stack's layers, for each of the latest states that they have been in."""
+
+    def __init__(self) -> None:
+        self.verdicts: dict[object, str] = {}
+        self._states: list[tuple[Snapshot, object]] = []
+
+    def structure(self, layers: Module) -> object:
+        """Walking the thousands of modules of a model with adapters takes a tenth of its step."""
+        if internals.has_global_hooks():
+            raise Mismatch(_HOOKED)
+        for snapshot, found in self._states:
+            if snapshot.is_of(layers) and snapshot.holds():
+                return found
+        found = _Structure(_structure(layers))
+        self._states = [(Snapshot(layers), found), *self._states[: _STATES_KEPT - 1]]
+        return found
+
+
+class _Structure(tuple[object, ...]):
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+def require(layers: Module, config: object, given: Arguments, known: Known) -> None:
+    """Raises Mismatch unless it holds for a list of layers, or a lone one, that is called so."""
     for name, value in given.items():
         if value is not None and name in arguments.BY_TOKEN:
             arguments.by_token(name, value, lambda x: x, given.first().shape[1])
-    key = given.kinds(), given.first().dtype, _settings(config), *_structure(layers)
-    if key not in known:
-        if len(known) >= _MOST_PROOFS:
+    is_list, verdicts = isinstance(layers, ModuleList), known.verdicts
+    structure = known.structure(layers) if is_list else tuple(_structure(layers))
+    key = given.kinds(), given.first().dtype, _settings(config), structure
+    if key not in verdicts:
+        if len(verdicts) >= _MOST_PROOFS:
             raise Mismatch("its layers' settings keep changing")
         try:
-            twins.isolated(functools.partial(_prove_each, layers, given))
-            known[key] = ""
+            each = list(layers.children()) if is_list else [layers]
+            twins.isolated(functools.partial(_prove_each, each, given))
+            verdicts[key] = ""
         except Mismatch as reason:
-            known[key] = str(reason)
-    if known[key]:
-        raise Mismatch(known[key])
+            verdicts[key] = str(reason)
+    if verdicts[key]:
+        raise Mismatch(verdicts[key])
 
 
 def _settings(holder: object) -> tuple[object, ...]:
     return tuple([value for value in vars(holder).values() if type(value) in _SETTINGS])
 
 
-def _structure(layers: list[Module]) -> Iterator[object]:
-    """All that a proof rests on. This runs in each call, for thousands of modules under LoRA."""
-    waiting = list(layers)
-    for module in waiting:
+def _structure(layers: Module) -> Iterator[object]:
+    """All that a proof rests on."""
+    for module in layers.modules():
         fields, kind = module.__dict__, type(module)
         if guards.has_foreign_hooks(module):
-            raise Mismatch("a hook in its layers would see their tokens in another layout")
+            raise Mismatch(_HOOKED)
         if not guards.runs_its_class(module) or "_compiled_call_impl" in fields:
             raise Mismatch("its layers are compiled, or other code has replaced a forward in them")
         yield kind.forward
         if kind is not Linear and kind is not ModuleDict and "in_features" not in fields:
             yield getattr(fields.get(MARK), "patch", None), _settings(module)
-        waiting += filter(lambda child: child is not None, module._modules.values())  # type: ignore[arg-type]
 
 
 class _ByToken(Module):

@@ -107,7 +107,7 @@ class Rows:
                 raise Mismatch("its last norm has a hook, or is no longer one that we know")
         if promise is not None:
             promises.check(promise, layers)
-        self._prove(list(layers.children()), mask, given)
+        self._prove(layers, mask, given)
         if mask.reach is None:
             raise Mismatch(_OTHER_MASK)
         if record is not None:
@@ -115,9 +115,10 @@ class Rows:
         self._proved = given.kinds()
         return found
 
-    def _prove(self, layers: list[Module], mask: Mask, given: Arguments) -> None:
+    def _prove(self, layers: Module, mask: Mask, given: Arguments) -> None:
         record = record_of(self._module)
-        proof.require(layers, mask.config, given, {} if record is None else record.proofs)
+        known = proof.Known() if record is None else record.kept(proof.Known)
+        proof.require(layers, mask.config, given, known)
 
     def _reach(self, found: layout.Layout, mask: Mask, given: Arguments) -> Reach:
         """Raises Mismatch for a layer that is called unlike the first, and needs the padding."""
@@ -126,7 +127,7 @@ class Rows:
             raise Mismatch(_OTHER_MASK)
         if given.kinds() != self._proved:
             x = given.first()
-            self._prove([given.layer], mask, given.with_first(x[:1, :1].expand(*mask.shape, -1)))
+            self._prove(given.layer, mask, given.with_first(x[:1, :1].expand(*mask.shape, -1)))
         return reach
 
     def _run(
