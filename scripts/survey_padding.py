@@ -1,11 +1,13 @@
 """Build each of transformers' models with a task head small, and train it on padded batches.
 
-Usage: survey_padding.py [MODEL_TYPE ...]. It compares a patched trainer's loss and gradients with
-the stock ones, and fails if they differ, or if a model runs padded and its report is silent.
+Usage: survey_padding.py [--graphs] [MODEL_TYPE ...]. It compares a patched trainer's loss and
+gradients with the stock ones, and fails if they differ, or if a model runs padded and its report is
+silent. With --graphs it surveys replays instead, on the tests' recording back end.
 """
 
 import argparse
 import collections
+import importlib
 import inspect
 import logging
 import re
@@ -13,8 +15,10 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 import transformers
 from survey_models import MOST_PARAMETERS, candidates, difference
@@ -96,10 +100,29 @@ def outcome(task: str, trainer: Any, expected: list[dict[str, Tensor]]) -> str:
     return "padded: " + re.sub(r"\b[A-Z]\w+[a-z]\w*|, at .*", "...", reason or "it takes no mask")
 
 
+def replayed(task: str, trainer: Any, expected: list[dict[str, Tensor]]) -> str:
+    fusenorm.patch(trainer)
+    pairs = list(zip(batches(task), expected, strict=True))
+    with fusenorm.trace() as calls:
+        for index in (0, 0, 0, 1, 2, *[len(pairs) - 1] * 2):
+            if fault := difference(results(trainer, pairs[index][0]), pairs[index][1]):
+                return f"WRONG in batch {index}: {fault}"
+    if any(call.op == "replay" for call in calls):
+        return "replayed"
+    lines = str(fusenorm.report(trainer)).partition("from a graph")[2].splitlines()[1:]
+    reasons = [line.partition(": ")[2] for line in lines if "often enough" not in line]
+    return f"eager: {reasons[0] if reasons else 'it has no loop over a list of layers'}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE")
-    named = parser.parse_args().kinds
+    parser.add_argument("--graphs", action="store_true")
+    options = parser.parse_args()
+    named, judge = options.kinds, replayed if options.graphs else outcome
+    if options.graphs:
+        sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
+        importlib.import_module("recording").install(pytest.MonkeyPatch())
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
     wrong = False
@@ -113,7 +136,7 @@ def main() -> int:
                 except Exception:  # it has no default config
                     continue
                 try:
-                    found[outcome(task, *built) if built else "not built"].append(kind)
+                    found[judge(task, *built) if built else "not built"].append(kind)
                 except Exception as error:  # one model's fault is a result
                     found[f"WRONG: {error!r}"].append(kind)
             for text, kinds in sorted(found.items()):

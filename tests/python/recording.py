@@ -101,6 +101,10 @@ def graphs(device, monkeypatch):
     if device == "cuda":
         monkeypatch.setattr(pools.CudaPool, "seconds", lambda *_: 0.0)
         return pools.CudaPool
+    return install(monkeypatch)
+
+
+def install(monkeypatch):
     monkeypatch.setitem(pools.KINDS, "cpu", RecordingPool)
     monkeypatch.setattr(pools, "_living", type(pools._living)())
     # As code of ours, since a layer that runs the user's code is held to other rules.

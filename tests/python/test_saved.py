@@ -110,10 +110,10 @@ def test_a_pickle_remembers_keep_logits(version, file, name, keeps):
 
 @pytest.mark.parametrize("version", VERSIONS, ids=name_of)
 def test_state_dicts_load_whole(version):
-    modules, stored = stateful(), torch.load(version / "states.pt", "cpu", weights_only=True)
+    modules, stored = stateful(), torch.load(version / "states.pt", weights_only=True)
     assert "patched" in stored
     for name, (state, arguments, expected) in stored.items():
-        module = modules[name][0]
+        module = modules[name][0].cpu()  # Transformer Engine's are built on a GPU
         module.load_state_dict(state)
         assert_same_bits(dict(module.state_dict()), dict(state))
         torch.testing.assert_close(run(module, arguments)[0], expected)

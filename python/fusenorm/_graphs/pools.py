@@ -67,7 +67,9 @@ class CudaPool(Pool):
 
     def capture(self, work: Callable[[], _Result]) -> tuple[Replay, _Result]:
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.current_blas_handle()  # which cannot be made during a capture
+        # A new thread gets its context from the first, and cannot make the second in a capture.
+        self._side.query()
+        torch.cuda.current_blas_handle()
         with torch.cuda.stream(self._side), self.turn():
             # In the stricter modes, a pinning thread or the garbage collector would end it.
             graph.capture_begin(self._id, capture_error_mode="relaxed")

@@ -94,7 +94,9 @@ def test_the_bits_are_those_of_bitsandbytes(on_target, kind, nested, dtype):
             options = {"compress_statistics": nested, "quant_type": kind, "quant_storage": storage}
             data, state = bnb.functional.quantize_4bit(matrix, blocksize=block, **options)
             got = weight_of(bnb.nn.Params4bit(data, quant_state=state)).for_output(dtype)
-            expected = bnb.functional.dequantize_4bit(data, state)
+            # On some processors, its own conversion to float16 is off by one in a few elements.
+            state.dtype = torch.float32 if (device, dtype) == ("cpu", torch.float16) else dtype
+            expected = bnb.functional.dequantize_4bit(data, state).to(dtype)
             # On the CPU, the sign of FP4's second zero depends on the instruction set.
             signless = kind == "fp4" and device == "cpu"
             assert_same_bits(*((y + 0.0 if signless else y) for y in (got, expected)))

@@ -85,7 +85,7 @@ def test_qlora_is_fused(device, patched_first, options, settings):
         assert not report.skipped
     assert forward_counts(patched, ids) == (LAYERS, 8)
     assert_near(seeded_results(patched, ids), seeded_results(stock, ids), 1e-4)
-    assert "did not" not in str(fusenorm.report(patched))
+    assert "fused, and" not in str(fusenorm.report(patched))
 
 
 def test_without_adapters_with_some_and_with_two(device):

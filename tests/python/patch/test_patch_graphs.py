@@ -564,6 +564,11 @@ def test_what_a_graph_would_hide_runs_eagerly_and_says_why(device, prepare, reas
     assert reason in reasons(warmed(stock, batch(device), replays=0, keep_logits=True))
 
 
+@pytest.mark.parametrize("architecture", ["mamba2", "qwen3_next"])
+def test_a_cache_of_states_runs_eagerly(device, architecture):
+    assert "use a cache" in reasons(warmed(build(architecture, device), batch(device), replays=0))
+
+
 def test_generation_and_saved_tensor_hooks_run_eagerly(device):
     model, given = warmed(build("qwen3", device), batch(device)), batch(device)
     with torch.autograd.graph.save_on_cpu():

@@ -36,7 +36,7 @@ def is_empty(value: Any) -> bool:
     if type(value) is CacheWriter:
         return True
     grows = type(value).__name__ == "DynamicCache" and torch.is_grad_enabled() and is_cache(value)
-    return grows and not value.get_seq_length()
+    return grows and not any(getattr(layer, "is_initialized", True) for layer in value.layers)
 
 
 def is_filled(value: object) -> bool:
