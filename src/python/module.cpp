@@ -5,6 +5,7 @@
 #include "core/overlap.hpp"
 #include "cpu/kernels.hpp"
 #include "cuda/fault.hpp"
+#include "python/outline.hpp"
 #include "python/plan.hpp"
 
 namespace fusenorm::python {
@@ -74,6 +75,10 @@ PyObject* is_observed(Arguments /*given*/) { return to_python(Observers().any())
 
 PyObject* is_plain(Arguments given) {
   return to_python(has_plain_type(given[0]) && describe_if_plain(given[0]));
+}
+
+PyObject* make_outline(Arguments given) {
+  return outline(given[0], given[1], static_cast<int>(to_integer(given[2]))).release();
 }
 
 PyObject* check_overlaps(Arguments given) {
@@ -153,6 +158,7 @@ PyObject* create_module() {
                             method<read_signature, 3>("signature"),
                             method<is_observed, 0>("is_observed"),
                             method<is_plain, 1>("is_plain"),
+                            method<make_outline, 3>("outline"),
                             method<check_overlaps, 1>("check_overlaps"),
                             method<backend_variable, 0>("backend_variable"),
                             method<text_of<version>, 0>("version"),

@@ -34,6 +34,15 @@ def form_of(value: Any, tensors: list[Tensor]) -> Form:
     raise Refusal(f"a graph cannot take or return a {kind.__name__}")
 
 
+def without_numbers(form: Form) -> object:
+    kind, content = form
+    if kind is dict:
+        return content[0], tuple(map(without_numbers, content[1]))
+    if kind is int or kind is torch.Size:
+        return kind
+    return tuple(map(without_numbers, content)) if issubclass(kind, (tuple, list)) else form
+
+
 def built(form: Form, tensors: Sequence[Tensor]) -> Any:
     kind, content = form
     if kind is Tensor:

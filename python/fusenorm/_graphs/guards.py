@@ -1,136 +1,144 @@
 """All that a replay takes for granted: the state of some objects, and PyTorch's own settings."""
 
-import copy
+import contextlib
 import functools
+import operator
+import sys
 import weakref
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.backends import cuda, cudnn
+from torch.nn.parameter import is_lazy
 
 from fusenorm import _C
 from fusenorm._graphs.forms import CONSTANTS
 from fusenorm._torch import internals
 
-# These hooks of a module cannot affect its calls.
-_IDLE = ("_state_dict_", "_load_state_dict_", "_forward_hooks_", "_forward_pre_hooks_")
+# These attributes of a module cannot affect its calls. They are interned, as its keys are.
+_IDLE = tuple(
+    sys.intern(name)
+    for name in vars(torch.nn.Module())
+    if name.startswith(
+        ("_state_dict_", "_load_state_", "_forward_hooks_", "_forward_pre_hooks_", "_non_")
+    )
+)
 _FOREIGN = ("logging", "threading", "torch.distributed", "accelerate", "fusenorm._patch")
-
-
-class _Same:
-    """Equals one object only, whatever that object's own `==` does."""
-
-    __slots__ = ("get",)
-
-    def __init__(self, value: object) -> None:
-        self.get = weakref.ref(value)
-
-    def __eq__(self, other: object) -> bool:
-        return other is not None and self.get() is other
-
-
-class _SameTensor:
-    __slots__ = ("get", "state")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.get, self.state = weakref.ref(tensor), _state_of(tensor)
-
-    def __eq__(self, other: object) -> bool:
-        tensor = self.get()
-        return tensor is not None and tensor is other and _state_of(tensor) == self.state
-
-
-def _state_of(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.requires_grad, tensor.dtype, tensor.shape, tensor.stride()
+_DEPTH = 12
+_MOST_VALUES = 50_000  # besides the modules' own, or one that holds a data set would be walked
+_LAYOUT = operator.attrgetter("requires_grad", "dtype", "shape")
 
 
 class Snapshot:
-    """A copy of the attributes of all that an object holds, which keeps none of it alive.
+    """The attributes of all that an object holds. It keeps no module and no tensor alive.
 
-    A model with adapters has thousands of modules. So the check is one comparison of two lists of
-    dictionaries, which runs in C.
+    A model with adapters has thousands of modules, so the binding compares them, by address. An
+    address stands for its object since we either hold that object, or learn of its death.
+
+    Attributes:
+        is_whole: False if there was too much to follow. It then never holds.
     """
 
     def __init__(self, root: object) -> None:
-        self._tensors: list[_SameTensor] = []
-        self._waiting, self._seen = [root], {id(root)}
-        self._empty: list[object] = []
-        self._cells: list[CellType] = []
-        self._contents: list[CellType] = []
-        with internals.without_subclasses():
-            self._fields = [self._fields_of(holder) for holder in self._waiting]
-        self._holders = [weakref.ref(holder) for holder in self._waiting]
-        self._kinds: list[Any] = list(map(type, self._waiting))
-        self._forwards = {kind: kind.forward for kind in self._kinds if hasattr(kind, "forward")}
-        del self._waiting, self._seen
+        self._held: list[object] = []
+        self._watched: list[weakref.ref[object]] = []
+        self._deaths: list[object] = []
+        self._holders: list[weakref.ref[object]] = []
+        self._tensors: list[weakref.ref[Tensor]] = []
+        self._cells: list[weakref.ref[FunctionType]] = []
+        self._seen, self._budget = set[int](), _MOST_VALUES
+        self._note(root, _DEPTH)
+        for holder in self._holders:
+            self._budget += 100 * isinstance(holder(), torch.nn.Module)
+            self._note(vars(holder()), _DEPTH - 2)
+        self.is_whole = self._budget > 0
+        kinds = {type(holder()) for holder in self._holders}
+        self._kinds: list[Any] = [kind for kind in kinds if hasattr(kind, "forward")]
+        self._held += [*kinds, *(kind.forward for kind in self._kinds)]
+        self._outline, self._layouts = self._objects(), self._of_tensors()
+        del self._seen
 
     def is_of(self, root: object) -> bool:
         return self._holders[0]() is root
 
+    def holds_but_for_tensors(self) -> bool:
+        """Whatever has become of the tensors' memory."""
+        return self.is_whole and not self._deaths and self._objects() == self._outline
+
     def holds(self) -> bool:
-        holders = list(map(weakref.ref.__call__, self._holders))
-        try:
-            with internals.without_subclasses():
-                return (
-                    self._kinds == list(map(type, holders))
-                    and not any(self._empty)
-                    and self._fields == list(map(vars, holders))
-                    and self._contents == self._cells
-                    and all([kind.forward is old for kind, old in self._forwards.items()])  # noqa: C419
-                )
-        except (ReferenceError, RuntimeError, ValueError):  # a number has become an array
-            return False
+        return self.holds_but_for_tensors() and self._of_tensors() == self._layouts
 
     def tensors(self) -> list[Tensor]:
-        """Those that are alive, which are all of them while the snapshot holds."""
-        return [tensor for same in self._tensors if (tensor := same.get()) is not None]
+        """While the snapshot holds."""
+        return list(map(weakref.ref.__call__, self._tensors))  # type: ignore[arg-type]
 
-    def _fields_of(self, holder: object) -> dict[str, object]:
-        return {
-            name: value if name.startswith(_IDLE) else self._copy(value)
-            for name, value in vars(holder).items()
-        }
+    def _objects(self) -> bytes:
+        holders = list(map(weakref.ref.__call__, self._holders))
+        closures = [_closure(function()) for function in self._cells]
+        forwards = [kind.forward for kind in self._kinds]
+        found = list(map(vars, holders)), list(map(type, holders)), closures, forwards
+        return _C.outline(found, _IDLE, _DEPTH)
 
-    def _copy(self, value: Any) -> object:
-        kind: Any = type(value)
-        if kind in CONSTANTS:
-            return value
-        if isinstance(value, (dict, list, set)) and not value:  # as most of a module's are
-            self._empty.append(value)
-            return value
-        if isinstance(value, dict):
-            return {key: self._copy(part) for key, part in dict.items(value)}
-        if isinstance(value, (list, tuple)):
-            parts = [self._copy(part) for part in value]
-            return parts if isinstance(value, list) else tuple(parts)
-        if kind is set:
-            return copy.copy(value)
-        if not kind.__weakrefoffset__:
-            return value
-        if isinstance(value, Tensor):
-            self._tensors.append(same := _SameTensor(value))
-            self._enter(value)  # a quantised weight has its scales as attributes
-            return same
-        if kind is MethodType:
-            return weakref.proxy(value)
-        self._enter(value)
-        return weakref.proxy(value) if kind.__eq__ is object.__eq__ else _Same(value)
+    def _of_tensors(self) -> list[list[object]]:
+        tensors = self.tensors()
+        with internals.without_subclasses():
+            return [list(map(ask, tensors)) for ask in (Tensor.data_ptr, Tensor.stride, _LAYOUT)]
 
-    def _enter(self, value: object) -> None:
-        if id(value) in self._seen or isinstance(value, (type, ModuleType)):
-            return
-        self._seen.add(id(value))
+    def _note(self, value: Any, depth: int) -> None:
+        kind = type(value)
+        self._budget -= 1
+        if kind in CONSTANTS or self._budget < 0:
+            self._held.append(value)
+        elif depth and isinstance(value, dict):
+            for key, part in dict.items(value):
+                if key not in _IDLE:
+                    self._held.append(key)
+                    self._note(part, depth - 1)
+        elif depth and (isinstance(value, (list, tuple)) or kind is set):
+            for part in value:
+                self._note(part, depth - 1)
+        elif not kind.__weakrefoffset__:
+            self._held.append(value)
+        elif id(value) not in self._seen:
+            self._seen.add(id(value))
+            self._watched.append(reference := weakref.ref(value, self._deaths.append))
+            self._enter(value, reference)
+
+    def _enter(self, value: Any, reference: weakref.ref[Any]) -> None:
+        # One without plain memory is not listed, so a graph that read it would be refused.
+        if isinstance(value, Tensor) and _has_memory(value):
+            self._tensors.append(reference)
         if isinstance(value, functools.partial):
-            self._copy([value.func, value.args, value.keywords])
+            self._note([value.func, value.args, value.keywords], _DEPTH)
         elif isinstance(value, FunctionType):
-            for cell in [cell for cell in value.__closure__ or () if cell != CellType()]:
-                self._cells.append(cell)
-                self._contents.append(contents := CellType())
-                contents.cell_contents = self._copy(cell.cell_contents)
-        elif getattr(value, "__dict__", None) and not type(value).__module__.startswith(_FOREIGN):
-            self._waiting.append(value)
+            if value.__closure__:
+                self._cells.append(reference)
+                self._note(_closure(value), _DEPTH - 2)
+        elif isinstance(value, (type, ModuleType, MethodType)):
+            return
+        # A quantised weight has its scales as attributes.
+        elif getattr(value, "__dict__", None) and _is_followed(value):
+            self._holders.append(reference)
+
+
+def _is_followed(value: object) -> bool:
+    return isinstance(value, torch.nn.Module) or not type(value).__module__.startswith(_FOREIGN)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    with internals.without_subclasses():
+        plain = tensor.layout is torch.strided and not (tensor.is_nested or is_lazy(tensor))
+    return plain and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _closure(function: Any) -> list[object]:
+    contents = []
+    for cell in function.__closure__:
+        with contextlib.suppress(ValueError):  # an empty one
+            contents.append(cell.cell_contents)
+    return contents
 
 
 def settings() -> tuple[object, ...]:

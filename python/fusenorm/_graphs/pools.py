@@ -4,7 +4,7 @@ import abc
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -57,7 +57,7 @@ class CudaPool(Pool):
         self._device, self._lock = device, threading.RLock()
         self.generator = torch.cuda.default_generators[device.index]
         self._id, self._side = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        self._latest = torch.cuda.current_stream(device)
+        self._latest = torch.accelerator.current_stream(device)
         # cuBLAS keeps a workspace for each stream. In the pool, nobody can free it under a graph.
         self._first, _ = self.capture(self._multiply)
 
@@ -103,14 +103,18 @@ class CudaPool(Pool):
         storage = internals.storage_at(own.data_ptr(), tensor.device, own.nbytes())
         return _view(storage, tensor, int(tensor.storage_offset()))
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        with self._lock:
-            stream = torch.cuda.current_stream(self._device)
-            if stream != self._latest:
-                stream.wait_stream(self._latest)
-                self._latest = stream
-            yield
+    def turn(self) -> "CudaPool":
+        return self
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        stream = torch.accelerator.current_stream(self._device.index)
+        if stream != self._latest:
+            stream.wait_stream(self._latest)
+            self._latest = stream
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
 
     def seconds(self, replay: Replay) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

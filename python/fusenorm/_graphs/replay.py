@@ -1,6 +1,7 @@
 """The graphs of one function at one size, behind an ordinary node of autograd."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,17 +23,19 @@ _CHANGED = (
 
 def weights_of(snapshot: Snapshot) -> list[Tensor]:
     with internals.without_subclasses():
-        return list({id(t): t for t in snapshot.tensors() if t.requires_grad}.values())
+        return [tensor for tensor in snapshot.tensors() if tensor.requires_grad]
 
 
 class Graph:
-    """It may be replayed for as long as the snapshot holds. `draws`: whether it is random."""
+    """It may be replayed for as long as the snapshot holds."""
 
     def __init__(
-        self, pool: Pool, snapshot: Snapshot, draws: bool, call: Call, inputs: Sequence[Tensor]
+        self, pool: Pool, snapshot: Snapshot, call: Call, inputs: Sequence[Tensor]
     ) -> None:
-        self.pool, self.snapshot, self._draws = pool, snapshot, draws
-        both = Passes(call, inputs, weights_of(snapshot) if call.trains else [])
+        self.pool, self.snapshot = pool, snapshot
+        self._draws: bool | None = None  # from the generator, as its first replay shows
+        weights = weights_of(snapshot) if call.trains else []
+        both = Passes(call, inputs, weights)
         with steering.trace() as self._calls:
             self._forward, _ = pool.capture(lambda: both.forward(pool.buffer))
         self._form, self.roots = both.form, both.roots
@@ -47,6 +50,8 @@ class Graph:
             self._seeds = [pool.borrowed(seed) for seed in both.seeds]
             self._gradients = [pool.borrowed(g) for g in both.gradients if g is not None]
             self._used = [gradient is not None for gradient in both.gradients]
+        pairs = zip(weights, self._used[len(inputs) :], strict=True)
+        self._weights = [weakref.ref(weight) for weight, used in pairs if used]
 
     def seconds(self, inputs: Sequence[Tensor]) -> float:
         """Of the forward pass on the device."""
@@ -60,13 +65,17 @@ class Graph:
             calls += self._calls
         if not call.trains:
             return forms.built(self._form, [*inputs, *self.forward(inputs)])
-        weights, used = weights_of(self.snapshot), self._used[len(inputs) :]
-        weights = [weight for weight, wanted in zip(weights, used, strict=True) if wanted]
+        weights = map(weakref.ref.__call__, self._weights)
         outputs = _apply((self, call), *internals.savable(tuple(inputs)), *weights)
         return forms.built(self._form, [*inputs, *outputs])
 
-    def random_state(self) -> Tensor | None:
-        return self.pool.generator.get_state() if self._draws else None
+    def remembered(self, inputs: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], Tensor | None]:
+        """The forward pass; and the generator's state before it, if it has drawn from that."""
+        state = None if self._draws is False else self.pool.generator.get_state()
+        outputs = self.forward(inputs)
+        if state is not None and self._draws is None:
+            self._draws = not state.equal(self.pool.generator.get_state())
+        return outputs, state if self._draws else None
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         with self.pool.turn():
@@ -102,8 +111,7 @@ class Graph:
 
     @staticmethod
     def _run(replay: Callable[[], None], buffers: list[Tensor], given: Sequence[Tensor]) -> None:
-        for buffer, tensor in zip(buffers, given, strict=True):
-            buffer.copy_(tensor)
+        internals.copy_each(buffers, list(given))
         replay()
 
 
@@ -111,12 +119,13 @@ class Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, both: tuple[Graph, Call], *tensors: Tensor) -> tuple[Tensor, ...]:
         graph, ctx.call = both
-        ctx.graph, ctx.state, ctx.count = graph, graph.random_state(), len(tensors)
-        # The backward graph reads this memory, even if the weights have been moved by then.
+        ctx.graph, ctx.count, own = graph, len(tensors), graph.snapshot.tensors()
         with internals.without_subclasses():
-            kept = [t.detach() for t in graph.snapshot.tensors() if not t.is_inference()]
-        ctx.save_for_backward(*tensors, *kept)
-        outputs = graph.forward(tensors)
+            # The backward graph reads this memory, even if the weights have been moved by then.
+            ctx.memory = list(map(Tensor.untyped_storage, own))
+            frozen = [t for t in own if not (t.requires_grad or t.is_inference())]
+        ctx.save_for_backward(*tensors, *frozen)  # so that writing to them is an error
+        outputs, ctx.state = graph.remembered(tensors)
         ctx.mark_non_differentiable(*[y for y, c in zip(outputs, graph.constant, strict=True) if c])
         ctx.set_materialize_grads(False)
         return outputs
@@ -125,6 +134,8 @@ class Replayed(torch.autograd.Function):
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         graph: Graph = ctx.graph
         saved = ctx.saved_tensors[: ctx.count]
+        memory = ctx.memory  # which lives until this returns
+        ctx.memory = memory if internals.keeps_graph() else None
         given = {place: seed for place, seed in enumerate(seeds) if seed is not None}
         if not given:
             return (None,) * (1 + len(saved))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from fusenorm._base import checks
 from fusenorm._patch import driver, install, reports, skipping
+from fusenorm._patch.fusions import graphs as replays
 from fusenorm._patch.fusions import loss
 from fusenorm._patch.fusions.padding import promises
 from fusenorm._patch.fusions.padding.rows import Gathers
@@ -79,4 +80,6 @@ def report(model: object) -> Report:
     drops = any(not record.settings.keep_padding for record in records)
     if drops and not any(offer(record.patch, Gathers) for record in records):
         found.skipped["keep_padding"] = promises.NO_STACK
+    if replays.has_no_stack([module for _, module in modules]):
+        found.skipped["graphs"] = "no `for` loop runs through a list of layers whose norms we know"
     return found

@@ -1,5 +1,6 @@
 """Layers that are replayed from graphs: on the GPU, or else on the recording back end."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -7,6 +8,7 @@ import pickle
 import random
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -567,6 +569,26 @@ def test_what_a_graph_would_hide_runs_eagerly_and_says_why(device, prepare, reas
 @pytest.mark.parametrize("architecture", ["mamba2", "qwen3_next"])
 def test_a_cache_of_states_runs_eagerly(device, architecture):
     assert "use a cache" in reasons(warmed(build(architecture, device), batch(device), replays=0))
+
+
+def test_a_model_without_a_loop_over_layers_says_so(device):
+    model = transformers.XLMModel(
+        transformers.XLMConfig(vocab_size=97, emb_dim=32, n_layers=1, n_heads=2)
+    ).to(device)
+    assert "no `for` loop" in fusenorm.patch(model).skipped["graphs"]
+    assert "graphs" not in fusenorm.patch(model, graphs=False).skipped
+
+
+def test_experts_are_replayed_where_the_host_need_not_count_their_rows(device):
+    stock = checkpointed(build("qwen3_moe", device, experts_implementation="grouped_mm"))
+    fusenorm.patch(patched := copy.deepcopy(stock).bfloat16(), keep_logits=False)
+    eager = copy.deepcopy(patched)
+    with mock.patch(f"{__name__}.precision", return_value=contextlib.nullcontext()):
+        got, replays = [
+            step(patched, batch(device, kind)) for kind in ("right",) * 3 + ("single tokens",)
+        ][-1]
+        assert_same_bits(got, step(eager, batch(device, "single tokens"))[0])
+    assert replays == 2 * (device == "cuda"), fusenorm.report(patched)
 
 
 def test_generation_and_saved_tensor_hooks_run_eagerly(device):

@@ -1,6 +1,6 @@
 """A copy of a patched module that shares its weights, and that no later change of it reaches."""
 
-import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from types import MethodType
 
@@ -9,15 +9,19 @@ from torch.nn import Module
 
 from fusenorm._patch.runtime.state import MARK, Installed, record_of
 
+_CONTAINERS = (list, dict, set, OrderedDict)
+
 
 def as_it_stands(module: Module, weight: Callable[[Tensor], Tensor]) -> Module:
     """`weight` gives what stands for each parameter."""
     made = object.__new__(type(module))
     fields, record = vars(made), record_of(module)
     for name, value in vars(module).items():
-        is_own = type(value) is MethodType and value.__self__ is module
-        value = MethodType(value.__func__, made) if is_own else value
-        fields[name] = copy.copy(value) if isinstance(value, (list, dict, set)) else value
+        if type(value) in _CONTAINERS:
+            value = value.copy()
+        elif type(value) is MethodType and value.__self__ is module:
+            value = MethodType(value.__func__, made)
+        fields[name] = value
     fields["_parameters"] = {
         n: p if p is None else weight(p) for n, p in module._parameters.items()
     }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from fusenorm._graphs import Refusal
+from fusenorm._graphs import Refusal, forms
 from fusenorm._graphs.guards import Snapshot
 from fusenorm._graphs.passes import Call
 from fusenorm._graphs.pools import Pool
@@ -45,6 +45,8 @@ class State:
     def __init__(self, layer: Module) -> None:
         self._obstacle = _obstacle(layer)
         self._snapshot = Snapshot(layer)
+        if not self._snapshot.is_whole:
+            self._obstacle = "they hold more objects than can be checked on each call"
         self._graphs: dict[object, Graph | str] = {}
         self._proofs: dict[object, proof.Proof | str] = {}
         self._further: list[Callable[[], bool]] = []  # what the proofs rest on
@@ -64,24 +66,36 @@ class State:
         self._graphs[size] = graph
 
     def captured(
-        self, size: object, pool: Pool, layer: Module, call: Call, inputs: Sequence[Tensor]
+        self,
+        size: object,
+        pool: Pool,
+        layer: Module,
+        call: Call,
+        inputs: Sequence[Tensor],
+        shared: dict[object, proof.Proof],
     ) -> Graph:
+        """`shared` has the proofs of the stack's layers for this call."""
+
+        def proved() -> proof.Proof | str:
+            likeness = proof.likeness(layer), kind
+            found = shared.get(likeness) or proof.prove(pool, layer, self._snapshot, call, inputs)
+            if not isinstance(found, str):
+                self._further.append(proof.Reads(found, layer))
+            # The user's own code may take another branch in another layer, or at another size.
+            if isinstance(found, str) or found.is_of_libraries:
+                self._proofs[kind] = found
+                shared.update({} if isinstance(found, str) else {likeness: found})
+            return found
+
         def capture() -> Graph | str:
-            kind = call.trains, call.autocast, call.form
-            found = self._proofs.get(kind)
-            if found is None:
-                found = proof.prove(pool, layer, self._snapshot, call, inputs)
-                # The user's own code may take another branch at another size.
-                if isinstance(found, str) or found.is_of_libraries:
-                    self._proofs[kind] = found
-                self._further += () if isinstance(found, str) else [found.holds]
-            if isinstance(found, str):
+            if isinstance(found := self._proofs.get(kind) or proved(), str):
                 return found
             try:
-                return Graph(pool, self._snapshot, found.draws, call, inputs)
+                return Graph(pool, self._snapshot, call, inputs)
             except Exception as error:  # whatever it was, the eager call will show if it matters
                 return f"their capture failed: {str(error).splitlines()[0][:100]}"
 
+        kind = call.trains, call.autocast, forms.without_numbers(call.form)
         graph = _beside(inputs[0].device, capture)
         if not isinstance(graph, str) and not self.holds():
             graph = "they read a value that depends on the thread"

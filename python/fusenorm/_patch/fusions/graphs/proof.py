@@ -12,13 +12,14 @@ import random
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._graphs import Refusal
+from fusenorm._graphs.forms import CONSTANTS
 from fusenorm._graphs.guards import Snapshot
 from fusenorm._graphs.passes import Call, Passes
 from fusenorm._graphs.pools import Pool
@@ -29,6 +30,7 @@ from fusenorm._patch.analysis.modules import LIBRARIES
 from fusenorm._patch.probing.code import summary
 from fusenorm._patch.probing.facts import HOLDS, Facts, Hold
 from fusenorm._patch.probing.purity import Purity, Stopped, is_inspected
+from fusenorm._patch.runtime.state import patch_of
 
 Place = tuple[object, str]  # a Python module, and a name in it
 _Answers = dict[tuple[Hold, Module | None], object]
@@ -37,9 +39,11 @@ _TRUSTED = (*LIBRARIES, "diffusers.", "sentence_transformers.", "namedtuple_", *
 
 
 class Proof(NamedTuple):
-    draws: bool  # from the device's generator
+    """It holds no module, so layers that are alike can share it."""
+
     is_of_libraries: bool
-    holds: Callable[[], bool]  # beyond the layer's own snapshot
+    places: list[Place]  # the libraries' functions that ran
+    facts: list[tuple[Hold, int | None, object]]  # each with its module's place, and its answer
 
 
 class _Watch:
@@ -106,7 +110,6 @@ def prove(
         with drawing_from(pool.generator, start):
             weights = weights_of(snapshot) if call.trains else []
             rehearsal.run(Passes(call._replace(function=function), inputs, weights), watch.watching)
-            draws = not pool.generator.get_state().equal(start)
         if watch.reason or not copies[0][1].holds():
             watch.stop("it keeps something of its call")
         own = {memory_of(tensor) for tensor in snapshot.tensors() if tensor.device == device}
@@ -114,16 +117,29 @@ def prove(
             watch.stop("it reads a tensor that is neither an input nor its own, on this device")
         codes = watch.purity.codes
         parts = [part for part in layer.modules() if _is_users(part)] or [layer]
-        facts: _Answers = {(Facts(codes, part).hold, part): True for part in parts if codes}
+        facts = watch.asked | {(Facts(codes, part).hold, part): True for part in parts if codes}
     except (Refusal, Mismatch) as reason:
         return watch.reason or str(reason)
     except (Stopped, Exception):  # the eager call raises it again, if it is the layer's own
         return watch.reason or "it does not run on a copy of itself"
-    originals = dict(zip(_tree(copies[0][0]), _tree(layer), strict=True))
-    for (hold, part), answer in watch.asked.items():
-        facts[hold, None if part is None else originals.get(part, part)] = answer
+    numbers: dict[Module | None, int]
+    numbers = {part: n for root in (layer, copies[0][0]) for n, part in enumerate(_tree(root))}
+    answers = [(hold, numbers.get(part), answer) for (hold, part), answer in facts.items()]
     places = {place for code, home in watch.libraries.items() for place in _globals(code, home)}
-    return Proof(draws, not codes, _Reads(list(places), facts))
+    return Proof(not codes, list(places), answers)
+
+
+def likeness(layer: Module) -> object:
+    """What layers of the libraries' classes must have equal, if they are to share a proof."""
+    found: list[object] = []
+    for part in _tree(layer):
+        fields = [(n, v) for n, v in vars(part).items() if type(v) in CONSTANTS and "idx" not in n]
+        weights = [
+            (name, p is not None and p.requires_grad) for name, p in part._parameters.items()
+        ]
+        functions = [value for value in vars(part).values() if type(value) is FunctionType]
+        found += type(part), patch_of(part), *fields, *weights, *functions, *part._buffers
+    return tuple(found)
 
 
 def _tree(module: Module) -> list[Module]:
@@ -134,15 +150,16 @@ def _is_users(module: Module) -> bool:
     return not type(module).__module__.startswith(_TRUSTED)
 
 
-class _Reads:
-    """Whether the libraries' functions are the same, and all that the user's code has read."""
+class Reads:
+    """Whether a layer's code still finds what a proof's run has read outside the layer."""
 
-    def __init__(self, places: list[Place], facts: _Answers) -> None:
-        self._holders, self._names = [p[0] for p in places], [p[1] for p in places]
+    def __init__(self, proof: Proof, layer: Module) -> None:
+        self._holders, self._names = [p[0] for p in proof.places], [p[1] for p in proof.places]
         self._values = list(map(getattr, self._holders, self._names))
+        parts = [weakref.ref(part) for part in _tree(layer)]
         self._facts = [
-            (hold, lambda: None, answer) if part is None else (hold, weakref.ref(part), answer)
-            for (hold, part), answer in facts.items()
+            (hold, (lambda: None) if place is None else parts[place], answer)
+            for hold, place, answer in proof.facts
         ]
 
     def __call__(self) -> bool:

@@ -19,6 +19,7 @@ from fusenorm._graphs.passes import Call
 from fusenorm._patch.analysis.loops import place_of_layer
 from fusenorm._patch.fusions.graphs import caches, layers
 from fusenorm._patch.fusions.graphs.layers import Layer
+from fusenorm._patch.fusions.graphs.proof import Proof
 from fusenorm._patch.probing import twins
 from fusenorm._patch.runtime import guards as watchers
 from fusenorm._patch.runtime.state import record_of
@@ -119,6 +120,7 @@ class Replays:
         if x.numel() > stack.largest > 0 and pool and not pool.has_room(x.numel() / stack.largest):
             stack.layers.clear()
         stack.largest = max(stack.largest, x.numel())
+        self._proofs: dict[object, Proof] = {}
         self._stack, self._settings, self._token = stack, guards.settings(), object()
 
     def _size(self, key: object) -> _Size:
@@ -152,7 +154,7 @@ class Replays:
         pool = pools.pool_for(inputs[0].device)
         if not pool.has_room(1):
             raise Refusal(_FULL)
-        graph = state.captured(size, pool, layer, work, inputs)
+        graph = state.captured(size, pool, layer, work, inputs, self._proofs)
         if size.pays is None:
             # Without a checkpoint, the graph's recomputation is work that the eager call has not.
             margin = 2.2 if work.trains and not recomputes else 1.1

@@ -54,7 +54,7 @@ class Known:
         if internals.has_global_hooks():
             raise Mismatch(_HOOKED)
         for snapshot, found in self._states:
-            if snapshot.is_of(layers) and snapshot.holds():
+            if snapshot.is_of(layers) and snapshot.holds_but_for_tensors():
                 return found
         found = _Structure(_structure(layers))
         self._states = [(Snapshot(layers), found), *self._states[: _STATES_KEPT - 1]]

@@ -1,0 +1,74 @@
+#include "python/outline.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+namespace fusenorm::python {
+namespace {
+
+class Outliner {
+ public:
+  explicit Outliner(PyObject* ignored) {
+    for_each_item(ignored, [&](PyObject* key) { ignored_.push_back(key); });
+  }
+
+  void add(PyObject* value, int depth) {
+    const PyTypeObject* type = Py_TYPE(value);
+    if (type == &PyFloat_Type) {
+      add_address(type);
+      words_.push_back(std::bit_cast<std::uint64_t>(PyFloat_AsDouble(value)));
+    } else if (type == &PyLong_Type) {
+      int overflow = 0;
+      const std::int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+      add_address(overflow == 0 ? static_cast<const void*>(type) : value);
+      words_.push_back(static_cast<std::uint64_t>(number));
+    } else if (type == &PyBool_Type || value == Py_None || depth == 0) {
+      add_address(value);
+    } else {
+      add_other(value, depth - 1);
+    }
+  }
+
+  [[nodiscard]] Owned bytes() const {
+    const auto size = static_cast<Py_ssize_t>(words_.size() * sizeof(std::uint64_t));
+    return Owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words_.data()), size));
+  }
+
+ private:
+  void add_address(const void* address) {
+    words_.push_back(reinterpret_cast<std::uintptr_t>(address));
+  }
+
+  void add_other(PyObject* value, int depth) {
+    if (PyDict_Check(value)) {
+      PyObject* key = nullptr;
+      PyObject* part = nullptr;
+      for (Py_ssize_t place = 0; PyDict_Next(value, &place, &key, &part) != 0;) {
+        if (std::ranges::find(ignored_, key) != ignored_.end()) continue;
+        add_address(key);
+        add(part, depth);
+      }
+    } else if (PyList_Check(value) || PyTuple_Check(value) || Py_IS_TYPE(value, &PySet_Type)) {
+      const Owned parts(PySequence_Tuple(value));
+      for_each_item(parts.get(), [&](PyObject* part) { add(part, depth); });
+    } else {
+      add_address(value);
+      return;
+    }
+    add_address(Py_TYPE(value));  // which also marks the container's end
+  }
+
+  std::vector<PyObject*> ignored_;
+  std::vector<std::uint64_t> words_;
+};
+
+}  // namespace
+
+Owned outline(PyObject* value, PyObject* ignored, int depth) {
+  Outliner outliner(ignored);
+  outliner.add(value, depth);
+  return outliner.bytes();
+}
+
+}  // namespace fusenorm::python
