@@ -78,7 +78,8 @@ PyObject* is_plain(Arguments given) {
 }
 
 PyObject* make_outline(Arguments given) {
-  return outline(given[0], given[1], static_cast<int>(to_integer(given[2]))).release();
+  const auto depth = static_cast<int>(to_integer(given[2]));
+  return PyLong_FromUnsignedLongLong(outline(given[0], given[1], depth));
 }
 
 PyObject* check_overlaps(Arguments given) {

@@ -17,12 +17,12 @@ class Outliner {
     const PyTypeObject* type = Py_TYPE(value);
     if (type == &PyFloat_Type) {
       add_address(type);
-      words_.push_back(std::bit_cast<std::uint64_t>(PyFloat_AsDouble(value)));
+      mix(std::bit_cast<std::uint64_t>(PyFloat_AsDouble(value)));
     } else if (type == &PyLong_Type) {
       int overflow = 0;
       const std::int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
       add_address(overflow == 0 ? static_cast<const void*>(type) : value);
-      words_.push_back(static_cast<std::uint64_t>(number));
+      mix(static_cast<std::uint64_t>(number));
     } else if (type == &PyBool_Type || value == Py_None || depth == 0) {
       add_address(value);
     } else {
@@ -30,15 +30,16 @@ class Outliner {
     }
   }
 
-  [[nodiscard]] Owned bytes() const {
-    const auto size = static_cast<Py_ssize_t>(words_.size() * sizeof(std::uint64_t));
-    return Owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words_.data()), size));
-  }
+  [[nodiscard]] std::uint64_t digest() const { return digest_; }
 
  private:
-  void add_address(const void* address) {
-    words_.push_back(reinterpret_cast<std::uintptr_t>(address));
+  // Each step is a bijection, so a change in one word always changes the digest.
+  void mix(std::uint64_t word) {
+    digest_ = (digest_ ^ word) * 0x9E3779B97F4A7C15U;
+    digest_ ^= digest_ >> 32U;
   }
+
+  void add_address(const void* address) { mix(reinterpret_cast<std::uintptr_t>(address)); }
 
   void add_other(PyObject* value, int depth) {
     if (PyDict_Check(value)) {
@@ -60,15 +61,15 @@ class Outliner {
   }
 
   std::vector<PyObject*> ignored_;
-  std::vector<std::uint64_t> words_;
+  std::uint64_t digest_ = 0;
 };
 
 }  // namespace
 
-Owned outline(PyObject* value, PyObject* ignored, int depth) {
+std::uint64_t outline(PyObject* value, PyObject* ignored, int depth) {
   Outliner outliner(ignored);
   outliner.add(value, depth);
-  return outliner.bytes();
+  return outliner.digest();
 }
 
 }  // namespace fusenorm::python

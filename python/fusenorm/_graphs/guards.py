@@ -74,7 +74,7 @@ class Snapshot:
         """While the snapshot holds."""
         return list(map(weakref.ref.__call__, self._tensors))  # type: ignore[arg-type]
 
-    def _objects(self) -> bytes:
+    def _objects(self) -> int:
         holders = list(map(weakref.ref.__call__, self._holders))
         closures = [_closure(function()) for function in self._cells]
         forwards = [kind.forward for kind in self._kinds]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.checkpoint import checkpoint
 
-from fusenorm._graphs import forms
+from fusenorm._graphs import Refusal, forms
 from fusenorm._torch import checkpoints, internals
 
 # It gets stand-ins for the weights, by their ids, and returns a function of the arguments. That
@@ -53,7 +53,10 @@ class Passes:
         function = self._function
 
         def run(*tensors: Tensor) -> tuple[object, object]:
-            return function(forms.built(call.form, tensors))
+            results = function(arguments := forms.built(call.form, tensors))
+            if forms.form_of(arguments, list(tensors)) != call.form:
+                raise Refusal("it writes to a container that it is given")
+            return results
 
         with call.modes(given[0].device), checkpoints.keeping_nothing():
             # Whoever replays the backward pass first sets the generator back.

@@ -7,6 +7,7 @@ import gc
 import pickle
 import random
 import threading
+import types
 import weakref
 from unittest import mock
 
@@ -14,6 +15,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 
 import fusenorm
@@ -444,6 +446,21 @@ def test_a_layer_with_effects_is_never_replayed(device, habit):
     assert reason in reasons(model)
     for (values, _), (wanted, _) in zip(got, expected, strict=True):
         near(values, wanted, device)
+
+
+def test_a_layer_that_leaves_something_in_its_arguments_runs_eagerly(device, monkeypatch):
+    def attend(module, q, k, v, *args, shared, **kwargs):
+        k = k + shared.setdefault("first keys", k)
+        return sdpa_attention.sdpa_attention_forward(module, q, k, v, *args, **kwargs)
+
+    # As a library's code, which is not inspected.
+    attend = types.FunctionType(attend.__code__, globals() | {"__name__": "transformers.any"})
+    monkeypatch.setitem(modeling_llama.ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
+    fusenorm.patch(patched := copy.deepcopy(stock := build("llama", device)))
+    for _ in range(4):
+        got, expected = (step(m, batch(device) | {"shared": {}})[0] for m in (patched, stock))
+        near(got, expected, device)
+    assert "writes to a container" in reasons(patched)
 
 
 def test_the_user_s_pure_code_is_replayed_and_follows_its_globals(device, monkeypatch):
