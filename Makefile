@@ -59,7 +59,7 @@ format: .venv/ready
 # Many more generated models than `make test` has, stock against patched.
 test-generated: build
 	FUSENORM_TEST_MODELS=$(MODELS) FUSENORM_TEST_SEED=$(SEED) \
-	  $(BIN)/pytest -q tests/python/patch/test_patch_generated.py -k mix_habits
+	  $(BIN)/pytest -q tests/python/patch/test_patch_generated.py -k 'mix_habits or captured'
 
 # Other projects' suites, where they are present.
 test-acceptance: build

@@ -122,7 +122,7 @@ def main() -> int:
     named, judge = options.kinds, replayed if options.graphs else outcome
     if options.graphs:
         sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
-        importlib.import_module("recording").install(pytest.MonkeyPatch())
+        importlib.import_module("recording").enter(pytest.MonkeyPatch(), "cpu")
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
     wrong = False

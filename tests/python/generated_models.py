@@ -28,7 +28,7 @@ CHANGES = {change.name: change for change in habits.CHANGES}
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Two steps, with a change between them."""
+    """Some steps, a change, and one more step."""
 
     dtype: torch.dtype = torch.float32
     mode: str = "train"
@@ -38,6 +38,7 @@ class Run:
     scale: float = 1.0
     nan: bool = False
     change: str = "nothing"
+    steps: int = 1  # before the change
     first: int = 0  # the index of the first layer, since `patch` may go either way through them
 
 
@@ -123,7 +124,7 @@ def _steps(model, module, run, used, device):
         x[0, 0, 0] = torch.nan
     forward = torch.autocast(device, torch.bfloat16, run.autocast)(model.train(run.mode == "train"))
     found = []
-    for change in ("nothing", run.change):
+    for change in (*["nothing"] * run.steps, run.change):
         CHANGES[change].apply(model, module)
         try:
             with MODES[run.mode]():

@@ -97,14 +97,14 @@ def _at_once(q, k, v, starts, reach, scale, rate):
 
 @pytest.fixture
 def graphs(device, monkeypatch):
+    return enter(monkeypatch, device)
+
+
+def enter(monkeypatch, device):
     """Every size pays, on the GPU or else on this back end. Returns the pool's class."""
     if device == "cuda":
         monkeypatch.setattr(pools.CudaPool, "seconds", lambda *_: 0.0)
         return pools.CudaPool
-    return install(monkeypatch)
-
-
-def install(monkeypatch):
     monkeypatch.setitem(pools.KINDS, "cpu", RecordingPool)
     monkeypatch.setattr(pools, "_living", type(pools._living)())
     # As code of ours, since a layer that runs the user's code is held to other rules.

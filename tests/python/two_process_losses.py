@@ -1,5 +1,6 @@
 """Run by test_distributed.py under torchrun: split vocabularies, and patched heads."""
 
+import contextlib
 import copy
 import itertools
 
@@ -21,6 +22,7 @@ import exact
 import fusenorm
 import padded
 import ranks
+import recording
 import small_models
 from ranks import DEVICE, whole
 from support import (
@@ -256,6 +258,31 @@ def without_padding_under_ddp_and_fsdp2(mesh):
         assert_near(*found[::-1], 2e-2 if DEVICE == "cuda" else 1e-4)
 
 
+def replayed_under_ddp_and_eager_under_fsdp2(mesh):
+    """The ranks' batches differ in size, so that they capture in different steps."""
+    kinds = ["right"] * 4 if torch.distributed.get_rank() == 0 else ["none", *["right"] * 3]
+    for is_ddp in (True, False):
+        stock, patched = small_models.pair_of(small_models.build("qwen3", DEVICE))
+        fusenorm.patch(patched, keep_logits=False)
+        found = []
+        for model in (stock, patched):
+            wrapped = DistributedDataParallel(model) if is_ddp else model
+            if not is_ddp:
+                shard(model, mesh, "root")
+            with pytest.MonkeyPatch.context() as patch, fusenorm.trace() as traced:
+                recording.enter(patch, DEVICE)
+                for index, kind in enumerate(kinds):
+                    waits = is_ddp and index % 2 == 0
+                    with wrapped.no_sync() if waits else contextlib.nullcontext():
+                        with padded.precision(DEVICE):
+                            loss = wrapped(**padded.batch(DEVICE, kind), use_cache=False).loss
+                        (64 * loss).backward()
+            found.append(whole({name: p.grad for name, p in model.named_parameters()}))
+        assert any(call.op == "replay" for call in traced) == is_ddp, fusenorm.report(patched)
+        assert is_ddp or "under FSDP" in str(fusenorm.report(patched))
+        assert_near(*found[::-1], 2e-2 if DEVICE == "cuda" else 1e-4)
+
+
 def what_a_report_names_runs(model, report):
     ids = torch.randint(97, (2, 6))
     with fusenorm.trace() as traced:
@@ -301,6 +328,7 @@ if __name__ == "__main__":
         patched_under_fsdp2,
         mixed_precision_and_accumulation_under_fsdp2,
         without_padding_under_ddp_and_fsdp2,
+        replayed_under_ddp_and_eager_under_fsdp2,
         patched_after_fsdp1,
         patched_under_tensor_parallelism,
     )

@@ -5,6 +5,7 @@ model's source, and `MODELS=1 SEED=...` repeats it.
 """
 
 import collections
+import dataclasses
 import os
 
 import pytest
@@ -28,6 +29,28 @@ def test_models_that_mix_habits(device, tmp_path):
     assert fused
     if MODELS >= 60:
         assert fused.keys() >= {"rms_norm", "add_rms_norm", "add_layer_norm", "silu_and_mul"}
+
+
+def test_models_that_change_after_their_layers_were_captured(device, tmp_path, graphs):
+    replayed, failures = 0, []
+    for seed in range(FIRST_SEED, FIRST_SEED + MODELS):
+        source, used, run = drawn(seed)
+        try:
+            file, longer = tmp_path / f"model_{seed}.py", dataclasses.replace(run, steps=4)
+            replayed += "replay" in compare(source, used, longer, file, device)
+        except AssertionError as error:
+            failures.append(seed)
+            print(f"Seed {seed}:\n{error}\n")
+    assert not failures, f"The models of these seeds differ: {failures}"
+    assert replayed >= MODELS // 8
+
+
+def test_a_norm_s_input_that_is_written_through_data_is_not_read_again(device, tmp_path):
+    (habit,) = (habit for habit in WRITES if habit.name == "write through data")
+    for index, part in enumerate(part for part in PARTS if part.role == "Block"):
+        compare(
+            around(part, [habit]), [habit], Run(), tmp_path / f"block_{index}.py", device, "Block"
+        )
 
 
 @pytest.mark.parametrize("part", PARTS, ids=lambda part: part.name)

@@ -155,8 +155,12 @@ class Flow:
         parent, (name, call) = self.parents[node], self.method(node)
         if isinstance(parent, ast.Subscript) and parent.value is node:
             return isinstance(parent.ctx, ast.Store) or self._writes(parent)
+        if isinstance(parent, ast.Attribute) and parent.attr == "data":
+            return isinstance(parent.ctx, ast.Store) or self._writes(parent)
         if isinstance(parent, ast.AugAssign):
             return parent.target is node
+        if call is not None and re.fullmatch("detach|view|narrow|select|transpose|flatten", name):
+            return self._writes(call)
         if isinstance(parent, ast.Call) and parent.args[:1] == [node]:
             name, call = getattr(parent.func, "attr", ""), parent
             if any(keyword.arg == "inplace" for keyword in call.keywords):

@@ -20,7 +20,7 @@ from fusenorm._patch.fusions.norm.leaf import Affine, NormPatch
 from fusenorm._patch.runtime.deferred import Ahead
 from fusenorm._patch.runtime.guards import bypassable
 from fusenorm._patch.runtime.rewritten import Rewritten
-from fusenorm._patch.runtime.state import offer, patch_of
+from fusenorm._patch.runtime.state import offer, patch_of, ran_unfused
 from fusenorm._torch import checkpoints, internals
 from fusenorm._torch.internals import is_dynamo_compiling
 
@@ -68,6 +68,10 @@ class Site:
         affine = self.affine(module, x)
         if affine is None:
             return getattr(module, self.name)(x)
+        if self.overwritten and torch.is_grad_enabled() and not affine.must_copy(x):
+            norm = getattr(module, self.name)
+            ran_unfused(norm, "its input is changed in place before the backward pass")
+            return type(norm).forward(norm, x)
         if (
             (self.overwritten or self.given)
             and affine.must_copy(x)
@@ -139,7 +143,8 @@ class Site:
 
     def _noted(self, y: Tensor, affine: Affine, x: Tensor) -> Tensor:
         # Only for readers of the same parent, with which FSDP gathers the norm's weight.
-        if y.requires_grad and self.readers:
+        # No version counter tells of a write through `.data`.
+        if y.requires_grad and self.readers and not self.overwritten:
             products.note_recipe(y, affine.again, (x, affine.weight, affine.bias))
         return y
 
