@@ -345,7 +345,8 @@ for dtype in (torch.bfloat16, torch.float32):
     report = fusenorm.patch(model)
     assert not report.skipped, report
     assert "LoRA" in report.patched["base_model.model.model.layers.0.self_attn.q_proj"]
-    assert small_models.counts(model, small_models.tokens("cpu")) == small_models.QWEN3
+    ran = small_models.counts(model, small_models.tokens("cpu"))
+    assert ran == small_models.QWEN3 | {"lora": 8}, ran
 """
 
 

@@ -27,7 +27,7 @@ def operations(model):
 
 
 def test_train_and_eval_leave_a_loaded_model_fused(loaded):
-    fusenorm.patch(loaded)
+    fusenorm.patch(loaded, graphs=False)
     expected = operations(loaded)
     assert set(expected) == small_models.ARCHITECTURES["qwen3"][1]
     for model in (loaded, pickle.loads(pickle.dumps(loaded))):
@@ -102,7 +102,7 @@ def train_both(make):
     for patches in (False, True):
         transformers.set_seed(0)
         trainer = make()
-        assert not (patches and fusenorm.patch(trainer).skipped)
+        assert not (patches and fusenorm.patch(trainer, graphs=False).skipped)
         with fusenorm.trace() as calls:
             trainer.train()
         losses.append([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
