@@ -26,7 +26,10 @@ def curve(name: str, steps: int, graphs: bool | None) -> Tensor:
     with tempfile.TemporaryDirectory() as folder:
         options: dict[str, Any] = {"bf16": True, "logging_steps": 1, "save_strategy": "no"}
         settings = transformers.TrainingArguments(folder, max_steps=steps, **options)
-        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        # cuDNN makes a plan for each shape of the stock model's attention.
+        collator = transformers.DataCollatorForLanguageModeling(
+            tokenizer, mlm=False, pad_to_multiple_of=64
+        )
         trainer = transformers.Trainer(model, settings, collator, rows)
         trainer.remove_callback(transformers.ProgressCallback)
         if graphs is not None:
