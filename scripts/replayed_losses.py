@@ -1,10 +1,11 @@
 """Fine-tune a pretrained model on paragraphs of Python's manual, eagerly and from CUDA graphs.
 
-The yardstick is the gap between the stock run and the patched eager one. This fails if the replayed
-run strays twice as far from the eager one, or if most of its calls were not replayed.
+Both run under autocast. The yardstick is the eager run's gap to the stock model in float32. This
+fails if the replayed run strays twice as far from the eager one, or was mostly not replayed.
 """
 
 import argparse
+import functools
 import tempfile
 from pydoc_data.topics import topics
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor
 import fusenorm
 
 
-def curve(name: str, steps: int, graphs: bool | None) -> Tensor:
+def curve(name: str, steps: int, graphs: bool | None, bf16: bool = True) -> Tensor:
     """Each step's loss. `graphs` is None for the stock model."""
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -24,7 +25,7 @@ def curve(name: str, steps: int, graphs: bool | None) -> Tensor:
     rows: Any = [tokenizer(text, truncation=True, max_length=256) for text in texts]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with tempfile.TemporaryDirectory() as folder:
-        options: dict[str, Any] = {"bf16": True, "logging_steps": 1, "save_strategy": "no"}
+        options: dict[str, Any] = {"bf16": bf16, "logging_steps": 1, "save_strategy": "no"}
         settings = transformers.TrainingArguments(folder, max_steps=steps, **options)
         # cuDNN makes a plan for each shape of the stock model's attention.
         collator = transformers.DataCollatorForLanguageModeling(
@@ -50,10 +51,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
-    stock, eager, replayed = (curve(options.model, options.steps, g) for g in (None, False, True))
-    yardstick, gap = (float((run - eager).abs().mean()) for run in (stock, replayed))
-    print(f"The eager loss goes from {eager[:10].mean():.3f} to {eager[-10:].mean():.3f}.")
-    print(f"On average the replayed loss is {gap:.4f} from it, and the stock one {yardstick:.4f}.")
+    run = functools.partial(curve, options.model, options.steps)
+    curves = {"stock, float32": run(None, bf16=False), "stock": run(None)}
+    curves |= {"eager": run(False), "replayed": run(True)}
+    for name, losses in curves.items():
+        ends = f"from {losses[:10].mean():.3f} to {losses[-10:].mean():.3f}"
+        print(
+            f"{name}: {ends}, on average {(losses - curves['eager']).abs().mean():.4f} from eager"
+        )
+    yardstick, _, _, gap = ((losses - curves["eager"]).abs().mean() for losses in curves.values())
     if not gap <= 2 * yardstick:
         raise SystemExit("The replayed run strays.")
 
