@@ -7,6 +7,7 @@
 namespace fusenorm::python {
 namespace {
 
+// NOLINTBEGIN(misc-no-recursion): `depth` bounds it.
 class Outliner {
  public:
   explicit Outliner(PyObject* ignored) {
@@ -52,7 +53,8 @@ class Outliner {
       }
     } else if (PyList_Check(value) || PyTuple_Check(value) || Py_IS_TYPE(value, &PySet_Type)) {
       const Owned parts(PySequence_Tuple(value));
-      for_each_item(parts.get(), [&](PyObject* part) { add(part, depth); });
+      const Py_ssize_t count = PyTuple_Size(parts.get());
+      for (Py_ssize_t index = 0; index < count; ++index) add(item(parts.get(), index), depth);
     } else {
       add_address(value);
       return;
@@ -63,6 +65,7 @@ class Outliner {
   std::vector<PyObject*> ignored_;
   std::uint64_t digest_ = 0;
 };
+// NOLINTEND(misc-no-recursion)
 
 }  // namespace
 
