@@ -35,6 +35,8 @@ TASKS = {
     "SequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 }
 PAD = 1
+# It rounds its keys to FP4, so a last bit's difference before that moves its gradients by 0.3%.
+NOT_COMPARABLE = {"kolibri1_1"}
 Batch = dict[str, Tensor]
 
 
@@ -132,7 +134,7 @@ def main() -> int:
             found = collections.defaultdict(list)
             for kind in tqdm([k for k in mapping if k in named or not named], disable=None):
                 try:
-                    built = stock(task, kind, arguments)
+                    built = None if kind in NOT_COMPARABLE else stock(task, kind, arguments)
                 except Exception:  # it has no default config
                     continue
                 try:
