@@ -588,6 +588,20 @@ def test_a_cache_of_states_runs_eagerly(device, architecture):
     assert "use a cache" in reasons(warmed(build(architecture, device), batch(device), replays=0))
 
 
+def test_a_layer_that_skip_names_runs_as_written(device):
+    patched = warmed(build("qwen3", device), batch(device), replays=1, skip=["*.layers.0.mlp"])
+    assert "`skip` names" in reasons(patched)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_reentrant_checkpoint_whose_input_takes_no_gradient(device):
+    stock = checkpointed(build("qwen3", device), reentrant=True)
+    stock.disable_input_require_grads()
+    stock.model.embed_tokens.requires_grad_(False)
+    patched = warmed(stock, batch(device), replays=0)
+    assert step(patched, batch(device))[0].keys() == step(stock, batch(device))[0].keys()
+
+
 def test_a_model_without_a_loop_over_layers_says_so(device):
     model = transformers.XLMModel(
         transformers.XLMConfig(vocab_size=97, emb_dim=32, n_layers=1, n_heads=2)

@@ -16,6 +16,7 @@ from fusenorm._graphs.replay import Graph
 from fusenorm._patch.fusions.graphs import caches, proof
 from fusenorm._patch.probing import twins
 from fusenorm._patch.runtime import copies, guards
+from fusenorm._patch.runtime.state import record_of
 
 __all__ = ["Graph", "Layer", "function_of"]
 
@@ -131,6 +132,8 @@ def _obstacle(layer: Module) -> str:
         moves = hasattr(module, "_hf_hook") or "_compiled_call_impl" in vars(module)
         if moves or not guards.runs_its_class(module) or isinstance(module, torch.jit.ScriptModule):
             return "they are compiled, or other code has replaced a forward in them"
+        if (record := record_of(module)) is not None and record.settings.is_skipped:
+            return "`skip` names a part of them"
         if type(module).__module__.startswith("fusenorm."):
             return "they hold layers of fusenorm.nn, which follow fp8_autocast"
     if any(p.requires_grad and type(p) is not Parameter for p in layer.parameters()):

@@ -74,7 +74,7 @@ class Replays:
         try:
             if self._obstacle:
                 raise Refusal(self._obstacle)
-            recomputes = _is_checkpointed(layer, call[0] if place else None, self._module)
+            recomputes = _is_checkpointed(layer, x, call[0] if place else None, self._module)
             given, cache = caches.taken_out(args, kwargs, self._has_empty_cache, recomputes)
             inputs: list[Tensor] = []
             autocast = internals.is_autocast(x) and torch.get_autocast_dtype(x.device.type)
@@ -179,7 +179,7 @@ def _obstacle(x: Tensor, values: list[object]) -> str:
     return ""
 
 
-def _is_checkpointed(layer: Module, caller: object, module: Module) -> bool:
+def _is_checkpointed(layer: Module, x: Tensor, caller: object, module: Module) -> bool:
     """transformers' layers checkpoint themselves, and diffusers' are handed to a function."""
     fields = layer.__dict__
     if caller is not None and caller is module.__dict__.get(CHECKPOINT):
@@ -189,7 +189,10 @@ def _is_checkpointed(layer: Module, caller: object, module: Module) -> bool:
     else:
         return False
     plain = isinstance(function, functools.partial) and function.func is checkpoint
-    if plain and {*getattr(function, "keywords", ())} <= {"use_reentrant"}:
+    options = getattr(function, "keywords", {})
+    if plain and {*options} <= {"use_reentrant"}:
+        if options.get("use_reentrant", True) and not x.requires_grad:
+            raise Refusal("a reentrant checkpoint gives no gradients, since its input takes none")
         return True
     if getattr(function, "__module__", "") == "diffusers.models.modeling_utils":
         return True
