@@ -243,9 +243,8 @@ class Op:
             for value in arguments.values()
             if isinstance(value, (Tensor, Quantized))
         ]
-        shapes, dtypes = tuple(tuple(t.shape) for t in tensors), tuple(t.dtype for t in tensors)
         for calls in thread.traces:
-            calls.append(steering.TracedCall(self.name, backend.name, shapes, dtypes, route))
+            calls.append(steering.traced(self.name, backend.name, *tensors, route=route))
 
 
 @internals.fixed_when_traced

@@ -53,9 +53,9 @@ def unsteered() -> contextlib.AbstractContextManager[None]:
     return _steering(priorities=(), traces=()) if steered else _AS_IT_IS
 
 
-def traced(op: str, backend: str, *tensors: torch.Tensor) -> TracedCall:
+def traced(op: str, backend: str, *tensors: torch.Tensor, route: str | None = None) -> TracedCall:
     shapes, dtypes = tuple(tuple(t.shape) for t in tensors), tuple(t.dtype for t in tensors)
-    return TracedCall(op, backend, shapes, dtypes)
+    return TracedCall(op, backend, shapes, dtypes, route)
 
 
 def note(op: str, backend: str, *tensors: torch.Tensor) -> None:

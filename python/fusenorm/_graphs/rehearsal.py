@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusenorm._graphs.passes import Passes
 from fusenorm._torch import probing as private
+from fusenorm._torch.probing import memory_of
 
 _HOMES = ("aten", "prim", "prims", "fusenorm", "bitsandbytes", "profiler")
 _WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -29,10 +30,8 @@ class Rehearsal(private.DispatchMode):
         self._given: set[int] = set()
         self._made: set[int] = set()
 
-    def run(
-        self, passes: Passes, watching: Callable[[], contextlib.AbstractContextManager[None]]
-    ) -> None:
-        with private.dispatching_to(self), watching():
+    def run(self, passes: Passes, watching: contextlib.AbstractContextManager[None]) -> None:
+        with private.dispatching_to(self), watching:
             passes.forward(self._buffer)
             self._made.clear()  # a replay's backward pass finds nothing of the forward pass
             if passes.roots:
@@ -85,7 +84,3 @@ def _tensors(values: Sequence[object]) -> Iterator[Tensor]:
             yield value
         elif isinstance(value, (tuple, list)):
             yield from _tensors(value)
-
-
-def memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from fusenorm._torch.internals import Operator
 from fusenorm._torch.names import private
 
@@ -34,6 +36,10 @@ def dispatching_to(mode: DispatchMode) -> Iterator[None]:
         yield
     finally:
         _pop(None)
+
+
+def memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def writes(operator: Operator) -> bool:

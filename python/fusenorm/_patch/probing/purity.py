@@ -5,11 +5,12 @@ never happens, not even once. Code that passes can only have chosen its way by i
 watch.py looks after, and by values that facts.py can find.
 """
 
+import contextlib
 import gc
 import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
@@ -73,8 +74,8 @@ class Purity:
             return
         if self.paused:
             return
-        if not self._inspects(frame):
-            if event == "call" and frame.f_back is not None and self._inspects(frame.f_back):
+        if not self.inspects(frame):
+            if event == "call" and frame.f_back is not None and self.inspects(frame.f_back):
                 name = f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"
                 if not (_CALLS.fullmatch(name) or name.startswith(self._trusted)):
                     self._stop(f"it calls {name.replace(':', '.')}")
@@ -87,7 +88,7 @@ class Purity:
             if frame.f_code not in self._passed:
                 self._enter(frame)
 
-    def _inspects(self, frame: FrameType) -> bool:
+    def inspects(self, frame: FrameType) -> bool:
         trusted = self._trusted and str(frame.f_globals.get("__name__")).startswith(self._trusted)
         return is_inspected(frame) and not trusted
 
@@ -120,6 +121,15 @@ class Purity:
             or _BUILTINS.fullmatch(f"{getattr(function, '__module__', None)}:{name}")
         ):
             self._stop(f"it calls {name}")
+
+
+@contextlib.contextmanager
+def profiled_by(function: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    sys.setprofile(function)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def _is_aside(frame: FrameType) -> bool:

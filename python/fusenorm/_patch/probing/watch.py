@@ -25,6 +25,7 @@ from fusenorm._patch.probing.facts import Facts
 from fusenorm._patch.probing.purity import Purity, Stopped, is_inspected
 from fusenorm._patch.probing.sizes import Size
 from fusenorm._torch import probing as private
+from fusenorm._torch.probing import memory_of
 
 _Result = TypeVar("_Result")
 
@@ -164,8 +165,8 @@ class _Operators(private.DispatchMode):
     def __init__(self, probe: Probe, arguments: Sequence[object], backward: bool) -> None:
         super().__init__()
         self._probe, self._backward = probe, backward
-        self._given = {_memory(tensor): tensor for tensor in tensors_in(arguments)}
-        self._arguments = {_memory(a) for a in arguments if isinstance(a, Tensor)}
+        self._given = {memory_of(tensor): tensor for tensor in tensors_in(arguments)}
+        self._arguments = {memory_of(a) for a in arguments if isinstance(a, Tensor)}
         self._made: dict[int, Tensor] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -174,7 +175,7 @@ class _Operators(private.DispatchMode):
         if not self._backward or self._probe.purity.depth:
             self._check(func, [*args, *kwargs.values()])
         result = func(*args, **kwargs)
-        self._made |= {_memory(tensor): tensor for tensor in tensors_in([result])}
+        self._made |= {memory_of(tensor): tensor for tensor in tensors_in([result])}
         return result
 
     def _check(self, func: Any, values: list[Any]) -> None:
@@ -185,9 +186,9 @@ class _Operators(private.DispatchMode):
             probe.stop("it writes to an `out=`")
         tensors = list(tensors_in(values))
         known = self._given.keys() | self._made.keys()
-        if name != "lift_fresh" and not (self._backward or known >= {*map(_memory, tensors)}):
+        if name != "lift_fresh" and not (self._backward or known >= {*map(memory_of, tensors)}):
             probe.stop("it reads a tensor that is neither an input nor a parameter of its own")
-        if private.writes(func) and (written := _memory(tensors[0])) in self._given:
+        if private.writes(func) and (written := memory_of(tensors[0])) in self._given:
             if written not in self._arguments:
                 probe.stop("it writes to its own state")
             probe.wrote = True
@@ -264,7 +265,3 @@ def tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
                 yield from tensors_in([*part._parameters.values(), *vars(part).values()])
         elif isinstance(value, (tuple, list)):
             yield from tensors_in([item for item in value if isinstance(item, Tensor)])
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

@@ -51,8 +51,10 @@ def taken_out(
         return (args, kwargs), None
     if is_checkpointed:
         raise Refusal("they use a cache")
-    found = [v for v in (*args, *kwargs.values()) if type(v) is CacheWriter or is_cache(v)]
-    return _replaced((args, kwargs), found[0] if found else _Mark, _Mark.CACHE), [*found, None][0]
+    for value in (*args, *kwargs.values()):
+        if type(value) is CacheWriter or is_cache(value):
+            return _replaced((args, kwargs), value, _Mark.CACHE), value
+    return (args, kwargs), None
 
 
 def with_sink(given: Given) -> tuple[Given, Updates]:

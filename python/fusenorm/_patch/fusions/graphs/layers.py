@@ -18,11 +18,10 @@ from fusenorm._patch.probing import twins
 from fusenorm._patch.runtime import copies, guards
 from fusenorm._patch.runtime.state import record_of
 
-__all__ = ["Graph", "Layer", "function_of"]
-
 _Result = TypeVar("_Result")
 # Training and evaluation, each with the adapters on and off.
-_STATES_KEPT, _MOST_STATES = 4, 12
+_STATES_KEPT = 4
+_REPLAYS_THAT_PAY, _MOST_WASTED = 4, 12
 
 
 def function_of(
@@ -80,12 +79,13 @@ class State:
         def proved() -> proof.Proof | str:
             likeness = proof.likeness(layer), kind
             found = shared.get(likeness) or proof.prove(pool, layer, self._snapshot, call, inputs)
-            if not isinstance(found, str):
-                self._further.append(proof.Reads(found, layer))
-            # The user's own code may take another branch in another layer, or at another size.
-            if isinstance(found, str) or found.is_of_libraries:
+            if isinstance(found, str):
                 self._proofs[kind] = found
-                shared.update({} if isinstance(found, str) else {likeness: found})
+                return found
+            self._further.append(proof.Reads(found, layer))
+            # The user's own code may take another branch in another layer, or at another size.
+            if found.is_of_libraries:
+                self._proofs[kind] = shared[likeness] = found
             return found
 
         def capture() -> Graph | str:
@@ -117,9 +117,9 @@ class Layer:
             if state.holds():
                 states.insert(0, states.pop(place))
                 return state
-        if self._wasted >= _MOST_STATES:
+        if self._wasted >= _MOST_WASTED:
             raise Refusal("their settings keep changing")
-        if states and states[0].replays < _STATES_KEPT:
+        if states and states[0].replays < _REPLAYS_THAT_PAY:
             self._wasted += 1
         self._states = [State(layer), *states[: _STATES_KEPT - 1]]
         return self._states[0]

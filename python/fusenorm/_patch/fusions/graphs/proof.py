@@ -4,14 +4,13 @@ The libraries' code is trusted not to have effects outside its modules. The user
 any probe's is. Either is stopped before an effect, and runs on a copy of the layer.
 """
 
-import contextlib
 import functools
 import itertools
 import operator
 import random
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,14 +22,15 @@ from fusenorm._graphs.forms import CONSTANTS
 from fusenorm._graphs.guards import Snapshot
 from fusenorm._graphs.passes import Call, Passes
 from fusenorm._graphs.pools import Pool
-from fusenorm._graphs.rehearsal import READS_A_VALUE, Rehearsal, memory_of
+from fusenorm._graphs.rehearsal import READS_A_VALUE, Rehearsal
 from fusenorm._graphs.replay import drawing_from, weights_of
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.analysis.modules import LIBRARIES
 from fusenorm._patch.probing.code import summary
 from fusenorm._patch.probing.facts import HOLDS, Facts, Hold
-from fusenorm._patch.probing.purity import Purity, Stopped, is_inspected
+from fusenorm._patch.probing.purity import Purity, Stopped, profiled_by
 from fusenorm._patch.runtime.state import patch_of
+from fusenorm._torch.probing import memory_of
 
 Place = tuple[object, str]  # a Python module, and a name in it
 _Answers = dict[tuple[Hold, Module | None], object]
@@ -81,17 +81,8 @@ class _Watch:
             home = str(frame.f_globals.get("__name__"))
             if home.startswith(_TRUSTED) and (".models." in home or ".integrations." in home):
                 self.libraries[frame.f_code] = home
-            found = is_inspected(frame) and not home.startswith(_TRUSTED)
-            self._is_users[frame.f_code] = found
+            found = self._is_users[frame.f_code] = self.purity.inspects(frame)
         return found
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        sys.setprofile(self)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
 
 
 def prove(
@@ -109,7 +100,8 @@ def prove(
     try:
         with drawing_from(pool.generator, start):
             weights = weights_of(snapshot) if call.trains else []
-            rehearsal.run(Passes(call._replace(function=function), inputs, weights), watch.watching)
+            passes = Passes(call._replace(function=function), inputs, weights)
+            rehearsal.run(passes, profiled_by(watch))
         if watch.reason or not copies[0][1].holds():
             watch.stop("it keeps something of its call")
         own = {memory_of(tensor) for tensor in snapshot.tensors() if tensor.device == device}

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from fusenorm._dispatch import steering
 from fusenorm._graphs import Refusal, forms, guards, pools, sizes
 from fusenorm._graphs.passes import Call
+from fusenorm._graphs.replay import Graph
 from fusenorm._patch.analysis.loops import place_of_layer
 from fusenorm._patch.fusions.graphs import caches, layers
 from fusenorm._patch.fusions.graphs.layers import Layer
@@ -135,7 +136,7 @@ class Replays:
 
     def _graph(
         self, layer: Module, size: _Size, work: Call, inputs: list[Tensor], recomputes: bool
-    ) -> layers.Graph:
+    ) -> Graph:
         stack = self._stack
         if size.pays is False:
             raise Refusal(_BUSY)

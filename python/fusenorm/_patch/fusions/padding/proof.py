@@ -6,7 +6,6 @@ this prime divides then counts tokens, and tokens.py checks each operator by tho
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,7 +30,7 @@ from fusenorm._patch.fusions.padding.arguments import Arguments, CacheWriter
 from fusenorm._patch.fusions.padding.masks import described
 from fusenorm._patch.fusions.padding.tokens import Watch
 from fusenorm._patch.probing import twins
-from fusenorm._patch.probing.purity import Purity, Stopped
+from fusenorm._patch.probing.purity import Purity, Stopped, profiled_by
 from fusenorm._patch.runtime import guards
 from fusenorm._patch.runtime.state import MARK, offer, patch_of
 from fusenorm._torch import internals
@@ -197,10 +196,5 @@ def _run(made: Module, given: Arguments, tokens: int, trusted: bool) -> Watch:
     return watch
 
 
-@contextlib.contextmanager
-def _pure(watch: Watch) -> Iterator[None]:
-    sys.setprofile(Purity(lambda reason: watch.stop(reason.removeprefix("it ")), LIBRARIES))
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
+def _pure(watch: Watch) -> contextlib.AbstractContextManager[None]:
+    return profiled_by(Purity(lambda reason: watch.stop(reason.removeprefix("it ")), LIBRARIES))
