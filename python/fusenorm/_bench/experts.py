@@ -18,14 +18,14 @@ _DECODING = (1, 4, 16, 64)
 _GPT_OSS: dict[str, Any] = {"limit": 7.0, "alpha": 1.702, "up_offset": 1.0, "interleaved": True}
 
 
-def _stock(device: torch.device, dtype: torch.dtype) -> Any:
+def stock_experts(sizes: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Any:
     """transformers' Qwen3 experts, on grouped products."""
     from transformers import Qwen3MoeConfig
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-    _, _, experts, width, inner = _SIZES[device.type]
-    sizes = {"num_experts": experts, "hidden_size": width, "moe_intermediate_size": inner}
-    config = Qwen3MoeConfig.from_dict(sizes, experts_implementation="grouped_mm")
+    _, _, experts, width, inner = sizes
+    given = {"num_experts": experts, "hidden_size": width, "moe_intermediate_size": inner}
+    config = Qwen3MoeConfig.from_dict(given, experts_implementation="grouped_mm")
     with device:
         module = Qwen3MoeExperts(config).to(dtype)
     for parameter in module.parameters():
@@ -129,7 +129,7 @@ def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str
     if not importlib.util.find_spec("transformers"):
         raise ValueError("--experts needs transformers: pip install transformers")
     tokens, choices, experts, width, inner = _SIZES[device.type]
-    module = _stock(device, dtype)
+    module = stock_experts(_SIZES[device.type], device, dtype)
     x = torch.randn(tokens, width, device=device, dtype=dtype).requires_grad_()
     results = _block(module, x, peers, trains=True)
     for count in _DECODING:

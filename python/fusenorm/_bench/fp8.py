@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 
 import fusenorm
-from fusenorm._bench import steps
+from fusenorm._bench import fp8_experts, steps
 from fusenorm._bench.functions import copy_of, kernel_milliseconds
 from fusenorm._bench.model import _build
 from fusenorm._bench.steps import Results, Training
-from fusenorm._bench.timing import relative_error
 from fusenorm._ops.products.fp8_casts import fp8_columns, fp8_rows
 
 _SIZES = {"cuda": (4, 4096, 4, 2048), "cpu": (1, 256, 1, 128)}  # layers, width, batch, tokens
 _WIDE, _NARROW = "fusenorm.patch", "fusenorm.patch in FP8"
-_MOST_ERROR = 0.3  # each FP8 product adds 4%
 
 
 def _with_torchao(stock: Any, recipe: str, device: torch.device) -> Any:
@@ -37,32 +35,19 @@ def _hidden_states(stack: Any, x: Tensor) -> Tensor:
     return states
 
 
-def _layers(device: torch.device, dtype: torch.dtype, peers: list[str]) -> Results:
+def _layers(device: torch.device, dtype: torch.dtype, has_torchao: bool) -> Results:
     layers, width, batch, tokens = _SIZES[device.type]
     stock = _build(device, layers, width, 0, experts=False).to(dtype)
     stacks = {name: steps.sharing_weights(stock) for name in (_WIDE, _NARROW)}
     for name, stack in stacks.items():
         fusenorm.patch(stack, fp8=name == _NARROW)
-    if "compile" in peers and importlib.util.find_spec("torchao"):
+    if has_torchao:
         for name, recipe in (("row", "rowwise"), ("tensor", "tensorwise")):
             stacks[f"torchao by {name}, compiled"] = _with_torchao(stock, recipe, device)
     x, dy = torch.randn(2, batch, tokens, width, device=device, dtype=dtype)
     x = x.clone().requires_grad_()
     ways = {n: Training(s, functools.partial(_hidden_states, s), x, dy) for n, s in stacks.items()}
-    expected = ways[_WIDE]()[1].float()
-    errors = {name: relative_error(way()[1].float(), expected) for name, way in ways.items()}
-    if not 0 < errors[_NARROW] <= _MOST_ERROR:
-        raise ValueError(f"{_NARROW} has a relative error of {errors[_NARROW]:.2g}")
-    times = steps.milliseconds(ways, device, 3 if device.type == "cuda" else 1)
-    return {
-        name: {
-            "ms": times[name],
-            "kept, GiB": way.kept_gib(),
-            "peak, GiB": way.peak_gib(),
-            "% error of dx": 100 * errors[name],
-        }
-        for name, way in ways.items()
-    }
+    return fp8_experts.compared(ways)
 
 
 def _beside_a_copy(
@@ -92,9 +77,11 @@ def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str
     if not importlib.util.find_spec("transformers"):
         raise ValueError("--fp8 needs transformers: pip install transformers")
     layers, width, batch, tokens = _SIZES[device.type]
-    results, rows = _layers(device, dtype, peers), batch * tokens
+    has_torchao = "compile" in peers and importlib.util.find_spec("torchao") is not None
+    results, rows = _layers(device, dtype, has_torchao), batch * tokens
+    results |= fp8_experts.run(device, dtype, has_torchao)
     for shape in (rows, width // 4), (rows, width), (rows, 3 * width), (width, 3 * width):
         results |= _casts(torch.randn(shape, device=device, dtype=dtype))
     results |= _casts(torch.randn(3 * width // 2, width // 2, device=device))  # under autocast
     title = f"{layers} Qwen3 layers {width} wide on {batch} x {tokens} tokens, with backward"
-    return f"{title}; and the casts, beside a copy of their bytes", results
+    return f"{title}; blocks of experts; and the casts, beside a copy of their bytes", results

@@ -18,6 +18,9 @@ from fusenorm._patch.runtime.state import IN_FP8
 _OUTSIDE = re.compile(r"(^|_)(heads?|classifiers?|score|pooler|embed[a-z]*)(_|$)")
 _ROUTER = re.compile(r"(router|gating|expert_gate)\b", re.IGNORECASE)
 _GATE = ("gate", "wg")  # beside experts
+# The last of so many blocks stays in 16 bits. No later block corrects its errors: of SmolLM2's 30,
+# it causes over a fifth of what FP8 adds to the loss.
+_DEEP = 16
 
 
 def chosen(holder: object, modules: list[tuple[str, Module]], skipped: set[Module]) -> set[Module]:
@@ -48,8 +51,10 @@ def _of(model: Module) -> Iterator[Module]:
     """A model without a stack of blocks is one block."""
     tied = {id(part.weight) for part in model.modules() if isinstance(part, Embedding)}
     for stack in list(_stacks(model)) or [model]:
+        blocks = list(stack.children()) if _is_stack(stack) else []
+        spared = set(blocks[-1].modules()) if len(blocks) >= _DEEP else set()
         for layer in _layers(stack, stack is model and not _is_stack(model)):
-            if id(layer._parameters.get("weight")) not in tied:
+            if id(layer._parameters.get("weight")) not in tied and layer not in spared:
                 yield layer
 
 
@@ -72,7 +77,7 @@ def _stacks(module: Module) -> Iterator[Module]:
 
 
 def _layers(module: Module, may_have_heads: bool) -> Iterator[Module]:
-    """And experts in one tensor, so that the report can tell of them."""
+    """Linear ones, and experts that share a tensor."""
     if lora.claims(module):  # the rest of it are adapters
         yield from _layers(module.get_submodule("base_layer"), False)
         return

@@ -110,6 +110,7 @@ flash_attention = private(
     "ops.aten._flash_attention_forward.default", None, "attends to each sequence by itself"
 )
 scaled_mm = private("_scaled_mm", None, "multiplies FP8 values in float32")
+scaled_grouped_mm = private("_scaled_grouped_mm", None, "multiplies FP8 experts one by one")
 _UNREGISTERED = "cannot pass its own kinds of result through torch.export or torch.func"
 pytree = private("utils:_pytree", None, _UNREGISTERED)
 register_pytree_node, register_namedtuple = (

@@ -239,7 +239,7 @@ def test_the_block_follows_autocast(device):
     assert {gradient.dtype for gradient in gradients} == {torch.float32}
 
 
-def test_the_block_runs_our_kernels_and_frozen_experts_keep_less(device):
+def test_the_block_runs_our_kernels_and_keeps_no_permuted_tokens(device):
     def kept(call):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.shape), id):
@@ -251,10 +251,18 @@ def test_the_block_runs_our_kernels_and_frozen_experts_keep_less(device):
         trained = kept(call)
     steps = ["moe_experts", "moe_route", "moe_permute", "silu_and_mul", "moe_combine"]
     assert [(c.op, c.backend) for c in calls] == [(step, device) for step in steps]
-    assert trained == [(60, 24), (60, 32)]  # the permuted rows, and the first product
-    assert kept(call | {name: call[name].detach() for name in ("gate_up", "down")}) == [(60, 32)]
+    assert trained == [(60, 32)]  # the first product
     call["down_bias"] = torch.zeros(EXPERTS, 24, device=device)
-    assert len(kept(call)) == 4
+    assert len(kept(call)) == 3
+    assert len(kept(call | {name: call[name].detach() for name in ("gate_up", "down")})) == 2
+
+
+def test_the_tokens_may_be_overwritten_before_backward(device):
+    call = block(torch.randint(EXPERTS, (30, 2)), device)
+    expected = torch.autograd.grad(fusenorm.moe_experts(**call).sum(), call["gate_up"])
+    x = call["x"].clone()
+    x += fusenorm.moe_experts(**call | {"x": x})
+    assert_same_bits(torch.autograd.grad(x.sum(), call["gate_up"]), expected)
 
 
 @pytest.mark.usefixtures("dirty_memory")

@@ -261,16 +261,20 @@ def test_skip_keeps_layers_fused_but_in_16_bits(device):
     assert_as_accurate(patched, stock, ids)
 
 
-def test_heads_routers_and_experts_stay_as_they_are():
+def test_heads_and_routers_stay_as_they_are():
     model = build("qwen3_next", "meta")
     report = fusenorm.patch(model, fp8=True)
     names = set(last_names(model))
-    assert names >= set(PARTS)
+    assert names >= {*PARTS, "experts"}
     assert not names & {"lm_head", "gate", "shared_expert_gate"}
-    assert "does not run in FP8" in report.skipped["model.layers.0.mlp.experts"]
     assert "moe_experts" in report.patched["model.layers.0.mlp.experts"]
     assert "not multiples of 16" in report.skipped["model.layers.0.linear_attn.in_proj_ba"]
     assert not any(name.endswith("gate") for name in report.skipped)
+
+
+def test_the_last_block_of_a_deep_model_stays_in_16_bits():
+    fusenorm.patch(model := build("llama", "meta", num_hidden_layers=16), fp8=True)
+    assert {name.split(".")[2] for name in chosen(model)} == set(map(str, range(15)))
 
 
 def test_a_layer_that_cannot_run_in_fp8_is_in_the_report_and_right(device):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -17,8 +17,10 @@ from fusenorm._ops.activation.functions import GATED, silu_and_mul
 from fusenorm._ops.activation.functions import activation as any_activation
 from fusenorm._ops.moe import gated as moe_gated
 from fusenorm._ops.moe.kernels import MoeCombine, MoePermute, MoeRoute, Routing, check_choices
+from fusenorm._ops.moe.routed import routed
 from fusenorm._ops.products import grouped as moe_products
-from fusenorm._torch import internals
+from fusenorm._ops.products import grouped_fp8
+from fusenorm._torch import checkpoints, internals
 
 
 @operation(MoeRoute)
@@ -70,6 +72,7 @@ class Experts(Call):
     activation: Callable[..., Tensor]
     # A function of the second product's result and each row's expert.
     finish: Callable[[Tensor, Tensor], Tensor] | None = None
+    fp8: bool = False  # for `patch`, which has seen that the weights fit
 
     def check(self) -> None:
         x, gate_up, down = self.x, self.gate_up, self.down
@@ -106,34 +109,59 @@ class Experts(Call):
         casts = self.gate_up.dtype != dtype or self.down.dtype != dtype
         if casts and (few := moe_products.few_in_use(offsets, self.expert_ids.numel())):
             in_use, routing = few[0], Routing(routing.rows, few[1])
+        quant: Arguments = {"quant": grouped_fp8.BY_ROWS} if self.fp8 else {}
 
         def cast(tensor: Tensor) -> Tensor:
             return (tensor if in_use is None else moe_products.of_experts(tensor, in_use)).to(dtype)
 
         def linear(rows: Tensor, weight: Tensor, bias: Tensor | None, clears: bool) -> Tensor:
-            bias = None if bias is None else cast(bias)
-            return moe_products.linear(rows.to(dtype), weight, bias, routing.offsets, clears, route)
+            rows, bias = rows.to(dtype), None if bias is None else cast(bias)
+            if self.fp8:
+                made = grouped_fp8.rows_of(rows.detach())
+                return routed(route, made, rows, None, weight, bias, routing.offsets, clears)["y"]
+            return moe_products.linear(rows, weight, bias, routing.offsets, clears, route)
 
-        def activated(first: Tensor) -> Tensor:
-            rows = activation(first, **chosen) if public else activation(first)
-            if isinstance(rows, Tensor) and rows.shape == (first.shape[0], self.down.shape[2]):
+        def first_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            keeps = internals.needs_gradient([weight])
+            if not (self.fp8 or (keeps and not chosen and self._permutes_again())):
+                return linear(moe_permute(x, routing, **chosen), weight, bias, clears)
+            made = moe_permute(x.detach(), routing, **quant)
+            x = x.clone() if keeps and x is self.x else x  # which the caller may overwrite
+            bias = None if bias is None else cast(bias)
+            return routed(route, made, x, routing.rows, weight, bias, routing.offsets, clears)["y"]
+
+        def activated(first: Tensor, **options: object) -> Any:
+            rows = activation(first, **chosen, **options) if public else activation(first)
+            data = rows.data if isinstance(rows, Quantized) and options else rows
+            if isinstance(data, Tensor) and data.shape == (first.shape[0], self.down.shape[2]):
                 return rows
-            got = list(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
+            got = list(data.shape) if isinstance(data, Tensor) else type(data).__name__
             raise checks.wrong_value("down", "as many inputs as the activation's result has", got)
 
         # One name for each stage's rows, so that inference frees them as it goes.
-        rows = moe_permute(x.to(dtype), routing, **chosen)
-        rows = linear(rows, cast(self.gate_up), self.gate_up_bias, clears)
+        rows = first_product(x.to(dtype), cast(self.gate_up), self.gate_up_bias)
         down, weights = cast(self.down), self.weights
         if weights is not None and not chosen and (gate := self._usual_gate(rows, down, weights)):
-            y = linear(activated(rows.detach()), down.detach(), None, False)
+            made, scale = activated(rows.detach(), **quant), None
+            if self.fp8:
+                unseen = rows.detach(), None, down.detach(), None  # no gradient comes this way
+                y, scale = routed(route, made, *unseen, routing.offsets, False).values()
+            else:
+                y = linear(made, down.detach(), None, False)
+            del made
             matrices = moe_products.oriented(down)
-            return moe_gated.moe_combine(y, routing, weights, rows, *matrices, *gate)
+            return moe_gated.moe_combine(y, routing, weights, rows, *matrices, *gate, scale)
         rows = activated(rows)
         rows = linear(rows, down, self.down_bias, clears or self.finish is not None)
         if self.finish is not None:
             rows = self.finish(rows, moe_products.experts_of_rows(offsets, rows.shape[0]))
         return moe_combine(rows, routing, weights, **chosen)
+
+    def _permutes_again(self) -> bool:
+        """In backward, to keep less. A checkpoint keeps nothing, and a tracer gets plain steps."""
+        if internals.is_dynamo_compiling() or self.expert_ids.shape[-1] == 1:
+            return False
+        return not (checkpoints.is_checkpointed() or internals.is_observed())
 
     def _usual_gate(self, *inputs: Tensor) -> tuple[int, float | None] | None:
         """Where moe_gated.py can take the backward pass of all that follows the first product."""

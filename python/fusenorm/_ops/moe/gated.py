@@ -13,10 +13,11 @@ from torch import Tensor
 from fusenorm._dispatch.backends import Arguments
 from fusenorm._dispatch.op import is_steered, private_operation
 from fusenorm._dispatch.operators import kernel
-from fusenorm._dispatch.record import Constant, Named, Route, Wanted
+from fusenorm._dispatch.record import Added, Constant, Named, Route, Wanted
 from fusenorm._ops.activation.functions import GATED
 from fusenorm._ops.activation.kernels import Activation, ScaledActivationGradients
 from fusenorm._ops.moe.kernels import MoeCombine, MoePermute, Routing
+from fusenorm._ops.moe.routed import input_gradient
 from fusenorm._ops.products.grouped import GroupedLinear, GroupedOuter
 
 _DEFAULTS = {"alpha": 1.0, "up_offset": 0.0, "interleaved": False, "round_activation": False}
@@ -54,22 +55,21 @@ class GatedCombine(MoeCombine):
     transposed: int  # as in `GroupedLinear`
     kind: int
     limit: float | None
+    column_scale: Added[Constant[Tensor] | None] = None  # of `down`, if y was computed in FP8
 
-    def _product(self, rows: Tensor, transposed: int) -> GroupedLinear:
-        return GroupedLinear.like(
-            self, x=rows, weight=self.down, bias=None, transposed=transposed, clears=False
-        )
+    def _product(self, rows: Tensor | None) -> GroupedLinear:
+        return GroupedLinear.like(self, x=rows, weight=self.down, bias=None, clears=False)
 
     def formula(self) -> Named:
         activated = Activation(x=self.x, kind=self.kind, limit=self.limit).formula()["y"]
-        y = self._product(activated, self.transposed).formula()["y"]
+        y = self._product(activated).formula()["y"]
         return MoeCombine.like(self, y=y).formula()
 
     def compute(self) -> Named:
         return {"out": MoeCombine.operator(self.y, self.rows, self.offsets, self.weights)}
 
     def kept(self) -> Sequence[str]:
-        return "rows", "offsets", "weights", "x", "down"
+        return "rows", "offsets", "weights", "x", "down", "column_scale"
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
         def permuted(x: Tensor, rows: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class GatedCombine(MoeCombine):
         each = self.rows.reshape(-1, 1)
         dy = permuted(incoming["out"], self.rows)
         call = ScaledActivationGradients(
-            dy=route.launch(self._product(dy, 1 - self.transposed), {})["y"],
+            dy=input_gradient(route, self._product(None), dy, self.column_scale),
             x=self.x,
             kind=self.kind,
             gated=True,
@@ -112,5 +112,6 @@ def moe_combine(
     transposed: int,
     kind: int,
     limit: float | None,
+    column_scale: Tensor | None,
 ) -> Tensor:
     """The public one's result, with the history of x, `down` and the weights."""

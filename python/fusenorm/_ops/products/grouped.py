@@ -14,6 +14,7 @@ from fusenorm._dispatch.record import Call, Named, Result, Role, Route, Wanted
 from fusenorm._ops.shared.indices import Indices, running_counts
 from fusenorm._torch import internals
 
+MOST_GROUPS = 1024  # PyTorch's grouped products take fewer
 _FEW_ROWS = 16  # so few gather their experts' weights sooner than the host learns the offsets
 _FREE_ROWS = 512  # a GPU multiplies so many in about the time that it takes to read the weights
 
@@ -49,7 +50,7 @@ def _is_grouped(left: Tensor, right: Tensor, offsets: Tensor) -> bool:
     """Whether PyTorch has one kernel for the product, which leaves the offsets on the GPU."""
     if not (left.is_cuda and left.dtype == torch.bfloat16 and _has_one_kernel(left.device)):
         return False
-    fits = len(offsets) < 1024 and right.shape[-1] % 8 == 0
+    fits = len(offsets) < MOST_GROUPS and right.shape[-1] % 8 == 0
     return fits and _is_aligned(left) and _is_aligned(right)
 
 
@@ -65,7 +66,7 @@ def _is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _spans(offsets: Tensor) -> list[slice]:
+def spans(offsets: Tensor) -> list[slice]:
     ends = offsets.tolist()
     return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
 
@@ -86,7 +87,7 @@ def few_in_use(offsets: Tensor, count: int) -> tuple[Tensor, Tensor] | None:
     """The experts of the `count` rows and their offsets, if they are at most half of all."""
     most = offsets.shape[0] // 2
     if not offsets.is_cuda and _may_look(offsets):
-        used = [expert for expert, span in enumerate(_spans(offsets)) if span.start != span.stop]
+        used = [expert for expert, span in enumerate(spans(offsets)) if span.start != span.stop]
         experts = offsets.new_tensor(used or [0])
         return (experts, offsets[experts]) if len(used) <= most else None
     if internals.is_dtensor(offsets) or not checks.always_within(count, 1, most):
@@ -113,7 +114,7 @@ def _may_look(offsets: Tensor) -> bool:
 
 def _by_spans(x: Tensor, matrices: Tensor, offsets: Tensor) -> Tensor:
     """One split and one unbind, since the gradient of each slice would be as large as the whole."""
-    sizes = [span.stop - span.start for span in _spans(offsets)]
+    sizes = [span.stop - span.start for span in spans(offsets)]
     *parts, rest = x.split([*sizes, len(x) - sum(sizes)])
     # The first expert's product keeps the result in the graph when no expert has a row.
     pairs = enumerate(zip(parts, matrices, strict=True))
@@ -205,12 +206,15 @@ class GroupedLinear(Call):
             return self.formula()
         else:
             y = self.results()["y"].empty(x)
-            for expert, span in enumerate(_spans(self.offsets)):
+            for expert, span in enumerate(spans(self.offsets)):
                 if span.start != span.stop:
                     torch.mm(x[span], matrices[expert], out=y[span])
+        return {"y": self.finished(y)}
+
+    def finished(self, y: Tensor) -> Tensor:
         if self.clears or self.bias is not None:
             _add_bias(y, self.bias, self.offsets, y)
-        return {"y": y}
+        return y
 
     def kept(self) -> Sequence[str]:
         return "weight", "offsets", *["x"] * internals.needs_gradient([self.weight])
@@ -260,7 +264,7 @@ class GroupedOuter(Call):
         if _is_capturing(left):
             return self.formula()
         y = self.results()["y"].empty(left)
-        for target, span in zip(y, _spans(self.offsets), strict=True):
+        for target, span in zip(y, spans(self.offsets), strict=True):
             torch.mm(left[span].t(), right[span], out=target)
         return {"y": y}
 

@@ -19,12 +19,13 @@ from torch.nn import Module
 
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._dispatch.routes import ByOperator
+from fusenorm._dispatch.steering import note
 from fusenorm._linear.products import ORDINARY
 from fusenorm._ops.activation import functions as kernels
 from fusenorm._ops.moe.functions import Experts, moe_experts
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.analysis.modules import own_tensors, shape_of
-from fusenorm._patch.fusions import Fusion, activation
+from fusenorm._patch.fusions import Fusion, activation, fp8
 from fusenorm._patch.probing import samples, twins
 from fusenorm._patch.probing.facts import Facts
 from fusenorm._patch.probing.watch import Probe
@@ -53,6 +54,7 @@ class ExpertsPatch(Leaf):
     def __init__(self, kind: type[Module], gate: Any, facts: Facts | None) -> None:
         super().__init__(kind, 3)
         self._gate, self._facts = gate, facts
+        self.offers[fp8.Grouped] = fp8.Grouped()
 
     def fused(self, module: Any, /, *inputs: Any) -> Any:
         kind = type(module)
@@ -72,7 +74,7 @@ class ExpertsPatch(Leaf):
         return result
 
 
-def _block(module: Any, gate: Any, x: Any, ids: Any, weights: Any) -> Any:
+def _block(module: Any, gate: Any, x: Any, ids: Any, weights: Any, may_narrow: bool = True) -> Any:
     first = "gate_up_proj" if module.has_gate else "up_proj"
     matrices = [getattr(module, first), module.down_proj]
     biases = [getattr(module, f"{first}_bias"), module.down_proj_bias] if module.has_bias else []
@@ -87,11 +89,16 @@ def _block(module: Any, gate: Any, x: Any, ids: Any, weights: Any) -> Any:
     rows = x if internals.is_autocast(x) else x.to(gate_up.dtype)
     gate_up_bias, down_bias = biases or (None, None)
     options = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "activation": gate}
-    if not getattr(module, "has_post_expert_norm", False):
+    finish = (
+        module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+    )
+    in_fp8 = may_narrow and fp8.takes_experts(module, rows, matrices)
+    if finish is None and not in_fp8:
         return moe_experts(rows, ids, weights, gate_up, down, **options).to(x.dtype)
     fields = {"x": rows, "expert_ids": ids, "weights": weights, "gate_up": gate_up, "down": down}
-    call = Experts(finish=module._apply_post_expert_norm, **fields, **options)
+    call = Experts(finish=finish, fp8=in_fp8, **fields, **options)
     call.check()
+    note(moe_experts.__name__, x.device.type, x)
     return call.execute(ByOperator()).to(x.dtype)
 
 
@@ -140,7 +147,7 @@ def _keeps_the_contract(module: Any) -> bool:
     ids = torch.tensor([[0, 2], [2, 1], [1, 0], [2, 0]])
     inputs = samples.random("x", (4, 8)), ids, samples.random("weights", (4, 2))
     with contextlib.suppress(Mismatch):
-        got = twins.attempt(_block, twin, functools.partial(_own_gate, twin), *inputs)
+        got = twins.attempt(_block, twin, functools.partial(_own_gate, twin), *inputs, False)
         return samples.agree(got, twins.attempt(type(twin).forward, twin, *inputs))
     return False
 
