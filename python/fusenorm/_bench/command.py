@@ -34,7 +34,7 @@ from fusenorm._bench import (
     sampling,
     timing,
 )
-from fusenorm._bench.jobs import contest, table
+from fusenorm._bench.jobs import contest, others, table
 
 _STEPS = {
     "layer": layer,
@@ -82,9 +82,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_argument(
         "--jobs",
         nargs="*",
-        choices=list(table.JOBS),
+        choices=list(others.ALL),
         metavar="NAME",
-        help=f"trainers and generate, tiny on the CPU: {', '.join(table.JOBS)}; default: all",
+        help=f"trainers and generate, tiny on the CPU: {', '.join(others.ALL)}; default: all",
     )
     add("--depth", type=int, metavar="LAYERS", help="cut the models of --jobs to so many layers")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")

@@ -10,7 +10,8 @@ import torch
 
 from fusenorm._bench import report
 from fusenorm._bench.jobs import processes
-from fusenorm._bench.jobs.table import JOBS, OURS, PEERS, STOCK, Job
+from fusenorm._bench.jobs.others import ALL
+from fusenorm._bench.jobs.table import OURS, PEERS, STOCK, Job
 from fusenorm._bench.steps import Results
 
 
@@ -59,11 +60,11 @@ def run(
     subject += "" if STOCK in peers else ", not checked against stock"
     entries = [
         (name, contender)
-        for name in dict.fromkeys(names or JOBS)
+        for name in dict.fromkeys(names or ALL)
         for contender in (*peers, OURS)
-        if contender != "unsloth" or JOBS[name].lora
+        if contender != "unsloth" or ALL[name].lora
     ]
-    outcomes = processes.run([(_sized(JOBS[n], depth, device), c) for n, c in entries], device)
+    outcomes = processes.run([(_sized(ALL[n], depth, device), c) for n, c in entries], device)
     rows: Results = {}
     details: dict[str, object] = {}
     stock: dict[str, dict[str, float]] = {}

@@ -5,7 +5,6 @@ import functools
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.integrations.liger import apply_liger_kernel
 
 import fusenorm
 from fusenorm._bench import timing
@@ -20,10 +19,14 @@ def likely_share(job: Job, tokens: Tensor, prompt_mask: Tensor, top_k: int) -> f
 
     Tokens cannot simply be compared, since one rounding in a near tie changes all that follow.
     """
-    new = tokens[:, prompt_mask.shape[1] :]
-    mask = torch.cat([prompt_mask, torch.ones_like(new)], 1)
-    stock = models.build(job, tokens.device).eval()
-    logits = stock(tokens[:, :-1], mask[:, :-1], logits_to_keep=new.shape[1]).logits
+    new, stock = tokens[:, prompt_mask.shape[1] :], models.build(job, tokens.device).eval()
+    if stock.config.is_encoder_decoder:
+        prompts = tokens[:, : prompt_mask.shape[1]]
+        logits = stock(prompts, prompt_mask, labels=new.contiguous()).logits
+    else:
+        mask = torch.cat([prompt_mask, torch.ones_like(new)], 1)[:, :-1]
+        given = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+        logits = stock(tokens[:, :-1], **given, logits_to_keep=new.shape[1]).logits
     least = logits.topk(top_k).values[..., -1] - 0.25 * logits.std(-1)
     return float((logits.gather(-1, new[..., None])[..., 0] >= least).float().mean())
 
@@ -53,22 +56,21 @@ def run(job: Job, contender: str, device: torch.device) -> Result:
         **job.options,
     )
     clock = Clock(device, job.steps, CONTENDERS[contender].warm_ups)
-    if contender == OURS:
-        fusenorm.patch(model, **job.patch)
-    elif contender == "liger":
-        apply_liger_kernel(model, {})
+    if contender != "compile":
+        models.prepare(job, contender, model, model)
     while True:
         tokens = model.generate(ids, config, attention_mask=mask)
         if clock.end_pass():
             break
     result = clock.result()
-    if contender == OURS:
+    if contender == OURS and "qwen3" in str(job.config["model_type"]):
         first = functools.partial(model.generate, ids, attention_mask=mask, max_new_tokens=1)
         result.figures["prompt, ms"] = 1e3 * timing.seconds_a_call(first, 2, device)
         result.figures["reading, ms"] = reading_ms(
             model, int(mask.sum()) + job.rows * job.steps / 2
         )
-    top_k = config.top_k if config.do_sample else 1
+    top_k = config.top_k if config.do_sample else 50 if job.options else 1
+    tokens = torch.cat([ids, tokens[:, -job.steps :]], 1)  # a decoder's result lacks the prompt
     result.checks = {"share of likely tokens": likely_share(job, tokens, mask, top_k)}
     result.report = str(fusenorm.report(model)) if contender == OURS else ""
     return result

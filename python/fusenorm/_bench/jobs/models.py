@@ -8,8 +8,10 @@ import tokenizers
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
+from transformers.integrations.liger import apply_liger_kernel
 
-from fusenorm._bench.jobs.table import Job
+import fusenorm
+from fusenorm._bench.jobs.table import OURS, Job
 
 PAD, EOS = 0, 1
 # With this one, the few batches of a job have about the mean length and padding of many.
@@ -18,21 +20,22 @@ _SEED = 52
 
 def config_of(job: Job) -> PreTrainedConfig:
     sizes = {**job.config, "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": None}
+    rotary = {"max_position_embeddings": 32768} if "num_key_value_heads" in job.config else {}
     config: PreTrainedConfig = transformers.AutoConfig.for_model(
-        str(sizes.pop("model_type")), max_position_embeddings=32768, **sizes
+        str(sizes.pop("model_type")), **rotary, **sizes
     )
     return config
 
 
 def class_of(job: Job) -> type[PreTrainedModel]:
-    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config_of(job))]
+    kind = getattr(transformers, f"AutoModel{job.task}")._model_mapping[type(config_of(job))]
     return cast(type[PreTrainedModel], kind)
 
 
 def build(job: Job, device: torch.device) -> PreTrainedModel:
     torch.manual_seed(0)
     with device:
-        model: PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
+        model: PreTrainedModel = getattr(transformers, f"AutoModel{job.task}").from_config(
             config_of(job), dtype=job.dtype
         )
     if job.nf4:
@@ -65,3 +68,19 @@ def samples(job: Job, count: int) -> list[list[int]]:
     random, vocabulary = np.random.default_rng(_SEED), config_of(job).vocab_size
     lengths = random.lognormal(np.log(median), 0.7, count).clip(least, most).astype(int)
     return [(random.zipf(1.2, n) % (vocabulary - 2) + 2).tolist() for n in lengths]
+
+
+def texts(job: Job, count: int) -> list[str]:
+    return [" ".join(map(str, sample)) for sample in samples(job, count)]
+
+
+def prepare(job: Job, contender: str, holder: object, model: torch.nn.Module) -> None:
+    """The contender's one line. `holder` is the model's trainer, or the model itself."""
+    if contender == OURS:
+        fusenorm.patch(holder, **job.patch)
+    elif contender == "compile":
+        for module in model.modules():
+            if isinstance(module, transformers.GradientCheckpointingLayer):
+                module.compile()
+    elif contender == "liger" and holder is model:  # a trainer has an option for it
+        apply_liger_kernel(model, {})

@@ -29,14 +29,15 @@ def _load(job: Job, contender: str) -> None:
     from fusenorm._bench.jobs import models
 
     models.class_of(job)
-    if job.trainer:
+    if ":" in str(job.trainer):
         from fusenorm._bench.jobs import training
 
-        training.classes_of(job.trainer)
+        training.classes_of(str(job.trainer))
 
 
 def _measure(job: Job, contender: str, device: torch.device) -> Result:
-    runner = importlib.import_module(f"{__package__}.{'training' if job.trainer else 'generation'}")
+    name = "generation" if job.trainer is None else "training" if ":" in job.trainer else "loops"
+    runner = importlib.import_module(f"{__package__}.{name}")
     result: Result = runner.run(job, contender, device)
     return result
 

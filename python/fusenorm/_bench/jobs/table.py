@@ -10,7 +10,7 @@ Options = Mapping[str, Any]  # keyword arguments
 SFT, GRPO, PLAIN = "trl:SFTTrainer", "trl:GRPOTrainer", "transformers:Trainer"
 
 
-def _sizes(layers: int, width: int, inner: int, heads: int, key_heads: int) -> dict[str, object]:
+def sizes(layers: int, width: int, inner: int, heads: int, key_heads: int) -> dict[str, object]:
     return {
         "num_hidden_layers": layers,
         "hidden_size": width,
@@ -21,14 +21,14 @@ def _sizes(layers: int, width: int, inner: int, heads: int, key_heads: int) -> d
 
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "tie_word_embeddings": True}
-_QWEN3_06B = _QWEN3 | _sizes(28, 1024, 3072, 16, 8)
-_QWEN3_17B = _QWEN3 | _sizes(28, 2048, 6144, 16, 8)
-_QWEN3_8B = _QWEN3 | _sizes(36, 4096, 12288, 32, 8) | {"tie_word_embeddings": False}
-_QWEN35_2B = _QWEN3 | _sizes(24, 2048, 6144, 8, 2) | {"model_type": "qwen3_5_text"}
+_QWEN3_06B = _QWEN3 | sizes(28, 1024, 3072, 16, 8)
+_QWEN3_17B = _QWEN3 | sizes(28, 2048, 6144, 16, 8)
+_QWEN3_8B = _QWEN3 | sizes(36, 4096, 12288, 32, 8) | {"tie_word_embeddings": False}
+_QWEN35_2B = _QWEN3 | sizes(24, 2048, 6144, 8, 2) | {"model_type": "qwen3_5_text"}
 _QWEN35_2B |= {"vocab_size": 248320, "head_dim": 256, "linear_num_value_heads": 16}
-_SMOLLM2_135M = _sizes(30, 576, 1536, 9, 3) | {"model_type": "llama", "vocab_size": 49152}
+_SMOLLM2_135M = sizes(30, 576, 1536, 9, 3) | {"model_type": "llama", "vocab_size": 49152}
 _SMOLLM2_135M |= {"tie_word_embeddings": True}
-_TINY = _sizes(2, 64, 128, 2, 1) | {"vocab_size": 512, "head_dim": 32}
+_TINY = sizes(2, 64, 128, 2, 1) | {"vocab_size": 512, "head_dim": 32}
 _TINY_HYBRID = {"full_attention_interval": 2, "linear_num_key_heads": 1}
 _TINY_HYBRID |= {"linear_num_value_heads": 1}
 
@@ -40,13 +40,14 @@ class Job:
     config: Options
     rows: int  # in a batch
     steps: int  # in one pass over the job's batches. A step of `generate` is one token.
-    trainer: str | None = SFT  # or None for `generate`
+    trainer: str | None = SFT  # or a function of loops.py, or None for `generate`
     dtype: torch.dtype = torch.float32  # of the weights. Trainers autocast to bfloat16.
     lengths: tuple[int, int, int] = (16, 300, 1024)  # the least, the log-normal's median, the most
     options: Options = field(default_factory=dict)  # for the trainer, or for `generate`
     lora: Options | None = None
     nf4: bool = False
     patch: Options = field(default_factory=dict)  # for `fusenorm.patch`
+    task: str = "ForCausalLM"  # what follows `AutoModel` in the name of the class that builds it
 
     def with_depth(self, layers: int) -> "Job":
         return replace(self, config={**self.config, "num_hidden_layers": layers})
@@ -55,13 +56,14 @@ class Job:
         """The same job at a size that a CPU runs in a moment."""
         least, median, most = (max(2, length // 16) for length in self.lengths)
         hybrid = _TINY_HYBRID if "linear_num_value_heads" in self.config else {}
+        decoder = {"num_decoder_layers": 2} if "num_decoder_layers" in self.config else {}
         options = {
             name: value // 16 if name.endswith("_length") else value
             for name, value in self.options.items()
         }
         return replace(
             self,
-            config={**self.config, **_TINY, **hybrid},
+            config={**self.config, **_TINY, **hybrid, **decoder},
             steps=min(self.steps, 2 if self.trainer else 8),
             lengths=(least, median, most),
             options=options,

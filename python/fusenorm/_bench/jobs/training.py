@@ -11,11 +11,16 @@ import transformers
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 import fusenorm
-from fusenorm._bench.jobs import models
+from fusenorm._bench.jobs import loops, models
 from fusenorm._bench.jobs.clock import Clock, Result
 from fusenorm._bench.jobs.table import CONTENDERS, OURS, PLAIN, Job
 
 _SEED = 42
+_COLUMNS = {
+    "DPOTrainer": ("prompt", "chosen", "rejected"),
+    "RewardTrainer": ("chosen", "rejected"),
+    "SentenceTransformerTrainer": ("anchor", "positive"),
+}
 
 
 class _Passes(transformers.TrainerCallback):
@@ -33,7 +38,8 @@ def classes_of(name: str) -> tuple[type[Trainer], type[TrainingArguments]]:
     trainer = pkgutil.resolve_name(name)
     if name == PLAIN:
         return trainer, TrainingArguments
-    return trainer, pkgutil.resolve_name(name.replace("Trainer", "Config"))
+    suffix = "Config" if name.startswith("trl") else "TrainingArguments"
+    return trainer, pkgutil.resolve_name(name.removesuffix("Trainer") + suffix)
 
 
 def _reward(completion_ids: list[list[int]], **_: object) -> list[float]:
@@ -43,13 +49,21 @@ def _reward(completion_ids: list[list[int]], **_: object) -> list[float]:
 def _data(job: Job, arguments: TrainingArguments, rows: int) -> dict[str, Any]:
     """The trainer's arguments that give it at least so many rows."""
     if job.trainer == PLAIN:
-        samples = models.samples(job, rows)
-        return {"train_dataset": [{"input_ids": ids, "labels": ids} for ids in samples]}
+        scores, samples = "Classification" in job.task, models.samples(job, rows)
+        data = [{"input_ids": ids, "labels": ids[0] % 2 if scores else ids} for ids in samples]
+        if scores or job.lengths[0] == job.lengths[2]:
+            return {"train_dataset": data}
+        collator = transformers.DataCollatorForSeq2Seq(models.tokenizer_of(job))
+        return {"train_dataset": data, "data_collator": collator}
     from datasets import Dataset
 
     if completions := getattr(arguments, "num_generations", None):
-        prompts = [" ".join(map(str, ids)) for ids in models.samples(job, rows // completions)]
+        prompts = models.texts(job, rows // completions)
         return {"train_dataset": Dataset.from_dict({"prompt": prompts}), "reward_funcs": _reward}
+    if columns := _COLUMNS.get(str(job.trainer).partition(":")[2]):
+        texts = [f"{text} " for text in models.texts(job, rows * len(columns))]
+        table = {name: texts[place :: len(columns)] for place, name in enumerate(columns)}
+        return {"train_dataset": Dataset.from_dict(table)}
     samples = models.samples(job, 8 * rows if job.options.get("packing") else rows)
     return {"train_dataset": Dataset.from_dict({"input_ids": samples})}
 
@@ -79,23 +93,26 @@ def _trainer(job: Job, contender: str, device: torch.device, folder: str) -> Tra
         report_to="none",
         disable_tqdm=True,
         seed=_SEED,
-        bf16=True,
         use_cpu=device.type == "cpu",
         use_liger_kernel=contender == "liger",
-        **job.options,
+        **{"bf16": True, **job.options},
     )
     rows = job.rows * job.steps * arguments.gradient_accumulation_steps
     parts = _data(job, arguments, rows)
     if contender == "unsloth":
         parts["model"] = _with_unsloth(job, device, folder)
+    elif not job.task:
+        losses = importlib.import_module("sentence_transformers.sentence_transformer.losses")
+        parts["model"] = loops.sentence_model(job, device)
+        parts["loss"] = losses.MultipleNegativesRankingLoss(parts["model"])
     else:
         parts["model"] = models.build(job, device)
+        if "DPO" in str(job.trainer):
+            parts["ref_model"] = models.build(job, device)
         if job.lora:
             parts["peft_config"] = importlib.import_module("peft").LoraConfig(**job.lora)
     trainer = trainer_class(args=arguments, processing_class=models.tokenizer_of(job), **parts)
-    if job.options.get(
-        "packing"
-    ):  # which puts the longest samples first, so take rows from all over
+    if job.options.get("packing"):  # which puts the longest first, so take rows from all over
         packed: Any = trainer.train_dataset
         trainer.train_dataset = packed.select([i * len(packed) // rows for i in range(rows)])
     trainer.remove_callback(transformers.PrinterCallback)
@@ -105,9 +122,8 @@ def _trainer(job: Job, contender: str, device: torch.device, folder: str) -> Tra
 def _checks(job: Job, logs: list[dict[str, float]]) -> dict[str, float]:
     """From the first two passes, which every contender makes."""
     first = [log for log in logs if "loss" in log and log["step"] <= 2 * job.steps]
-    if (
-        "reward" in first[0]
-    ):  # Rounding changes the samples, and the loss is near 0 whatever they are.
+    # Rounding changes GRPO's samples, and its loss is near 0 whatever they are.
+    if "reward" in first[0]:
         return {f"entropy at step {log['step']}": log["entropy"] for log in first}
     losses = {f"loss at step {log['step']}": log["loss"] for log in first}
     return {**losses, "gradient norm at step 1": first[0]["grad_norm"]}
@@ -118,12 +134,7 @@ def run(job: Job, contender: str, device: torch.device) -> Result:
         trainer = _trainer(job, contender, device, folder)
         clock = Clock(device, job.steps, CONTENDERS[contender].warm_ups)
         trainer.add_callback(_Passes(clock, job.steps))
-        if contender == OURS:
-            fusenorm.patch(trainer, **job.patch)
-        elif contender == "compile":
-            for module in cast(torch.nn.Module, trainer.model).modules():
-                if isinstance(module, transformers.GradientCheckpointingLayer):
-                    module.compile()
+        models.prepare(job, contender, trainer, cast(torch.nn.Module, trainer.model))
         trainer.train()
     result = clock.result()
     result.checks = _checks(job, trainer.state.log_history)
