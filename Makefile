@@ -11,6 +11,7 @@ PYTEST = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(1)/pytest -q -n $(JOBS) --d
 ACCEPTANCE ?= ../shared/acceptance/run.py
 SECONDS ?= 60
 MODELS ?= 2000
+MIXES ?= 200
 SEED ?= 0
 ARCHITECTURES ?= 80-real;89-real;90-real;100;120-real
 SANITIZE = -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -18,7 +19,7 @@ export PATH := $(BIN):$(PATH)
 # uv leaves each module's bytecode to its first import, which must keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest .venv-newest lint format test-generated test-acceptance test-gpu test-sanitized test-package test-arm test-vllm test-sglang fuzz wheel build clean
+.PHONY: demo test test-newest .venv-newest lint format test-generated test-combined test-acceptance test-gpu test-sanitized test-package test-arm test-vllm test-sglang fuzz wheel build clean
 
 demo: .venv/ready
 	@echo "Building fusenorm. The first time takes a few minutes."
@@ -60,6 +61,11 @@ format: .venv/ready
 test-generated: build
 	FUSENORM_TEST_MODELS=$(MODELS) FUSENORM_TEST_SEED=$(SEED) \
 	  $(BIN)/pytest -q tests/python/patch/test_patch_generated.py -k 'mix_habits or captured'
+
+# Many more trainers with a random mix of the features than `make test` has.
+test-combined: build
+	FUSENORM_TEST_MIXES=$(MIXES) FUSENORM_TEST_SEED=$(SEED) \
+	  $(call PYTEST,$(BIN)) tests/python/patch/test_patch_combined.py
 
 # Other projects' suites, where they are present.
 test-acceptance: build

@@ -8,7 +8,8 @@ import torch
 from accelerate.state import AcceleratorState
 from huggingface_hub import constants
 
-from fusenorm._bench.jobs import clock, contest, generation, models, processes, training
+from fusenorm._bench.jobs import clock, contest, generation, models, processes
+from fusenorm._bench.jobs.others import ALL
 from fusenorm._bench.jobs.table import JOBS, OURS, STOCK
 from fusenorm._cli import main
 
@@ -43,16 +44,17 @@ def test_the_command_runs_a_job_and_saves_its_figures(tmp_path, capsys):
     assert "unsloth is not installed" in output.err
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    "name", [*JOBS, "dpo", "classifier", "embedder", "own-loop", "generate-t5"]
+)
 def test_each_job_agrees_with_stock_when_patched(name, monkeypatch):
-    job = JOBS[name].tiny()
-    if job.trainer and job.trainer.startswith("trl"):
-        pytest.importorskip("trl")
+    job = ALL[name].tiny()
+    if ":" in str(job.trainer):
+        pytest.importorskip(job.trainer.partition(":")[0])
     if job.nf4:
         pytest.importorskip("bitsandbytes")
     monkeypatch.setattr(clock, "_ENOUGH_PASSES", 1)
-    run = training.run if job.trainer else generation.run
-    stock, ours = (run(job, contender, CPU) for contender in (STOCK, OURS))
+    stock, ours = (processes._measure(job, contender, CPU) for contender in (STOCK, OURS))
     assert min(stock.checks.values()) > 0
     assert ours.checks == pytest.approx(stock.checks, rel=0.01)
 
