@@ -77,7 +77,7 @@ def outcome(task: str, kind: str) -> str:
     with fusenorm.trace() as calls:
         if fault := difference(logits(model), expected):
             return f"WRONG: {fault}"
-    if any(call.op == "decode_attention" for call in calls):
+    if any(call.op in ("decode_attention", "conv_step") for call in calls):
         return "replayed"
     lines = str(fusenorm.report(model)).splitlines()
     reasons = [line.partition("decoding steps: ")[2] for line in lines]

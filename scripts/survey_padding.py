@@ -101,7 +101,8 @@ def outcome(task: str, trainer: Any, expected: list[dict[str, Tensor]]) -> str:
         for index, (batch, wanted) in enumerate(zip(batches(task), expected, strict=True)):
             if fault := difference(results(trainer, batch), wanted):
                 return f"WRONG in batch {index}: {fault}"
-    if any(call.op == "varlen_attention" for call in calls):
+    convolved = [call.shapes[0] for call in calls if call.op == "causal_conv1d"]
+    if any(call.op == "varlen_attention" for call in calls) or any(s[0] == 1 for s in convolved):
         return "without padding"
     report = fusenorm.report(trainer)
     lines = str(report).partition("without padding")[2].splitlines()

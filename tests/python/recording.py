@@ -68,7 +68,8 @@ class RecordingPool(pools.Pool):
 
     def buffer(self, like):
         with _disable_current_modes():
-            made = torch.zeros_like(like)
+            # The CPU's mixers check their borders, and this capture really runs them.
+            made = like.clone() if like.dtype == torch.int32 else torch.zeros_like(like)
         self._scratch.append(made.untyped_storage())
         return made
 

@@ -289,7 +289,7 @@ def exportable_operators():
     return {
         name
         for name in names
-        if not re.search("decode_attention|few_rows|fp8_rows|fp8_columns", name)
+        if not re.search("decode_attention|_step|few_rows|fp8_rows|fp8_columns", name)
     }
 
 

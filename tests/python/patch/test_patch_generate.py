@@ -289,7 +289,7 @@ def test_a_change_between_two_tokens_takes_effect(change, device):
         ),
         ("deepseek_v3", {}, {}, "differ in shape|attention"),
         ("bloom", {}, {}, "mask|cache|interface"),
-        ("qwen3_next", {}, {}, "their cache has a"),
+        ("mamba", {}, {}, "outside the mixers"),
     ],
 )
 def test_what_runs_as_written_says_why(architecture, settings, options, reason, device):

@@ -252,11 +252,6 @@ def test_what_a_graph_would_hide_runs_eagerly_and_says_why(device, prepare, reas
     assert reason in reasons(warmed(stock, batch(device), replays=0, keep_logits=True))
 
 
-@pytest.mark.parametrize("architecture", ["mamba2", "qwen3_next"])
-def test_a_cache_of_states_runs_eagerly(device, architecture):
-    assert "use a cache" in reasons(warmed(build(architecture, device), batch(device), replays=0))
-
-
 def test_a_layer_that_skip_names_runs_as_written(device):
     patched = warmed(build("qwen3", device), batch(device), replays=1, skip=["*.layers.0.mlp"])
     assert "`skip` names" in reasons(patched)

@@ -9,32 +9,9 @@ import pytest
 import torch
 
 import fusenorm
-from replaying import checkpointed, near, step, uneven, warmed
-from small_models import LINEAR, build, counts, pair_of, results, tokens
+from hybrids import DELTA, MODELS, SCAN, hybrid
+from small_models import counts, pair_of, results, tokens
 from support import assert_near
-
-MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
-DELTA, SCAN = {"causal_conv1d", "gated_delta_rule"}, {"causal_conv1d", "gated_scan"}
-MODELS = {
-    "qwen3_5_text": (LINEAR | {"layer_types": ["linear_attention", "full_attention"]}, DELTA),
-    "qwen3_next": ({}, DELTA),
-    "mamba2": ({"n_groups": 2}, SCAN),
-    "nemotron_h": (
-        {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 8, "mamba_head_dim": 16}
-        | {"ssm_state_size": 8, "n_groups": 2, "chunk_size": 8},
-        SCAN,
-    ),
-    "granitemoehybrid": (
-        MAMBA | {"layer_types": ["mamba", "attention"], "num_local_experts": 0},
-        SCAN,
-    ),
-    "falcon_h1": (MAMBA | {"mamba_d_ssm": 128, "mamba_d_state": 256}, SCAN),
-    "lfm2": ({"layer_types": ["conv", "full_attention"], "conv_bias": True}, {"causal_conv1d"}),
-}
-
-
-def hybrid(architecture, device):
-    return build(architecture, device, **MODELS[architecture][0])
 
 
 def mixers_of(function, *args, **kwargs):
@@ -73,18 +50,6 @@ def test_a_cache_in_pieces_and_rolled_back(device, architecture):
         caches.append({key: output[key] for key in output if key != "logits"})
     assert_near({0: torch.cat(pieces, 1)}, {0: stock(ids).logits}, 1e-4)
     assert torch.equal(patched(ids[:, 67:], use_cache=True, **caches[2]).logits, pieces[2])
-
-
-@pytest.mark.parametrize("architecture", ["qwen3_5_text", "mamba2"])
-@pytest.mark.usefixtures("graphs")
-def test_hybrid_layers_replay_from_graphs(device, architecture):
-    stock, given = checkpointed(hybrid(architecture, device)), uneven(device, [9, 9])
-    patched = warmed(stock, given)
-    given["input_ids"] = given["input_ids"].flip(1)
-    got, replays = step(patched, given)
-    assert replays == 2
-    near(got, step(stock, given)[0], device)
-    assert mixers_of(patched, **given) == MODELS[architecture][1]
 
 
 def test_skip_leaves_the_mixers(device):

@@ -280,8 +280,7 @@ def test_a_layer_that_is_changed_after_a_first_call_is_proved_anew(device, habit
         ("gemma2", {}, "'eager'"),  # with a soft cap
         ("gpt_oss", {}, "'eager'"),  # with sinks
         ("bloom", {}, "AttentionInterface"),  # with ALiBi
-        ("qwen3_next", {}, "reads its mask"),
-        ("mamba2", {}, "AttentionInterface"),
+        ("qwen3_next", {}, "use_cache=False"),
     ],
 )
 def test_a_model_that_does_not_qualify_runs_padded_and_says_why(
@@ -350,7 +349,7 @@ def test_the_settings_are_checked_skipped_and_copied(device):
     assert step(pickle.loads(pickle.dumps(model)), given)[1] == [real(given)] * 2
     with pytest.raises(TypeError, match="keep_padding: expected a bool"):
         fusenorm.patch(model, keep_padding=0)
-    assert "keep_padding" in fusenorm.patch(build("mamba2", device), keep_padding=False).skipped
+    assert "keep_padding" in fusenorm.patch(build("bloom", device), keep_padding=False).skipped
 
 
 def test_a_compiled_model_runs_padded(device):

@@ -88,11 +88,13 @@ JOBS = {
     "full-fp8": replace(_FULL, patch={"fp8": True}),
     "grpo": Job(_QWEN3_06B, 32, 1, GRPO, options={"max_completion_length": 128}),
     "hybrid": Job(_QWEN35_2B, 8, 2, dtype=_HALF, lengths=(1024, 1024, 1024)),
+    "hybrid-padded": Job(_QWEN35_2B, 8, 8, dtype=_HALF),
     "generate": _GENERATE,
     "generate-32": _SAMPLED,
     "generate-256": replace(_SAMPLED, rows=256),
     "generate-8b": replace(_GENERATE, config=_QWEN3_8B),
     "generate-8000": replace(_GENERATE, lengths=(8000, 8000, 8000)),
+    "generate-hybrid": replace(_GENERATE, config=_QWEN35_2B),
 }
 
 

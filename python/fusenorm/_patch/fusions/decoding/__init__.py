@@ -1,9 +1,10 @@
 """A language model's call for one new token is replayed whole, from one CUDA graph.
 
 The graph finds the cache through a table on the device (caches.py), so it serves every length and
-every cache. The model's code meets stand-ins for the cache and the mask (standins.py), through
-which attention runs our kernel (attention.py). site.py decides how each call runs, and prompts.py
-lets `generate`'s first call drop its padding. `generate`'s own loop stays in charge.
+every cache, and a hybrid model's states too (states.py). The model's code meets stand-ins for the
+cache and the mask (standins.py), through which attention runs our kernel (attention.py). site.py
+decides how each call runs, and prompts.py lets `generate`'s first call drop its padding.
+`generate`'s own loop stays in charge.
 """
 
 from collections.abc import Callable

@@ -2,7 +2,7 @@
 
 Each layer's keys and values become views of buffers with spare slots, and are renewed after every
 step. So the cache is always a valid one of its class, and any code may read it or replace its
-tensors. We keep none of its memory alive.
+tensors. We keep none of its memory alive. A mixer's states need no room (states.py).
 """
 
 import operator
@@ -18,11 +18,14 @@ from torch import Tensor
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._graphs import Refusal
 from fusenorm._ops.attention.decode import MOST_WIDTH
+from fusenorm._patch.fusions.decoding import states
 from fusenorm._patch.fusions.padding.masks import CACHES
 from fusenorm._torch import internals
 
 _HOME = "transformers.cache_utils"
-_FULL, _SLIDING = "DynamicLayer", "DynamicSlidingWindowLayer"
+_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer")
+_LAYERS += ("LinearAttentionAndFullAttentionLayer",)  # type: ignore[assignment]
+OF_HEADS = 4  # columns of the table. The addresses of the layer's two states follow.
 _LEAST_ROOM, _GROWTH = 64, 1 / 16
 _PAUSE = 2.0  # seconds without a step, after which a cache that somebody keeps counts as idle
 
@@ -42,6 +45,7 @@ class Shape(NamedTuple):
     kind: type
     rows: int
     layers: tuple[Heads | None, ...]
+    states: tuple[states.States | None, ...]  # empty unless the model is a hybrid
 
 
 class Places(NamedTuple):
@@ -50,6 +54,12 @@ class Places(NamedTuple):
     table: Tensor  # one row for each layer
     position: Tensor
     starts: Tensor
+
+    def without_states(self) -> "Places":
+        """With these, a step writes to spare slots alone."""
+        table = self.table.clone()
+        table[:, OF_HEADS:] = 0
+        return self._replace(table=table)
 
 
 class Held:
@@ -94,18 +104,22 @@ class Held:
         narrow = autocast if self.is_unseen else None
         layers = tuple([_heads(layer, device, narrow) for layer in cache.layers])
         sizes = {(len(layer.keys), layer.get_seq_length()) for layer in _filled(cache)}
-        if len(sizes) != 1:
+        kinds = tuple([states.kind_of(layer, device) for layer in cache.layers])
+        counts = {kind[0][0] for own in kinds if own for kind in own.kinds if kind}
+        sizes = sizes or {(rows, 0) for rows in counts}  # without attention, no length matters
+        if len(sizes) != 1 or len(counts | {rows for rows, _ in sizes}) != 1:
             raise Refusal("the layers of their cache differ in length")
         rows, self._length = sizes.pop()
         self._views = list(map(weakref.ref, _tensors(cache)))
-        self._shape = Shape(type(cache), rows, layers)
+        self._shape = Shape(type(cache), rows, layers, kinds if any(kinds) else ())
         return self._shape
 
     def prepare(self, cache: Any, mask: Tensor | None) -> Places:
         """After `shape`: makes room for a token, and finds where each row starts."""
+        assert self._shape is not None
         if not self._room:
             self._grow(cache)
-        if mask is None:
+        if mask is None or not any(self._shape.layers):
             if self._mask is not None:
                 self._mask, starts = None, torch.zeros_like(self.places.starts)
                 self.places = self.places._replace(starts=starts)
@@ -127,6 +141,9 @@ class Held:
             layer.keys = layer.keys.as_strided(shape, strides, offset)
             layer.values = layer.values.as_strided(shape, strides, offset)
             views += layer.keys, layer.values
+        if self._shape is not None and self._shape.states:
+            states.count_a_token(mixers := _mixers(cache))
+            views += _states(mixers)
         self._views = list(map(weakref.ref, views))
         table, position, starts = self.places
         self.places, self.steps = Places(table, position + 1, starts), self.steps + 1
@@ -146,7 +163,7 @@ class Held:
         room, table = max(_LEAST_ROOM, int(_GROWTH * self._length)), []
         for layer, heads in zip(cache.layers, self._shape.layers, strict=True):
             if heads is None:
-                table.append([0] * 4)
+                table.append([0] * OF_HEADS + states.addresses(layer))
                 continue
             kept = layer.keys.shape[2]
             shape = self._shape.rows, heads.number, kept + room, heads.width
@@ -155,7 +172,7 @@ class Held:
                 for old in (layer.keys, layer.values)
             )
             addresses = layer.keys.data_ptr(), layer.values.data_ptr()
-            table.append([*addresses, kept + room, self._length - kept])
+            table.append([*addresses, kept + room, self._length - kept, *states.addresses(layer)])
         views = _tensors(cache)
         numbers = table, [self._length], [0] * self._shape.rows
         self.places = Places(*[torch.tensor(part, device=views[0].device) for part in numbers])
@@ -172,24 +189,37 @@ class Held:
         self._mask, self.places = coming, self.places._replace(starts=starts)
 
 
+def _has_keys(layer: Any) -> bool:
+    return layer.__dict__.get("keys") is not None and layer.is_initialized
+
+
 def _filled(cache: Any) -> list[Any]:
-    return [layer for layer in cache.layers if layer.is_initialized]
+    return list(filter(_has_keys, cache.layers))
+
+
+def _mixers(cache: Any) -> list[Any]:
+    return list(filter(states.are_in, cache.layers))
+
+
+def _states(layers: list[Any]) -> list[Tensor]:
+    return [state for layer in layers for state in states.tensors(layer) if state is not None]
 
 
 def _tensors(cache: Any) -> list[Tensor]:
-    return [tensor for layer in _filled(cache) for tensor in (layer.keys, layer.values)]
+    heads = [tensor for layer in _filled(cache) for tensor in (layer.keys, layer.values)]
+    return heads + _states(_mixers(cache))
 
 
 def _records(layer: Any) -> bool:
-    return bool(layer.is_sliding and getattr(layer, "record_past", False))
+    return bool(layer.__dict__.get("record_past"))
 
 
 def _heads(layer: Any, device: torch.device, narrow: torch.dtype | None) -> Heads | None:
     """`narrow` is a dtype to which attention will round it anyway."""
     kind = type(layer)
-    if kind.__name__ not in (_FULL, _SLIDING) or kind.__module__ != _HOME:
+    if kind.__name__ not in _LAYERS or kind.__module__ != _HOME:
         raise Refusal(f"their cache has a {kind.__name__}")
-    if not layer.is_initialized:
+    if not _has_keys(layer):
         return None
     keys, values = layer.keys, layer.values
     window = layer.sliding_window if layer.is_sliding else None

@@ -106,10 +106,11 @@ class Decoder:
             function = functools.partial(steps.function_of, model, forward, shape)
             call = Call(function, forms.form_of(given, inputs), False, autocast)
             size = shape, guards.settings(), *call[1:], forms.kinds_of(inputs)
-            result, reason = _again(held, model, size, call, inputs), ""
+            again = _again_once if shape.states else _again
+            result, reason = again(held, model, size, call, inputs), ""
             if result is None:
                 with self._lock:
-                    graph = self._graph(held, model, size, call, inputs)
+                    graph = self._graph(held, model, size, call, inputs, bool(shape.states))
                 if isinstance(graph, str):
                     result, reason = steps.run(model, forward, shape, given)[0], graph
                 else:
@@ -121,10 +122,17 @@ class Decoder:
         return result.with_cache(cache), reason
 
     def _graph(
-        self, held: caches.Held, model: Module, size: object, call: Call, inputs: list[Tensor]
+        self,
+        held: caches.Held,
+        model: Module,
+        size: object,
+        call: Call,
+        inputs: list[Tensor],
+        has_states: bool,
     ) -> Graph | str:
         """Or why there is none for now, although the step has its proof."""
         state = self._states.state(model)
+        assert isinstance(state, steps.State)
         held.state = weakref.ref(state)
         if graph := state.graph(size):
             return graph
@@ -133,7 +141,13 @@ class Decoder:
         if any(tensor.device != inputs[-1].device for tensor in inputs):
             raise Refusal("their inputs are on several devices")
         self._calls[size] += 1
+        if has_states:  # which must stay as they are until nothing can refuse the step
+            step, places = forms.built(call.form, inputs)
+            forms.form_of((step, places.without_states()), inputs := [])
         state.prove(size, model, call, inputs, self._proofs)
+        if has_states and size not in state.tried:  # its proof may be that of another size
+            steps.try_out(call, forms.built(call.form, inputs))
+            state.tried.add(size)
         if self._calls[size] < _CALLS_BEFORE:
             return site.NEW
         with caches.capturing:
@@ -158,3 +172,21 @@ def _again(held: caches.Held, model: Module, size: object, call: Call, inputs: l
     result = graph(call, inputs)[0]
     is_brief = held.is_sealed and held.steps % _STEPS_A_CHECK
     return result if (state.snapshot.has_its_memory() if is_brief else state.holds()) else None
+
+
+def _again_once(
+    held: caches.Held, model: Module, size: object, call: Call, inputs: list[Tensor]
+) -> Any:
+    """The same for a step that updates states in place, and so must be checked before it starts."""
+    state: layers.State | None = held.state()
+    if state is None or not state.snapshot.is_of(model):
+        return None
+    if not (state.snapshot.has_its_memory() if held.is_sealed else state.holds()):
+        return None
+    if not (graph := state.graph(size)):
+        return None
+    result = graph(call, inputs)[0]
+    # Another thread's change counts as made after this step.
+    if held.is_sealed and not held.steps % _STEPS_A_CHECK and not state.holds():
+        held.state = lambda: None
+    return result

@@ -14,7 +14,10 @@ from torch import Tensor
 
 from fusenorm._graphs import Refusal
 from fusenorm._patch.fusions.decoding import attention
-from fusenorm._patch.fusions.decoding.caches import Places, Shape
+from fusenorm._patch.fusions.decoding.caches import OF_HEADS, Places, Shape
+from fusenorm._patch.fusions.decoding.states import States
+from fusenorm._patch.fusions.mixer.gates import OTHER_USE
+from fusenorm._patch.fusions.mixer.steps import State
 from fusenorm._patch.fusions.padding.attention import OwnAttention
 from fusenorm._patch.fusions.padding.masks import Mask, OwnMasks, is_named_for_it
 from fusenorm._torch import internals
@@ -55,6 +58,7 @@ class Cache(OwnMasks):
         self._shape, self._places = shape, places
         self._given: dict[int, tuple[Sealed, Sealed, Tensor, Tensor]] = {}  # by the layer
         self._written: set[int] = set()
+        self._mixers = [_Mixer(own, places.table, n) for n, own in enumerate(shape.states)]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -69,7 +73,8 @@ class Cache(OwnMasks):
         return [heads is not None and heads.window is not None for heads in self._shape.layers]
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:
-        if self._shape.layers[layer_idx] is None:
+        is_first_of_a_hybrid = layer_idx == 0 and self._mixers and any(self._shape.layers)
+        if self._shape.layers[layer_idx] is None and not is_first_of_a_hybrid:
             raise Refusal("they ask for the length of an empty layer of their cache")
         return self._places.position[0]
 
@@ -85,7 +90,38 @@ class Cache(OwnMasks):
         self._given[layer_idx] = *sealed, keys, values
         return sealed
 
+    @property
+    def layers(self) -> list["_Mixer"]:
+        if not self._mixers:
+            raise Refusal("they read their cache's `layers`")
+        return self._mixers
+
+    def has_previous_state(self, layer_idx: int, state_idx: int | None = None) -> bool:
+        return bool(self.layers[layer_idx].conv_states)
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return False
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> State | None:
+        return self.layers[layer_idx].conv_states.get(state_idx)
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> State | None:
+        return self.layers[layer_idx].recurrent_states.get(state_idx)
+
+    def update_recurrent_state(self, state: object, layer_idx: int, state_idx: int = 0) -> State:
+        """The mixer's kernel has done the writing."""
+        own = self.get_recurrent_state(layer_idx, state_idx)
+        if own is None or state is not own or not own.is_advanced:
+            raise Refusal(OTHER_USE)
+        own.is_apart = False
+        return own
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        self.layers[layer_idx].uncounted -= 1
+
     def mask(self, call: Mask) -> object:
+        if call.is_for_mixers:
+            return None
         if call.padding is not None and type(call.padding) is not Sealed:
             raise Refusal("they make a mask of their own")
         if call.band is None or call.band.after != 0:
@@ -96,7 +132,9 @@ class Cache(OwnMasks):
     def masks(self, function: Callable[..., object], given: dict[str, Any]) -> object:
         """What transformers' function for all of a model's masks gives, if each comes from here."""
 
-        def asking(single: Callable[..., object]) -> Callable[..., object]:
+        def asking(single: Any) -> object:
+            if isinstance(single, dict):  # for a layer with attention and a mixer
+                return {kind: asking(part) for kind, part in single.items()}
             return lambda **own: self.mask(Mask(single, own, None))
 
         code = inspect.unwrap(function)
@@ -113,7 +151,9 @@ class Cache(OwnMasks):
                 table, position, starts = self._places
                 starts = starts if mask.has_padding else self._from_the_first()
                 self._written.add(layer)
-                return call.run(k, v, Places(table[layer], position, starts), heads.dtype, window)
+                return call.run(
+                    k, v, Places(table[layer, :OF_HEADS], position, starts), heads.dtype, window
+                )
         raise Refusal(_OTHER_ATTENTION)
 
     def _from_the_first(self) -> Tensor:
@@ -124,6 +164,29 @@ class Cache(OwnMasks):
     def require_written(self) -> None:
         if self._written != {n for n, heads in enumerate(self._shape.layers) if heads}:
             raise Refusal(_OTHER_ATTENTION)
+        if not all(mixer.is_written() for mixer in self._mixers):
+            raise Refusal(OTHER_USE)
+
+
+class _Mixer:
+    """One layer of a hybrid model's cache."""
+
+    record_past = False
+
+    def __init__(self, own: States | None, table: Tensor, layer: int) -> None:
+        self.conv_states: dict[int, State] = {}
+        self.recurrent_states: dict[int, State] = {}
+        self.uncounted = int(own is not None and own.is_counted)
+        for place, held in enumerate((self.conv_states, self.recurrent_states)):
+            if own is not None and (kind := own.kinds[place]) is not None:
+                held[0] = State(table[layer, OF_HEADS + place, None], *kind)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Refusal(f"they read `{name}` of a layer of their cache")
+
+    def is_written(self) -> bool:
+        held = *self.conv_states.values(), *self.recurrent_states.values()
+        return not self.uncounted and all(s.is_advanced and not s.is_apart for s in held)
 
 
 class _Mask(OwnAttention):

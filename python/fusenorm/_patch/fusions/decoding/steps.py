@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
+from fusenorm._dispatch import steering
+from fusenorm._graphs import Refusal
+from fusenorm._graphs.passes import Call
 from fusenorm._linear import few
 from fusenorm._patch.fusions.decoding import standins
 from fusenorm._patch.fusions.decoding.caches import Places, Shape
 from fusenorm._patch.fusions.graphs import layers
+from fusenorm._patch.fusions.mixer.gates import OTHER_USE
 from fusenorm._patch.runtime import copies, guards
 
 Forward = Callable[..., Any]
@@ -47,7 +51,7 @@ def function_of(
 def run(
     model: Module, forward: Forward, shape: Shape, given: tuple[Step, Places]
 ) -> tuple[Result, None]:
-    """It writes to spare slots alone, so it may fail or be repeated."""
+    """It may fail or be repeated, unless its table leads to a hybrid's states."""
     step, places = given
     cache = standins.Cache(shape, places)
     kwargs = step.kwargs | {step.cache: cache}
@@ -60,6 +64,15 @@ def run(
     fields = dict(enumerate(output) if type(output) is tuple else output.items())
     caches = tuple([name for name, value in fields.items() if value is cache])
     return Result(type(output), fields | dict.fromkeys(caches), caches), None
+
+
+def try_out(call: Call, given: tuple[Step, Places]) -> None:
+    """Raises Refusal if the step would stop halfway."""
+    try:
+        with steering.unsteered():
+            call.function({})(given)
+    except (TypeError, AttributeError) as error:  # from a use of a gate that is only described
+        raise Refusal(OTHER_USE) from error
 
 
 class State(layers.State):
@@ -75,6 +88,10 @@ class State(layers.State):
         "_require_grads_hooks",
         "generation_config",
     )
+
+    def __init__(self, layer: Module) -> None:
+        super().__init__(layer)
+        self.tried: set[object] = set()  # the sizes of a hybrid's step that have had a dry run
 
     def _obstacle_in(self, layer: Module) -> str:
         parts = list(layer.modules())[1:]

@@ -7,26 +7,39 @@ import torch
 from torch import Tensor
 
 from fusenorm._graphs import Refusal
-from fusenorm._patch.fusions.padding.arguments import CacheWriter, is_cache, is_new_cache
+from fusenorm._patch.fusions.padding.arguments import (
+    CacheWriter,
+    EmptyCache,
+    is_cache,
+    is_new_cache,
+)
 from fusenorm._patch.runtime import unseen
 
 Given = tuple[tuple[Any, ...], dict[str, Any]]
-Updates = list[Given]
+Updates = list[tuple[str, tuple[Any, ...], dict[str, Any]]]  # each with the cache's method
 
 
 class _Mark(enum.Enum):
     CACHE = enum.auto()
 
 
-class _Sink:
+class _Sink(EmptyCache):
     __slots__ = ("updates",)
 
     def __init__(self) -> None:
         self.updates: Updates = []
 
     def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.updates.append((args, kwargs))
+        self.updates.append(("update", args, kwargs))
         return args[0], args[1]
+
+    def update_conv_state(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.updates.append(("update_conv_state", (inputs, *args), kwargs))
+        missing = (kwargs.get("conv_kernel_size") or 0) - inputs.shape[-1]
+        return torch.nn.functional.pad(inputs, (missing, 0)) if missing > 0 else inputs
+
+    def update_recurrent_state(self, *args: Any, **kwargs: Any) -> None:
+        self.updates.append(("update_recurrent_state", args, kwargs))
 
     def __getattr__(self, name: str) -> object:
         raise Refusal("they use a cache")
@@ -62,8 +75,8 @@ def with_sink(given: Given) -> tuple[Given, Updates]:
 
 
 def fill(cache: Any, updates: Updates) -> None:
-    for args, kwargs in updates:
-        cache.update(*args, **kwargs)
+    for method, args, kwargs in updates:
+        getattr(cache, method)(*args, **kwargs)
 
 
 def _replaced(given: Given, old: object, new: object) -> Given:

@@ -92,7 +92,9 @@ class State:
 
         def proved() -> proof.Proof | str:
             likeness = proof.likeness(layer), kind
-            found = shared.get(likeness) or proof.prove(layer, self.snapshot, call, inputs)
+            found: proof.Proof | str | None = shared.get(likeness)
+            if not (isinstance(found, proof.Proof) and proof.Reads(found, layer)()):
+                found = proof.prove(layer, self.snapshot, call, inputs)
             if isinstance(found, str):
                 self._proofs[kind] = found
                 return found

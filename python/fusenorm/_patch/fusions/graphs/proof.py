@@ -27,6 +27,7 @@ from fusenorm._graphs.replay import weights_of
 from fusenorm._linear import casts
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.analysis.modules import LIBRARIES
+from fusenorm._patch.fusions.mixer.sites import Site
 from fusenorm._patch.probing.code import summary
 from fusenorm._patch.probing.facts import HOLDS, Facts, Hold
 from fusenorm._patch.probing.purity import Purity, Stopped, profiled_by
@@ -75,6 +76,8 @@ class _Watch:
                 self.stop(READS_A_VALUE)
         elif event == "return" and code.co_name == "<lambda>" and id(code) in HOLDS:
             self.asked[HOLDS[id(code)], frame.f_locals["module"]] = argument
+        elif event == "return" and code is Site.obstacle.__code__:
+            self.asked[frame.f_locals["self"].obstacle, None] = argument
         is_near = (known.get(id(code)) or self._met(frame))[0]
         if not is_near and event == "call" and caller is not None:
             is_near = (known.get(id(caller.f_code)) or self._met(caller))[0]

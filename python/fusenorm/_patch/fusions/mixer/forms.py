@@ -1,7 +1,8 @@
 """transformers' functions for hybrid layers, written with our operations.
 
 Each has the parameters of the function that it stands for. For a call that it cannot take, it
-changes nothing and returns the reason.
+changes nothing and returns the reason. `cuts` is our own `cu_seqlens`: transformers' plain
+functions ignore theirs, and so do we.
 """
 
 import math
@@ -15,16 +16,22 @@ from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._ops.mixers.conv import MOST_TAPS, causal_conv1d
 from fusenorm._ops.mixers.recurrence import MOST_WIDTH, gated_delta_rule, gated_scan
 
-_ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
+ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
 _TUNED_WIDTH = 128  # the widest keys that the tensor cores take
 _MOST_WALKED = 128  # tokens. On a GPU, PyTorch's chunks overtake a walk by tokens.
-_UNKNOWN = "a mixer has an option, a dtype or a size that the kernels lack"
-_UNTUNED = "on a GPU, a long recurrence needs 16 bits and heads of 64 or 128"
+UNKNOWN = "a mixer has an option, a dtype or a size that the kernels lack"
+UNTUNED = "on a GPU, a long recurrence needs 16 bits and heads of 64 or 128"
 
 
-def _takes_conv(x: Tensor, weight: Tensor, activation: str | None) -> bool:
+def masked(hidden_states: Tensor, attention_mask: Tensor | None) -> Tensor:
+    if attention_mask is None:
+        return hidden_states
+    return (hidden_states * attention_mask[:, :, None]).to(hidden_states.dtype)
+
+
+def takes_conv(x: Tensor, weight: Tensor, activation: str | None) -> bool:
     floats = x.dtype in FLOAT_DTYPES and weight.dtype in FLOAT_DTYPES
-    return floats and activation in _ACTIVATIONS and weight.shape[-1] <= MOST_TAPS
+    return floats and activation in ACTIVATIONS and weight.shape[-1] <= MOST_TAPS
 
 
 def convolve(
@@ -33,11 +40,14 @@ def convolve(
     bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
+    *,
+    cuts: Tensor | None = None,
     **_: object,
 ) -> Tensor | str:
-    if dilation != 1 or not _takes_conv(hidden_states, weight, activation):
-        return _UNKNOWN
-    return causal_conv1d(hidden_states.mT, weight, bias, activation=_ACTIVATIONS[activation])[0].mT
+    if dilation != 1 or not takes_conv(hidden_states, weight, activation):
+        return UNKNOWN
+    x, activation = hidden_states.mT, ACTIVATIONS[activation]
+    return causal_conv1d(x, weight, bias, activation=activation, cu_seqlens=cuts)[0].mT
 
 
 def convolve_with_state(
@@ -49,20 +59,30 @@ def convolve_with_state(
     **_: object,
 ) -> Tensor | str:
     kept = conv_state.shape[-1]  # transformers keeps one more input than it needs
-    if kept < weight.shape[-1] - 1 or not _takes_conv(hidden_states, weight, activation):
-        return _UNKNOWN
+    if kept < weight.shape[-1] - 1 or not takes_conv(hidden_states, weight, activation):
+        return UNKNOWN
     line = torch.cat([conv_state.mT, hidden_states.mT], 1)
-    y = causal_conv1d(line, weight, bias, activation=_ACTIVATIONS[activation])[0]
+    y = causal_conv1d(line, weight, bias, activation=ACTIVATIONS[activation])[0]
     conv_state.copy_(line[:, -kept:].mT)
     return y[:, kept:].mT.to(hidden_states.dtype)
 
 
-def _refusal(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+def is_tuned(key_width: int, value_width: int) -> bool:
+    """Whether the tensor cores take such heads."""
+    return key_width in (64, _TUNED_WIDTH) and value_width % 64 == 0
+
+
+def scanned_width(width: int) -> int:
+    """The rows of a state never meet, so a wide one is scanned in two halves."""
+    return _TUNED_WIDTH if width == 2 * _TUNED_WIDTH else width
+
+
+def _refusal(q: Tensor, k: Tensor, v: Tensor, cuts: Tensor | None) -> str | None:
     widths = q.shape[3], v.shape[3]
     if not (q.dtype == k.dtype == v.dtype and q.dtype in FLOAT_DTYPES) or max(widths) > MOST_WIDTH:
-        return _UNKNOWN
-    tuned = q.dtype != torch.float32 and widths[0] in (64, _TUNED_WIDTH) and widths[1] % 64 == 0
-    return _UNTUNED if q.is_cuda and not tuned and q.shape[1] > _MOST_WALKED else None
+        return UNKNOWN
+    is_slow = q.is_cuda and (q.dtype == torch.float32 or not is_tuned(*widths))
+    return UNTUNED if is_slow and cuts is None and q.shape[1] > _MOST_WALKED else None
 
 
 def delta_rule_by_token(
@@ -74,13 +94,16 @@ def delta_rule_by_token(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
+    *,
+    cuts: Tensor | None = None,
     **_: object,
 ) -> tuple[Tensor, Tensor | None] | str:
-    if reason := _refusal(query, key, value):
+    if reason := _refusal(query, key, value, cuts):
         return reason
     state = None if initial_state is None else initial_state.to(value.device, torch.float32)
+    normalizes = bool(use_qk_l2norm_in_kernel)
     y, state = gated_delta_rule(
-        query, key, value, g, beta, normalize_qk=bool(use_qk_l2norm_in_kernel), state=state
+        query, key, value, g, beta, normalize_qk=normalizes, state=state, cu_seqlens=cuts
     )
     return y, state if output_final_state else None
 
@@ -95,10 +118,12 @@ def delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
+    *,
+    cuts: Tensor | None = None,
     **_: object,
 ) -> tuple[Tensor, Tensor | None] | str:
     options = initial_state, output_final_state, use_qk_l2norm_in_kernel
-    return delta_rule_by_token(query, key, value, g, beta, *options)
+    return delta_rule_by_token(query, key, value, g, beta, *options, cuts=cuts)
 
 
 def _steps(dt: Tensor, bias: Tensor | None, by_softplus: bool) -> Tensor:
@@ -107,21 +132,29 @@ def _steps(dt: Tensor, bias: Tensor | None, by_softplus: bool) -> Tensor:
 
 
 def _scanned(
-    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, state: Tensor | None
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    state: Tensor | None,
+    cuts: Tensor | None,
 ) -> tuple[Tensor, Tensor] | str:
-    """In Mamba2's terms. The rows of a state never meet, so a wide one is scanned in two halves."""
-    parts = 2 if b.shape[3] == 2 * _TUNED_WIDTH else 1
+    """In Mamba2's terms."""
+    parts = b.shape[3] // scanned_width(b.shape[3])
     queries, keys = (c.chunk(2, -1), b.chunk(2, -1)) if parts == 2 else ((c,), (b,))
-    if reason := _refusal(queries[0], keys[0], x):
+    if reason := _refusal(queries[0], keys[0], x, cuts):
         return reason
     v, g = (x * dt[..., None]).to(x.dtype), a.float() * dt
     if state is not None:
         state = state.to(x.device, torch.float32).mT
     if parts == 1:
-        y, state = gated_scan(c, b, v, g, state=state)
+        y, state = gated_scan(c, b, v, g, state=state, cu_seqlens=cuts)
         return y, state.mT
     states = (None, None) if state is None else state.chunk(2, -2)
-    left, right = (gated_scan(queries[i], keys[i], v, g, state=states[i]) for i in range(2))
+    left, right = (
+        gated_scan(queries[i], keys[i], v, g, state=states[i], cu_seqlens=cuts) for i in range(2)
+    )
     return left[0] + right[0], torch.cat([left[1].mT, right[1].mT], -1)
 
 
@@ -138,17 +171,19 @@ def scan(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
+    *,
+    cuts: Tensor | None = None,
     **_: object,
 ) -> Any:
     dt = _steps(dt, dt_bias, dt_softplus).clamp(dt_limit[0], dt_limit[1])
-    found = _scanned(hidden_states, dt, A, B, C, initial_states)
+    found = _scanned(hidden_states, dt, A, B, C, initial_states, cuts)
     if isinstance(found, str):
         return found
     y = found[0].float() if D is None else found[0].addcmul(D.float()[..., None], hidden_states)
     return (y, found[1].contiguous()) if return_final_states else y
 
 
-def _is_one_a_head(tensor: Tensor | None, dims: int) -> bool:
+def is_one_a_head(tensor: Tensor | None, dims: int) -> bool:
     """Whether it was expanded along its last dimensions."""
     if tensor is None:
         return True
@@ -168,11 +203,11 @@ def scan_one_token(
     z: Tensor | None = None,
     **_: object,
 ) -> Tensor | str:
-    by_head = _is_one_a_head(dt, 1) and _is_one_a_head(A, 2) and _is_one_a_head(dt_bias, 1)
+    by_head = is_one_a_head(dt, 1) and is_one_a_head(A, 2) and is_one_a_head(dt_bias, 1)
     if not by_head or (dt.dim(), A.dim(), state.dim()) != (3, 3, 4):
-        return _UNKNOWN
+        return UNKNOWN
     dt = _steps(dt[:, None, :, 0], None if dt_bias is None else dt_bias[..., 0], dt_softplus)
-    found = _scanned(hidden_states[:, None], dt, A[:, 0, 0], B[:, None], C[:, None], state)
+    found = _scanned(hidden_states[:, None], dt, A[:, 0, 0], B[:, None], C[:, None], state, None)
     if isinstance(found, str):
         return found
     state.copy_(found[1])

@@ -3,11 +3,12 @@
 These functions branch on their sizes, so no probe can watch them and cover every call. Instead we
 take transformers' own code only, with the parameters that we know. Its results, its writes and its
 gradients must then be ours, on inputs that span several of its chunks, with each option on and off.
+The borders of a packed batch are among the options: it must ignore them, as we do.
 """
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusenorm._patch.analysis.mismatch import Mismatch
-from fusenorm._patch.fusions.mixer import forms
+from fusenorm._patch.fusions.mixer import forms, steps
 from fusenorm._patch.probing import samples, twins
 from fusenorm._patch.probing.watch import tensors_in
 
@@ -67,27 +68,62 @@ def _scan_one_token(random: _Random, usual: bool) -> Arguments:
     return found | options | {"dt_softplus": True} if usual else found
 
 
+def _masked(random: _Random, usual: bool) -> Arguments:
+    mask = torch.arange(_TOKENS) >= torch.arange(_BATCH)[:, None] + 2
+    return {
+        "hidden_states": random(_BATCH, _TOKENS, _KEYS),
+        "attention_mask": mask if usual else None,
+    }
+
+
 class Form(NamedTuple):
+    """Of one of transformers' functions.
+
+    Attributes:
+        writes: A state that it updates in place, and so no gradient passes.
+        step: What runs instead in a replayed decoding step.
+        tokens: If it takes `cuts`: its arguments that have tokens, with the dimension of those. The
+            last is what enters the state, and a recurrence's first has the width of the keys.
+    """
+
     operation: str
     function: Callable[..., Any]
     arguments: Callable[[_Random, bool], Arguments]
-    writes: str | None = None  # a state that it updates in place, and so no gradient passes
+    writes: str | None = None
+    step: Callable[..., Any] | None = None
+    tokens: Mapping[str, int] = {}
 
 
+MASKING = "apply_mask_to_padding_states"
 FORMS = {
-    "causal_conv1d_fn": Form("causal_conv1d", forms.convolve, _conv),
+    "causal_conv1d_fn": Form("causal_conv1d", forms.convolve, _conv, tokens={"hidden_states": 2}),
     "causal_conv1d_update": Form(
-        "causal_conv1d", forms.convolve_with_state, _conv_with_state, "conv_state"
+        "causal_conv1d", forms.convolve_with_state, _conv_with_state, "conv_state", steps.convolve
     ),
-    "torch_chunk_gated_delta_rule": Form("gated_delta_rule", forms.delta_rule, _delta_rule),
+    "torch_chunk_gated_delta_rule": Form(
+        "gated_delta_rule",
+        forms.delta_rule,
+        _delta_rule,
+        tokens=dict.fromkeys(("query", "key", "g", "beta", "value"), 1),
+    ),
     "torch_recurrent_gated_delta_rule": Form(
-        "gated_delta_rule", forms.delta_rule_by_token, _delta_rule
+        "gated_delta_rule", forms.delta_rule_by_token, _delta_rule, step=steps.delta_rule
     ),
-    "mamba2_chunk_scan": Form("gated_scan", forms.scan, _scan),
+    "mamba2_chunk_scan": Form(
+        "gated_scan", forms.scan, _scan, tokens=dict.fromkeys(("B", "C", "dt", "hidden_states"), 1)
+    ),
     "mamba2_selective_state_update": Form(
-        "gated_scan", forms.scan_one_token, _scan_one_token, "state"
+        "gated_scan", forms.scan_one_token, _scan_one_token, "state", steps.scan
     ),
+    MASKING: Form("", forms.masked, _masked),
 }
+
+
+def _borders(function: Callable[..., Any]) -> Arguments:
+    if all(p.kind != p.VAR_KEYWORD for p in inspect.signature(function).parameters.values()):
+        return {}
+    numbers = (torch.arange(_TOKENS) >= _CHUNK).int().expand(_BATCH, -1)
+    return {"cu_seqlens": torch.tensor([0, _CHUNK, _TOKENS]).int(), "seq_idx": numbers}
 
 
 def _parameters(function: Callable[..., Any]) -> list[tuple[str, object]]:
@@ -105,7 +141,7 @@ def _outcome(function: Callable[..., Any], form: Form, usual: bool) -> list[obje
     known = dict(_parameters(function))
     with torch.enable_grad():
         given = {n: value for n, value in form.arguments(random, usual).items() if n in known}
-        results = twins.attempt(function, **given)
+        results = twins.attempt(function, **given, **_borders(function) if usual else {})
         if form.writes:
             return [results, given[form.writes]]
         total = sum((y * samples.random("dy", y.shape)).sum() for y in tensors_in([results]))

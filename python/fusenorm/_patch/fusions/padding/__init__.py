@@ -3,7 +3,8 @@
 Four kinds of site work together. A task's `forward` promises that nobody reads the padded positions
 (promises.py). The mask is described instead of being built (masks.py). The loop gathers the tokens,
 once a proof has shown that they meet in attention only, and scatters them back (rows.py, proof.py).
-Attention then gets the sequences' borders in place of the mask (attention.py).
+Attention then gets the sequences' borders in place of the mask (attention.py), and so do the mixers
+of a hybrid model (mixers.py).
 """
 
 from fusenorm._patch.analysis.draft import Draft

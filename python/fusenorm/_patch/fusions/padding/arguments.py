@@ -10,17 +10,33 @@ from torch.nn import Module
 
 from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.analysis.modules import is_a, parameters, unwrapped
-from fusenorm._patch.fusions.padding.attention import Borders
 from fusenorm._patch.fusions.padding.layout import Layout
 from fusenorm._patch.fusions.padding.masks import Mask, described
 
 # The arguments that have a value for each token, and the dimensions that may come before the batch.
 BY_TOKEN = {"position_embeddings": {3: 0}, "position_ids": {2: 0, 3: 1}}
-# These describe the batch to flash-attn alone. No graph could take their changing sizes.
-_FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+# These describe the batch to other packages' kernels. No graph could take their changing sizes.
+_FOR_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
-class CacheWriter:
+class EmptyCache:
+    """Answers a mixer's questions as a new cache does."""
+
+    __slots__ = ()
+
+    def has_previous_state(self, *_: object, **__: object) -> bool:
+        return False
+
+    def get_conv_state(self, *_: object, **__: object) -> None:
+        return None
+
+    get_recurrent_state = get_conv_state
+
+    def get_recurrent_states_to_keep(self, *_: object, **__: object) -> int:
+        return 0
+
+
+class CacheWriter(EmptyCache):
     """Fills the empty cache of this call in the padded layout, which attention does not read."""
 
     def __init__(self, cache: Any, layout: Layout | None) -> None:
@@ -34,6 +50,16 @@ class CacheWriter:
             self._cache.update(*[x.transpose(1, 2) for x in padded], *args, **kw)
         return keys, values
 
+    def update_conv_state(self, inputs: Tensor, *args: object, **kw: object) -> Tensor:
+        if self._layout is not None:
+            self._cache.update_conv_state(self._layout.scatter(inputs.mT).mT, *args, **kw)
+        return inputs
+
+    def update_recurrent_state(self, states: Tensor, *args: object, **kw: object) -> None:
+        """After the rows' own states come those of the spare sequences."""
+        if self._layout is not None:
+            self._cache.update_recurrent_state(states[: self._layout.shape[0]], *args, **kw)
+
 
 class Arguments:
     def __init__(self, layer: Module, args: Iterable[Any], kwargs: dict[str, Any]) -> None:
@@ -46,7 +72,13 @@ class Arguments:
 
     def kinds(self) -> tuple[object, ...]:
         """All that may make a layer take another branch, but for the hidden states."""
-        return tuple([(n, v if type(v) in (bool, str) else type(v)) for n, v in self.items()[1:]])
+        items = self.items()[1:]
+        return tuple(
+            [(n, v if type(v) in (bool, str) else type(described(v) or v)) for n, v in items]
+        )
+
+    def masks(self) -> list[Mask]:
+        return [*filter(None, map(described, (*self._args, *self._kwargs.values())))]
 
     def first(self) -> Tensor:
         x = self.items()[0][1]
@@ -64,7 +96,10 @@ class Arguments:
         return self.mapped(lambda _, value: value.dense if type(value) is Mask else value)
 
     def gathered(
-        self, layout: Layout, borders: Borders, known: dict[int, tuple[object, object]]
+        self,
+        layout: Layout,
+        borders: Callable[[Mask], object],
+        known: dict[int, tuple[object, object]],
     ) -> "Arguments":
         """`known` keeps what earlier layers have got, by the id of the original."""
 
@@ -75,8 +110,8 @@ class Arguments:
                 if id(value) not in known:
                     known[id(value)] = value, by_token(name, value, layout.gather, layout.shape[1])
                 return known[id(value)][1]
-            if described(value):
-                return borders
+            if mask := described(value):
+                return borders(mask)
             return CacheWriter(value, layout) if is_cache(value) else value
 
         found = self.mapped(change)
@@ -99,7 +134,14 @@ def is_cache(value: object) -> bool:
 def is_new_cache(value: Any) -> bool:
     """Whether it is one of the default kind that holds no token yet."""
     grows = type(value).__name__ == "DynamicCache" and is_cache(value)
-    return grows and not any(getattr(layer, "is_initialized", True) for layer in value.layers)
+    return grows and all(map(_is_new, value.layers))
+
+
+def _is_new(layer: Any) -> bool:
+    states = getattr(layer, "has_previous_state", None)
+    if states is not None and (layer.record_past or any(states.values())):
+        return False
+    return type(layer).__name__ == "DummyLayer" or not getattr(layer, "is_initialized", not states)
 
 
 def by_token(name: str, value: object, change: Callable[[Tensor], Tensor], length: int) -> object:

@@ -20,6 +20,16 @@ class Layout(NamedTuple):
     places: Tensor | None = None  # of the row's tokens in the batch, unless the two are the same
     real: int = 0  # how many of them are not spare
     has_holes: bool = False  # whether there is padding between two tokens of a sequence
+    starts_late: bool = False  # whether there is any before a sequence
+    ends_early: bool = False  # whether there is any at a row's end
+    is_weighted: bool = False  # whether the mask has other values than 0 and 1
+
+    def rows(self) -> Tensor:
+        """The borders of a packed batch's rows, and of its spare tokens."""
+        assert self.places is not None
+        starts = [*range(0, self.real + 1, self.shape[1]), len(self.places)]
+        borders = torch.tensor(starts, dtype=torch.int32, device="cpu")
+        return borders.to(self.places.device, non_blocking=True)
 
     def is_gathered(self, x: object) -> bool:
         return self.places is not None and getattr(x, "shape", ())[:2] == (1, len(self.places))
@@ -46,7 +56,8 @@ class Layout(NamedTuple):
 def of_padded(mask: Tensor, reads: Tensor | None, device: torch.device, most: int) -> Layout | None:
     """None if it can run as it is. `reads` marks the positions whose results somebody needs."""
     real = mask.bool()
-    real, needed = torch.stack([real, real if reads is None else reads.to(mask.device)]).cpu()
+    needed = real if reads is None else reads.to(mask.device)
+    real, needed, weighted = torch.stack([real, needed, mask != real]).cpu()
     # Several full rows have a fixed length, as a rule. A lone one has another in each call.
     count = real.numel()
     if real.all() and not (len(real) == 1 and count < sizes.tokens(count) <= most):
@@ -56,7 +67,10 @@ def of_padded(mask: Tensor, reads: Tensor | None, device: torch.device, most: in
     runs = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
     lengths, places = [n for n in real.sum(1).tolist() if n], real.flatten().nonzero().squeeze(1)
     return _layout(mask.shape, lengths, places, device, most)._replace(
-        has_holes=bool(runs.max() > 1)
+        has_holes=bool(runs.max() > 1),
+        starts_late=bool((runs > real[:, 0]).any()),
+        ends_early=not real[:, -1].all(),
+        is_weighted=bool(weighted.any()),
     )
 
 

@@ -31,7 +31,7 @@ from fusenorm._torch import internals
 _Function = Callable[..., Any]
 
 _HOME, _POSITIONS = "transformers.masking_utils", "position_ids"
-CACHES = ("cache", "past_key_values")  # the argument's names, in the releases of transformers
+CACHES = ("cache", "past_key_values", "cache_params")  # the argument's names in transformers
 _KNOWN = frozenset({"config", "inputs_embeds", "attention_mask", _POSITIONS, *CACHES})
 _NOTE = "_fusenorm_mask"  # the attribute of a mask that had to be built, which describes it
 _WINDOW = 3  # in a probe
@@ -57,6 +57,11 @@ class Mask:
     def dense(self) -> Tensor | None:
         mask: Tensor | None = self._function(**self._given)
         return mask
+
+    @functools.cached_property
+    def is_for_mixers(self) -> bool:
+        """Whether it only hands the padding on."""
+        return "recurrent" in self._function.__name__ and _hands_on(self._function)
 
     @functools.cached_property
     def reach(self) -> Reach | None:
@@ -175,6 +180,21 @@ def _meaning(function: _Function, names: frozenset[str], is_causal: bool) -> _Me
     return None
 
 
+@functools.cache
+def _hands_on(function: _Function) -> bool:
+    def given(padding: Tensor | None, length: int) -> Any:
+        x, positions = torch.zeros(2, length, 1), torch.arange(length)[None] % 2
+        return function(_config("sdpa"), x, padding, None, position_ids=positions)
+
+    def find() -> bool:
+        real = torch.tensor([[0, 1, 1, 0], [1, 0, 1, 1]])
+        return torch.equal(given(real, 4), real) and given(None, 4) is given(real, 1) is None
+
+    with contextlib.suppress(Mismatch):
+        return afresh(lambda: attempt(find))
+    return False
+
+
 def _config(implementation: str, **settings: object) -> object:
     return sys.modules["transformers"].PreTrainedConfig(
         sliding_window=_WINDOW,
@@ -234,7 +254,10 @@ def _ends(draft: Draft, value: ast.AST) -> Iterator[ast.expr]:
         yield from [use] * (not all(isinstance(holder, ast.Dict) for holder in holders))
         for reader in (reader for holder in holders for reader in flow.consumers(holder)):
             item = flow.parents[reader]
-            if not isinstance(item, ast.Subscript) or item.value is not reader:
+            name, call = flow.method(reader)
+            if name == "get" and call is not None:
+                yield from flow.consumers(call)
+            elif not isinstance(item, ast.Subscript) or item.value is not reader:
                 yield item
             elif isinstance(item.ctx, ast.Load):
                 yield from flow.consumers(item)

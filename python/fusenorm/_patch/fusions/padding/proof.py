@@ -1,4 +1,4 @@
-"""Shows that a stack's tokens meet only in transformers' attention, which gets the borders.
+"""Shows that a stack's tokens meet only in attention and in mixers, which get the borders.
 
 Each layer runs once, on a copy without weights and with a prime number of tokens. Any size that
 this prime divides then counts tokens, and tokens.py checks each operator by those sizes.
@@ -25,9 +25,10 @@ from fusenorm._patch.analysis.modules import (
     unwrapped,
 )
 from fusenorm._patch.fusions.experts import ExpertsPatch
-from fusenorm._patch.fusions.padding import arguments, attention
+from fusenorm._patch.fusions.padding import arguments, attention, mixers
 from fusenorm._patch.fusions.padding.arguments import Arguments, CacheWriter
 from fusenorm._patch.fusions.padding.masks import described
+from fusenorm._patch.fusions.padding.mixers import Mixing
 from fusenorm._patch.fusions.padding.tokens import Watch
 from fusenorm._patch.probing import twins
 from fusenorm._patch.probing.purity import Purity, Stopped, profiled_by
@@ -45,7 +46,7 @@ class Known:
     """The verdicts on a stack's layers, for each of the latest states that they have been in."""
 
     def __init__(self) -> None:
-        self.verdicts: dict[object, str] = {}
+        self.verdicts: dict[object, Mixing | str] = {}
         self._states: list[tuple[Snapshot, object]] = []
 
     def structure(self, layers: Module) -> object:
@@ -69,7 +70,7 @@ class _Structure(tuple[object, ...]):
         return self._hash
 
 
-def require(layers: Module, config: object, given: Arguments, known: Known) -> None:
+def require(layers: Module, config: object, given: Arguments, known: Known) -> Mixing:
     """Raises Mismatch unless it holds for a list of layers, or a lone one, that is called so."""
     for name, value in given.items():
         if value is not None and name in arguments.BY_TOKEN:
@@ -82,12 +83,12 @@ def require(layers: Module, config: object, given: Arguments, known: Known) -> N
             raise Mismatch("its layers' settings keep changing")
         try:
             each = list(layers.children()) if is_list else [layers]
-            twins.isolated(functools.partial(_prove_each, each, given))
-            verdicts[key] = ""
+            verdicts[key] = twins.isolated(functools.partial(_prove_each, each, given, is_list))
         except Mismatch as reason:
             verdicts[key] = str(reason)
-    if verdicts[key]:
-        raise Mismatch(verdicts[key])
+    if isinstance(verdict := verdicts[key], str):
+        raise Mismatch(verdict)
+    return verdict
 
 
 def _settings(holder: object) -> tuple[object, ...]:
@@ -102,7 +103,7 @@ def _structure(layers: Module) -> Iterator[object]:
             raise Mismatch(_HOOKED)
         if not guards.runs_its_class(module) or "_compiled_call_impl" in fields:
             raise Mismatch("its layers are compiled, or other code has replaced a forward in them")
-        yield kind.forward
+        yield kind.forward, fields["_parameters"].get("bias") is None
         if kind is not Linear and kind is not ModuleDict and "in_features" not in fields:
             yield getattr(fields.get(MARK), "patch", None), _settings(module)
 
@@ -133,25 +134,36 @@ def _hollow(module: Any, dtype: torch.dtype, origins: dict[int, Module]) -> Modu
         and not is_linear(module)
         and all(map(is_from_a_library, module.modules()))
     ):
-        module = Linear(module.in_features, module.out_features, device="meta")  # LoRA, or 4 bits
+        has_bias = any("bias" in name for name, _ in module.named_parameters())
+        module = Linear(
+            module.in_features, module.out_features, has_bias, "meta"
+        )  # LoRA, or 4 bits
     made = twins.copied(module, module.training, like, lambda c: _hollow(c, dtype, origins))
     vars(made)["gradient_checkpointing"], origins[id(made)] = False, module
     return made
 
 
-def _prove_each(layers: list[Module], given: Arguments) -> None:
-    for layer in layers:
-        _prove(layer, given)
+def _prove_each(layers: list[Module], given: Arguments, is_stack: bool) -> Mixing:
+    found = Mixing()
+    watches = [_prove(layer, given, found) for layer in layers]
+    if is_stack and not any(watch.attending or watch.has_mixed for watch in watches):
+        name = type(layers[0]).__name__
+        raise Mismatch(f"a {name} does not pass its mask to transformers' attention")
+    return found
 
 
-def _prove(layer: Module, given: Arguments) -> None:
+def _prove(layer: Module, given: Arguments, found: Mixing) -> Watch:
     x, origins = given.first(), dict[int, Module]()
     made = _hollow(layer, x.dtype, origins)
     sizes = {x.shape[2], *(n for tensor in made.parameters() for n in tensor.shape if n)}
     primes = [prime for prime in _PRIMES if all(size % prime for size in sizes)]
     # A second length shows a number that was computed from the first.
     trusted = all(map(is_from_a_library, origins.values()))
-    watches = [_run(made, given, prime, trusted) for prime in primes[: 2 - trusted]]
+    watches = [Watch(prime, attention.stock_function()) for prime in primes[: 2 - trusted]]
+    for watch in watches:
+        for part in made.modules():
+            mixers.enter(part, origins.get(id(part), part), watch, found)
+        _run(made, given, watch, trusted)
     if watches[0].numbers != watches[-1].numbers:
         raise Mismatch(f"a {type(layer).__name__} computes with its number of tokens")
     for module, code in watches[0].attending:
@@ -160,10 +172,11 @@ def _prove(layer: Module, given: Arguments) -> None:
         ours = offer(patch, attention.Attends) is not None and "forward" in vars(origin)
         if not (ours and patch is not None and patch.is_of(code)):
             raise Mismatch(f"its {type(module).__name__} is not patched")
+    return watches[0]
 
 
-def _run(made: Module, given: Arguments, tokens: int, trusted: bool) -> Watch:
-    x, watch = given.first(), Watch(tokens, attention.stock_function())
+def _run(made: Module, given: Arguments, watch: Watch, trusted: bool) -> None:
+    x, tokens = given.first(), watch.tokens
 
     def small(name: str, value: Any) -> object:
         def row(tensor: Tensor) -> Tensor:
@@ -185,15 +198,12 @@ def _run(made: Module, given: Arguments, tokens: int, trusted: bool) -> Watch:
         first, *others = y if type(y) is tuple else (y,)
         if first.shape != call.first().shape or any(other is not None for other in others):
             watch.stop("returns more than its hidden states")
-        if not watch.attending:
-            watch.stop("does not pass its mask to transformers' attention")
         for part, fields in zip(made.modules(), before, strict=True):
             if any(value is not fields.get(name) for name, value in vars(part).items()):
                 watch.stop("keeps something of its call")
     except (Stopped, Exception):  # it is someone else's code, on inputs that it never met
         reason = watch.reason or "does not run on a probe's small inputs"
         raise Mismatch(f"a {type(made).__name__} {reason}") from None
-    return watch
 
 
 def _pure(watch: Watch) -> contextlib.AbstractContextManager[None]:

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._graphs import pools, sizes
-from fusenorm._ops.attention.varlen import Reach
 from fusenorm._patch.analysis import loops
 from fusenorm._patch.analysis.draft import Draft
 from fusenorm._patch.analysis.mismatch import Mismatch
+from fusenorm._patch.fusions.mixer.sites import Cuts
 from fusenorm._patch.fusions.norm.leaf import NormPatch
-from fusenorm._patch.fusions.padding import attention, layout, promises, proof
-from fusenorm._patch.fusions.padding.arguments import Arguments
+from fusenorm._patch.fusions.padding import attention, layout, mixers, promises, proof
+from fusenorm._patch.fusions.padding.arguments import Arguments, is_cache
 from fusenorm._patch.fusions.padding.attention import Attends, Borders
 from fusenorm._patch.fusions.padding.masks import Mask, described
-from fusenorm._patch.runtime import guards
+from fusenorm._patch.runtime import guards, unseen
 from fusenorm._patch.runtime.state import offer, patch_of, ran_padded, record_of
 from fusenorm._torch import internals
 
@@ -37,11 +37,14 @@ class Gathers:
 class Rows:
     """One call of the `forward`. The first layer's call decides how all of them run."""
 
-    def __init__(self, module: Module, path: str, norms: tuple[str, ...], obstacle: str) -> None:
+    def __init__(
+        self, module: Module, path: str, norms: tuple[str, ...], obstacle: str, attends: bool
+    ) -> None:
         self._module, self._path, self._norms, self._obstacle = module, path, norms, obstacle
-        self._is_first = self._has_padding = True
+        self._attends, self._is_first, self._has_padding = attends, True, True
         self._layout: layout.Layout | None = None
         self._proved: object = None  # the kinds of the first layer's arguments
+        self._cuts: Cuts | None = None  # for the mixers
         self._gathered: dict[int, tuple[object, object]] = {}
         self._scattered: tuple[object, object] = None, None
 
@@ -59,6 +62,7 @@ class Rows:
         given = Arguments(call[place], call[place + 1 :], kwargs)
         if is_first and mask is not None:
             try:
+                self._mask = mask
                 self._layout = self._decide(mask, given)
             except Mismatch as reason:
                 if self._has_padding:
@@ -66,9 +70,7 @@ class Rows:
         run = functools.partial(call[0], *call[1 : place + 1])
         if self._layout is None:
             return given.padded().call(run)
-        if mask is None:
-            raise RuntimeError(_LOST.format(type(self._module).__name__))
-        return self._run(self._layout, mask, given, run)
+        return self._run(self._layout, given, run)
 
     def padded(self, value: Any) -> Any:
         """For any other use of a layer's result. They all get one tensor, which they may change."""
@@ -96,7 +98,7 @@ class Rows:
             return None
         if self._obstacle or x.shape[:2] != mask.shape or x.dim() != 3:
             raise Mismatch(self._obstacle or "its hidden states are not [batch, length, width]")
-        if not attention.is_stock(chosen := mask.config._attn_implementation):
+        if self._attends and not attention.is_stock(chosen := mask.config._attn_implementation):
             raise Mismatch(f"its attention is {chosen!r}, and only 'sdpa' is replaced")
         narrow = x.dtype in (torch.float16, torch.bfloat16) or internals.is_autocast(x)
         if not (x.is_cpu or (x.is_cuda and narrow)):
@@ -107,43 +109,53 @@ class Rows:
                 raise Mismatch("its last norm has a hook, or is no longer one that we know")
         if promise is not None:
             promises.check(promise, layers)
-        self._prove(layers, mask, given)
-        if mask.reach is None:
+        mixing = self._prove(layers, given)
+        if mask.reach is None and not mask.is_for_mixers:
             raise Mismatch(_OTHER_MASK)
+        if mixing.sites:
+            is_unseen = (
+                promise and promise.cache is None and unseen.thread.loss_only is promise.model
+            )
+            shows_states = not is_unseen and any(is_cache(value) for _, value in given.items())
+            mixers.check(mixing, found, x.is_cuda, shows_states)
+            if found.places is not None:
+                self._cuts = Cuts(found.rows() if mask.padding is None else found.sequences.starts)
         if record is not None:
             record.tally.unpadded += self._has_padding
         self._proved = given.kinds()
         return found
 
-    def _prove(self, layers: Module, mask: Mask, given: Arguments) -> None:
+    def _prove(self, layers: Module, given: Arguments) -> mixers.Mixing:
         record = record_of(self._module)
         known = proof.Known() if record is None else record.kept(proof.Known)
-        proof.require(layers, mask.config, given, known)
+        return proof.require(layers, self._mask.config, given, known)
 
-    def _reach(self, found: layout.Layout, mask: Mask, given: Arguments) -> Reach:
-        """Raises Mismatch for a layer that is called unlike the first, and needs the padding."""
+    def _borders(self, found: layout.Layout, mask: Mask) -> Borders | Cuts | None:
+        if mask.is_for_mixers:
+            return self._cuts
         reach = mask.reach and mask.reach.within(mask.shape[1])
         if reach is None or (found.has_holes and (reach.before is not None or reach.after)):
             raise Mismatch(_OTHER_MASK)
-        if given.kinds() != self._proved:
-            x = given.first()
-            self._prove(given.layer, mask, given.with_first(x[:1, :1].expand(*mask.shape, -1)))
-        return reach
+        return Borders(found.sequences, reach)
 
-    def _run(
-        self, found: layout.Layout, mask: Mask, given: Arguments, run: Callable[..., Any]
-    ) -> Any:
+    def _run(self, found: layout.Layout, given: Arguments, run: Callable[..., Any]) -> Any:
         x = given.first()
-        try:
-            reach = self._reach(found, mask, given)
+        try:  # a layer that is called unlike the first may need the padding
+            if given.kinds() != self._proved:
+                self._prove(given.layer, given.with_first(x[:1, :1].expand(*found.shape, -1)))
+            gathered = given.gathered(
+                found, functools.partial(self._borders, found), self._gathered
+            )
         except Mismatch as reason:
+            if not given.masks() and self._mask.padding is not None and self._has_padding:
+                raise RuntimeError(_LOST.format(type(self._module).__name__)) from None
             ran_padded(self._module, str(reason))
             y = given.padded().with_first(self.padded(x)).call(run)
             return (found.gather(y[0]), *y[1:]) if type(y) is tuple else found.gather(y)
-        borders, records = Borders(found.sequences, reach), guards.records()
+        records = guards.records()
         counts = [len(values) for values in records]
         x = x if found.is_gathered(x) else found.gather(x)
-        y = given.gathered(found, borders, self._gathered).with_first(x).call(run)
+        y = gathered.with_first(x).call(run)
         for values, count in zip(records, counts, strict=True):
             values[count:] = [_as_recorded(found, value) for value in values[count:]]
         return y
@@ -166,14 +178,16 @@ def _is_norm(module: Module) -> bool:
 def rewrite(draft: Draft) -> list[ast.Call]:
     """Returns the layers' calls."""
     for loop in loops.loops(draft):
-        attends = any(offer(patch_of(part), Attends) for part in draft.part(loop.path).modules())
-        if attends and not any(isinstance(a, ast.Starred) for c in loop.calls for a in c.args):
-            _rewrite_loop(draft, loop)
+        parts = list(draft.part(loop.path).modules())
+        attends = any(offer(patch_of(part), Attends) for part in parts)
+        starred = any(isinstance(a, ast.Starred) for c in loop.calls for a in c.args)
+        if (attends or any(map(mixers.is_mixer, parts))) and not starred:
+            _rewrite_loop(draft, loop, attends)
             return loop.calls
     return []
 
 
-def _rewrite_loop(draft: Draft, loop: loops.Loop) -> None:
+def _rewrite_loop(draft: Draft, loop: loops.Loop, attends: bool) -> None:
     flow, obstacle, norms, readers = draft.flow, "", [], []
     others, indexed = loops.other_uses(draft, loop.calls)
     inside = set(ast.walk(loop.node))
@@ -200,7 +214,7 @@ def _rewrite_loop(draft: Draft, loop: loops.Loop) -> None:
     if not draft.rules.skipped_children.isdisjoint(loop.path.split(".")[:1]):
         obstacle = "`skip` names a part of its layers"
     names = ast.Tuple([*map(ast.Constant, norms)], ast.Load())
-    settings = ast.Constant(loop.path), names, ast.Constant(obstacle)
+    settings = ast.Constant(loop.path), names, ast.Constant(obstacle), ast.Constant(attends)
     rows = draft.variable(draft.call(Rows, draft.me, *settings))
     for call in loop.calls:
         draft.route(call, ast.Attribute(rows, "call", ast.Load()))

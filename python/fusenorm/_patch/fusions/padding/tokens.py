@@ -23,6 +23,7 @@ _BY_ELEMENT = re.compile(
     r"_to_copy|clone|copy|alias|detach|permute|transpose|t|(un)?squeeze|stack|view_as_(real|complex)"
     r"|fill|zero|bernoulli|uniform|normal|native_dropout|masked_fill|embedding|repeat|softplus|glu"
 )
+_KEEPS_ZEROS = re.compile("_to_copy|clone|mul|mm|bmm|silu")
 _ALONG_ROWS = re.compile("native_layer_norm|_fused_rms_norm|constant_pad_nd|mm|addmm|bmm|baddbmm")
 
 
@@ -32,6 +33,7 @@ class Watch:
     Attributes:
         mask: What stands for the mask. Only `attention` may touch it.
         attending: Each module that has called `attention`, with the code that made the call.
+        has_mixed: Whether a mixer's function has run.
         numbers: The scalars that the operators have computed with.
     """
 
@@ -42,6 +44,25 @@ class Watch:
         self.attending: list[tuple[Module, CodeType]] = []
         self.numbers: set[float] = set()
         self.reason, self.is_attending = "", False
+        self.is_mixing = self.has_mixed = False
+        self.blanks: dict[int, Tensor] = {}  # by their memory
+
+    def blank(self, tensor: Tensor) -> Tensor:
+        """Notes that it is zero at the padding before a sequence, whatever the weights are."""
+        self.blanks[private.memory_of(tensor)] = tensor
+        return tensor
+
+    def is_blank(self, tensor: Tensor) -> bool:
+        return private.memory_of(tensor) in self.blanks
+
+    @contextlib.contextmanager
+    def mixing(self) -> Iterator[None]:
+        """Unwatched, for a function that gets the borders."""
+        self.is_mixing = self.has_mixed = True
+        try:
+            yield
+        finally:
+            self.is_mixing = False
 
     def untouchable(self) -> Tensor:
         """Stands for an argument that the layer only passes on, and that therefore stays padded."""
@@ -69,6 +90,8 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         watch, kwargs, caller = self._watch, kwargs or {}, sys._getframe(1)
+        if watch.is_mixing:
+            return func(*args, **kwargs)
         frame: FrameType | None = caller
         while frame is not None and frame.f_code is not watch.attention:
             frame = frame.f_back
@@ -124,7 +147,7 @@ class _Operators(private.DispatchMode):
             result = _without_drawing(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        if watch.is_attending:
+        if watch.is_attending or watch.is_mixing:
             return result
         given = private.arguments_of(func, args, kwargs)
         inputs = [tensor for tensor in tensors_in(list(given.values())) if watch.dims(tensor)]
@@ -136,13 +159,28 @@ class _Operators(private.DispatchMode):
             watch.stop(f"mixes its tokens outside attention, with {func.namespace}.{name}")
         if torch.Tag.pointwise in func.tags:
             watch.numbers.update(v for v in given.values() if isinstance(v, (int, float)))
+        if watch.blanks:
+            self._follow_zeros(func, name, inputs, outputs)
         return result
+
+    def _follow_zeros(
+        self, func: Any, name: str, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        watch, blanks = self._watch, list(map(self._watch.is_blank, inputs))
+        stays = all(blanks) if name == "cat" else _KEEPS_ZEROS.fullmatch(name) and any(blanks)
+        for y in outputs:
+            if private.writes(func):
+                watch.blanks.pop(private.memory_of(y), None)
+            elif stays and inputs:
+                watch.blank(y)
 
     def _keeps(
         self, func: Any, name: str, given: dict[str, Any], inputs: list[Tensor], y: Tensor
     ) -> bool:
         """Whether each token's part of y comes from that token's part of the inputs alone."""
         watch = self._watch
+        if not y.numel():
+            return True
         if func.namespace != "aten" or any(len(watch.dims(t)) != 1 for t in (*inputs, y)):
             return False
         x, (dim,), (new,) = inputs[0], watch.dims(inputs[0]), watch.dims(y)
@@ -164,7 +202,7 @@ class _Operators(private.DispatchMode):
         dims = given.get("dim", given.get("dims"))
         dims = [dims] if isinstance(dims, int) else dims or [dim]
         is_table = "self" in given and given["self"] is not x
-        whole = name == "slice" and x.shape == y.shape
+        whole = name in ("slice", "cat") and len(inputs) == 1 and x.shape == y.shape
         return (
             whole
             or (is_table and name == "index_select")
