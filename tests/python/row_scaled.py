@@ -51,9 +51,13 @@ def _forward(layer, x):
     return y.clone() if layer.bias is None else y + layer.bias
 
 
+def follow_the_recipe(layer):
+    layer.forward = types.MethodType(_forward, layer)
+
+
 def with_row_scales(model, names):
     """A copy in which those linear layers follow the recipe."""
     model = copy.deepcopy(model)
     for layer in map(model.get_submodule, names):
-        layer.forward = types.MethodType(_forward, layer)
+        follow_the_recipe(layer)
     return model

@@ -11,6 +11,7 @@ from accelerate.state import AcceleratorState
 
 import fusenorm
 from replaying import uneven
+from row_scaled import follow_the_recipe
 from small_models import LINEAR, adapted, build
 from training import settings
 
@@ -98,22 +99,24 @@ def trained_by(model):
 
 
 class Generating(transformers.TrainerCallback):
-    """Notes the logits of some decoding steps, and those of the same tokens in one plain call."""
+    """Notes the logits of some decoding steps; of the same tokens in one call; and of that call
+    in a stock model with the same weights."""
 
-    def __init__(self):
-        self.pairs = []
+    def __init__(self, stock):
+        self.stock, self.logits = stock.eval(), []
 
     @torch.no_grad()
     def on_step_end(self, args, state, control, model, **_):
         if state.global_step % 3:
             return
-        ids = uneven(args.device, [5, 5], state.global_step)["input_ids"]
-        options = {"return_dict_in_generate": True, "output_logits": True, "use_cache": True}
-        found = model.eval().generate(
-            input_ids=ids, min_new_tokens=6, max_new_tokens=6, do_sample=False, **options
-        )
-        whole = model(input_ids=found.sequences[:, :-1], use_cache=False).logits[:, 4:]
-        self.pairs.append((torch.stack(found.logits, 1), whole))
+        ids, steps = uneven(args.device, [5, 5], state.global_step)["input_ids"], []
+        options = {"min_new_tokens": 6, "max_new_tokens": 6, "do_sample": False, "use_cache": True}
+        noting = [lambda _, scores: steps.append(scores) or scores]
+        ids = model.eval().generate(input_ids=ids, logits_processor=noting, **options)[:, :-1]
+        for own, trained in zip(trained_by(self.stock), trained_by(model), strict=True):
+            own.copy_(trained)
+        whole = [m(input_ids=ids, use_cache=False).logits[:, 4:] for m in (model, self.stock)]
+        self.logits.append([y[..., 3:].float() for y in (torch.stack(steps, 1), *whole)])
         model.train()
 
 
@@ -159,13 +162,12 @@ def update(trainer, checkpoint=None):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_mix_of_features_trains_as_accurately_as_stock(seed, device, tmp_path, request):
     request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
-    mix, generating = mix_of(seed, device), Generating()
-    print(mix)
+    print(mix := mix_of(seed, device))
+    generating = Generating(model_of(mix, device))
     whole = replace(mix, resumes=False)
     exact = update(
         trainer_of(replace(whole, dtype=torch.float32, autocast=False), device, tmp_path)
     )
-    stock = update(trainer_of(whole, device, tmp_path))
 
     def patched(*callbacks):
         trainer = trainer_of(mix, device, tmp_path, [*callbacks, *[generating] * mix.generates])
@@ -178,6 +180,14 @@ def test_any_mix_of_features_trains_as_accurately_as_stock(seed, device, tmp_pat
         trainer = patched()
         ours = update(trainer, str(tmp_path / f"checkpoint-{SAVED_AT}") if mix.resumes else None)
 
+    peer = trainer_of(whole, device, tmp_path)
+    for name, text in fusenorm.report(trainer.model).patched.items():
+        if "fp8_linear" in text and isinstance(
+            layer := peer.model.get_submodule(name), torch.nn.Linear
+        ):
+            follow_the_recipe(layer)
+    stock = update(peer)
+
     ran = [call.op for call in calls]
     assert ran.count("adamw") == STEPS
     wanted = {"lora": mix.lora, "dequantize_4bit": mix.four_bit, "fp8_linear": mix.fp8}
@@ -188,8 +198,11 @@ def test_any_mix_of_features_trains_as_accurately_as_stock(seed, device, tmp_pat
     wanted |= {"varlen_attention": True} if mix.padding else {}
     assert {name: name in ran for name in wanted} == wanted, fusenorm.report(trainer)
 
-    rounding = 0.3 if mix.fp8 else 0.02 if mix.autocast or mix.dtype != torch.float32 else 1e-3
-    assert (ours - exact).norm() <= 1.5 * (stock - exact).norm() + rounding * exact.norm()
-    assert len(generating.pairs) == 2 * mix.generates
-    for steps, expected in generating.pairs:
-        assert (steps - expected).norm() <= 2.5 * rounding * expected.float().norm()
+    rounding = 0.02 if mix.autocast or mix.dtype != torch.float32 else 1e-3
+    assert (ours - exact).norm() <= (2 if mix.fp8 else 1.5) * (
+        stock - exact
+    ).norm() + rounding * exact.norm()
+    assert len(generating.logits) == 2 * mix.generates
+    for steps, at_once, expected in generating.logits:
+        allowed = 1.5 * (at_once - expected).norm() + rounding * expected.norm()
+        assert (steps - expected).norm() <= allowed
