@@ -50,7 +50,7 @@ MODELS = {
 
 @pytest.fixture(autouse=True)
 def _without_cudnn_s_attention():
-    """See "A fault of PyTorch's" in docs/diffusers.md."""
+    """With it, PyTorch 2.11 gives the stock FLUX wrong gradients."""
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         yield
 
@@ -93,6 +93,26 @@ def test_everything_between_the_products_is_fused(device, name, dtype, tmp_path)
     got = results(patched, arguments)
     assert_same_bits(got["inference"], got["y"])
     assert_near(got, results(stock, arguments), 1e-4 if dtype == torch.float32 else 0.1)
+
+
+def test_attention_gets_gradients_of_one_layout_and_is_right_with_cudnn(device, monkeypatch):
+    def attention(*args, **kwargs):
+        y = attend(*args, **kwargs)
+        if y.requires_grad:
+            y.register_hook(lambda dy: layouts.add(dy.stride()))
+        return y
+
+    stock, arguments = build("flux", device, torch.bfloat16)
+    stock, patched = pair_of(stock)
+    expected, layouts = results(stock, arguments), set()
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], set_priority=True):
+        assert_near(results(patched, arguments), expected, 0.1)
+    assert len(layouts) == 1
+    layouts.clear()
+    results(stock, arguments)
+    assert len(layouts) == 2
 
 
 @pytest.mark.parametrize("name", MODELS)

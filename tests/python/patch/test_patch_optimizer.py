@@ -87,8 +87,12 @@ def test_master_weights_keep_small_updates_and_resume_with_their_bits(trainer_of
     plain, _ = travelled(torch.nn.Module.bfloat16)
     mastered, expected = travelled(torch.nn.Module.bfloat16, master_weights=True)
     assert (mastered - exact).norm() < 0.25 * (plain - exact).norm()
-    rest = patched(trainer_of(torch.nn.Module.bfloat16, **slow), master_weights=True, graphs=False)
-    assert_same_bits(trained(rest, str(tmp_path / "checkpoint-2"))[0], expected)
+    for asks in (True, False):  # a checkpoint's master weights are never dropped
+        rest = patched(
+            trainer_of(torch.nn.Module.bfloat16, **slow), master_weights=asks, graphs=False
+        )
+        assert_same_bits(trained(rest, str(tmp_path / "checkpoint-2"))[0], expected)
+        assert "adamw with master weights" in str(fusenorm.report(rest))
     fusenorm.patch(rest)
     assert {state["exp_avg"].dtype for state in rest.optimizer.state.values()} == {torch.bfloat16}
 

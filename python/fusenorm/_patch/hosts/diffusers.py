@@ -7,6 +7,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._patch.analysis import source
@@ -15,7 +16,9 @@ from fusenorm._patch.analysis.mismatch import Mismatch
 from fusenorm._patch.fusions import Fusion, linear, rope
 from fusenorm._patch.hosts.places import Place
 from fusenorm._patch.probing.twins import isolated
-from fusenorm._torch.internals import is_dynamo_compiling
+from fusenorm._torch.internals import is_dynamo_compiling, is_plain
+
+_ATTENTIONS = ("dispatch_attention_fn", "scaled_dot_product_attention")
 
 
 def places(module: Module) -> Iterator[Place]:
@@ -71,9 +74,29 @@ def _rewritten(module: Module, function: FunctionType, rules: Rules) -> _Found:
     for fusion in (rope.FUSION, linear.FUSION):
         if fusion.name in rules.fusions:
             fusion.rewrite(draft)
+    attentions = [call for call in draft.calls if ast.unparse(call.func).endswith(_ATTENTIONS)]
+    for call in attentions:
+        draft.wrap(call, lambda node: draft.call(_with_one_layout, node))
     new, shown = draft.compiled()
-    rewritten = source.dressed(new, function) if draft.replaced else None
+    rewritten = source.dressed(new, function) if draft.replaced or attentions else None
     return _Found(function, rewritten, tuple(draft.fused or draft.minor), tuple(draft.left), shown)
+
+
+def _with_one_layout(y: Any) -> Any:
+    """Attention's result, whose gradient is to have its strides.
+
+    PyTorch 2.11 reuses cuDNN's backward plan for a gradient of other strides, and then gives wrong
+    results. FLUX's two kinds of block have such gradients.
+    """
+    if not is_dynamo_compiling() and type(y) is Tensor and y.requires_grad and is_plain(y):
+        y.register_hook(partial(_restrided, y.stride()))
+    return y
+
+
+def _restrided(strides: tuple[int, ...], dy: Tensor | None) -> Tensor | None:
+    if dy is None or dy.stride() == strides or not is_plain(dy):
+        return None
+    return dy.new_empty_strided(dy.shape, strides).copy_(dy)
 
 
 def _rewrite(draft: Draft) -> None:

@@ -15,6 +15,7 @@ from fusenorm._patch.hosts import training
 from fusenorm._patch.runtime.state import Settings, record_of
 from fusenorm._torch import internals
 from fusenorm.optim import AdamW
+from fusenorm.optim._state import MASTERS, conformed
 
 _NAMES = ("adamw_torch", "adamw_torch_fused")
 _EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
@@ -90,7 +91,7 @@ def describe(trainer: Any) -> tuple[str, str]:
         return "", ""
     if reason := obstacle(trainer):
         return "", f"the trainer keeps its optimiser, since {reason}"
-    name = "adamw with master weights" if settings.master_weights else "adamw"
+    name = "adamw with master weights" if (_ours(trainer) or settings).master_weights else "adamw"
     if reason := _watcher(trainer, _ours(trainer)):
         return name, f"clipping is a pass of its own, since {reason}"
     return f"{name}, which also clips", ""
@@ -102,7 +103,8 @@ def follow_settings(trainer: Any) -> None:
     settings = optimizer and _settings(trainer)
     if optimizer and settings and optimizer.master_weights != settings.master_weights:
         optimizer.master_weights = settings.master_weights
-        optimizer.load_state_dict(optimizer.state_dict())
+        for weight, state in optimizer.state.items():
+            optimizer.state[weight] = state and conformed(weight, state, settings.master_weights)
 
 
 def create(trainer: Any, stock: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
@@ -118,8 +120,15 @@ def create(trainer: Any, stock: Callable[..., object], /, *args: Any, **kwargs: 
     trainer.optimizer = AdamW(made.param_groups, *defaults, master_weights=settings.master_weights)
     # The scheduler goes on after an overflow only beside a fused optimiser, which skips by itself.
     trainer.optimizer._step_supports_amp_scaling = bool(made.defaults["fused"])
+    trainer.optimizer.register_load_state_dict_pre_hook(_keep_master_weights)
     _made[trainer.optimizer] = _Made()
     return trainer.optimizer
+
+
+def _keep_master_weights(optimizer: Any, saved: dict[str, Any]) -> None:
+    """A run that had them goes on with them, although this call of `patch` has not asked."""
+    keys = {key for key, _ in MASTERS.values()}
+    optimizer.master_weights |= any(keys & state.keys() for state in saved["state"].values())
 
 
 def clip(trainer: Any, stock: Callable[..., object], /, model: Module) -> object:
