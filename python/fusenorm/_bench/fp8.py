@@ -15,7 +15,12 @@ from fusenorm._bench.functions import copy_of, kernel_milliseconds
 from fusenorm._bench.model import _build
 from fusenorm._bench.steps import Results, Training
 from fusenorm._bench.timing import relative_error
-from fusenorm._ops.products.fp8_casts import fp8_columns, fp8_rows
+from fusenorm._ops.products.fp8_casts import (
+    fp8_columns,
+    fp8_rows,
+    fp8_rows_and_columns,
+    gated_backward_and_fp8_columns,
+)
 
 _SIZES = {"cuda": (4, 4096, 4, 2048), "cpu": (1, 256, 1, 128)}  # layers, width, batch, tokens
 _WIDE, _NARROW = "fusenorm.patch", "fusenorm.patch in FP8"
@@ -84,6 +89,15 @@ def _casts(x: Tensor) -> Results:
     up, moved = torch.randn_like(x), 2 * x.nbytes + x.numel()
     gated = {"silu_and_mul by rows": lambda: fp8_rows(x, True, True, up)}
     times |= _beside_a_copy(gated, moved, x.device)
+    backward = functools.partial(
+        gated_backward_and_fp8_columns, x, up, torch.randn_like(x), 0, scale
+    )
+    dx, _, _, largest, scales = backward()
+    ways = {"silu_and_mul's backward, with its result by columns": backward}
+    times |= _beside_a_copy(ways, 5 * x.nbytes + x.numel(), x.device)
+    both = functools.partial(fp8_rows_and_columns, dx, largest[0], scales[0])
+    ways = {"by rows and by columns, with known scales": both}
+    times |= _beside_a_copy(ways, x.nbytes + 2 * x.numel(), x.device)
     case = f"{x.shape[0]}x{x.shape[1]} {str(x.dtype).removeprefix('torch.')}"
     return {f"{case}: {way}": row for way, row in times.items()}
 

@@ -22,7 +22,7 @@ from torch.nn import functional
 
 from fusenorm._base.formats import Quantized
 from fusenorm._dispatch.steering import unsteered
-from fusenorm._linear import accumulation, adapters, casts, matmuls, narrow, sharing
+from fusenorm._linear import accumulation, adapters, casts, handover, matmuls, narrow, sharing
 from fusenorm._linear.adapters import Dropped, Memo
 from fusenorm._linear.matmuls import Layer, as_rows, cast
 from fusenorm._linear.sharing import InputGradient, Siblings, TracedInputGradient
@@ -126,11 +126,12 @@ class FusedLinear(torch.autograd.Function):
         siblings = ctx.siblings
         dx = InputGradient(1) if siblings is None else siblings.gradient_for(ctx)
         return _gradients(
-            dy, dx, ctx.needs_input_grad, ctx.notes, ctx.saved_tensors, ctx.late, ctx.large
+            dy, dx, ctx.needs_input_grad, ctx.notes, ctx.saved_tensors, ctx.late, ctx.large, ctx
         )
 
 
 _apply = internals.direct_apply(FusedLinear)
+handover.equip(FusedLinear)
 
 
 class _Traced(torch.autograd.Function):
@@ -191,7 +192,9 @@ def _computed(
         elif narrowed is not None:
             keeps_input, packed = weight.requires_grad, None
             weight_rows, weight_scale = narrow.weight_of(weight, dtype, trains and keeps_weight)
-            narrow_notes = narrow.Notes(weight.dtype, narrowed.transposed is not None)
+            narrow_notes = narrow.Notes(
+                weight.dtype, narrowed.transposed is not None, narrowed.gating
+            )
             saved = weight_scale, narrowed.column_scale, weight if keeps_weight else None, None
         else:
             keeps_input, packed, own = weight.requires_grad, None, weight
@@ -265,6 +268,7 @@ def _gradients(
     saved: Sequence[Any],
     late: object = None,
     large: Tensor | None = None,
+    node: object = None,
 ) -> _Gradients:
     """None; those of the step's two inputs, if this layer runs last; and those of W, b, A and B.
 
@@ -277,6 +281,7 @@ def _gradients(
     _, wants_first, wants_second, wants_weight, wants_bias, wants_down, wants_up = wanted
     if narrowed is not None:
         weight_scale, column_scale, *saved = saved
+        known = handover.take(node, dy)
     weight, own_weight, *sources = saved
     dy, wants_dx = as_rows(dy), wants_first or wants_second
     anew = torch.is_grad_enabled()  # a second derivative needs each factor with its history
@@ -299,14 +304,20 @@ def _gradients(
     elif anew and own_weight is not None:
         weight = cast(own_weight, dtype)
     if narrowed is not None:
-        columns = narrow.backward(dy, dx if wants_dx else None, weight, weight_scale, wants_weight)
+        columns = narrow.backward(
+            dy, known, dx if wants_dx else None, weight, weight_scale, wants_weight
+        )
     elif wants_dx and in_fp8:
         dx.add_whole(fp8.input_gradient(dy, weight))
     elif wants_dx:
         dx.add(dy, weight if packed is None else packed.for_gradient(dtype))
 
     dfirst, dsecond, rows = dx.finish(shape), None, dx.rows
-    if sources and rows is None:
+    if narrowed is not None and narrowed.gating is not None and dfirst is not None:
+        dfirst, dsecond = narrow.gated_gradients(
+            node, dx, dfirst, sources, narrowed.gating, column_scale
+        )
+    elif sources and rows is None:
         x = sources[0]
         if recipe is not None:
             x, dfirst, dsecond = _input(recipe, sources, dfirst)

@@ -21,6 +21,13 @@ row_fp8::Walk row_fp8::walk_over(int64_t rows, int64_t width, DType dtype) {
   return walk;
 }
 
+Geometry row_fp8::tiles_over(const Extent& extent, DType dtype, int packets) {
+  const int64_t in_row = extent.width * size_of(dtype) / packet_bytes;
+  return {.warps = tile_rows / product_multiple * packets / warp_lanes,
+          .segments = static_cast<int>(divide_up<int64_t>(in_row, packets)),
+          .row_blocks = divide_up<int64_t>(extent.rows, tile_rows)};
+}
+
 row_fp8::Walk plan_for(const RowCast& problem, const Gpu& /*gpu*/) {
   return row_fp8::walk_over(problem.extent.rows, problem.extent.width, problem.x.dtype);
 }
@@ -31,11 +38,20 @@ LaunchShape plan_for(const ColumnScales& problem, const Gpu& /*gpu*/) {
 }
 
 LaunchShape plan_for(const ColumnCast& problem, const Gpu& /*gpu*/) {
-  const int64_t packets = problem.extent.width * size_of(problem.x.dtype) / row_fp8::packet_bytes;
-  const Plan grid{{.warps = row_fp8::tile_threads / warp_lanes,
-                   .segments = static_cast<int>(divide_up<int64_t>(packets, row_fp8::tile_packets)),
-                   .row_blocks = divide_up<int64_t>(problem.extent.rows, row_fp8::tile_rows)}};
-  return grid.shape();
+  return Plan{row_fp8::tiles_over(problem.extent, problem.x.dtype, row_fp8::tile_packets)}.shape();
+}
+
+LaunchShape plan_for(const BothCasts& problem, const Gpu& /*gpu*/) {
+  return Plan{row_fp8::tiles_over(problem.extent, problem.columns.x.dtype, warp_lanes)}.shape();
+}
+
+LaunchShape plan_for(const GatedCast& problem, const Gpu& /*gpu*/) {
+  return Plan{row_fp8::tiles_over(problem.extent, problem.columns.x.dtype, warp_lanes)}.shape();
+}
+
+LaunchShape plan_for(const RowMaxima& problem, const Gpu& /*gpu*/) {
+  const auto blocks = divide_up<int64_t>(problem.extent.width, row_fp8::maxima_threads);
+  return {.grid_x = static_cast<unsigned>(blocks), .block_x = row_fp8::maxima_threads};
 }
 
 }  // namespace fusenorm::cuda

@@ -28,15 +28,30 @@ inline constexpr int scale_columns = 32;
 inline constexpr int tile_rows = 128, tile_packets = 16;
 inline constexpr int tile_threads = tile_rows / product_multiple * tile_packets;
 
+// A block that writes by rows too has as many rows, but each warp lies along 16 of them.
+inline constexpr int wide_tile_warps = tile_rows / product_multiple;
+inline constexpr int wide_tile_threads = wide_tile_warps * warp_lanes;
+
+// The tiles that cover a matrix, for tiles of so many packets a row.
+Geometry tiles_over(const Extent& extent, DType dtype, int packets);
+
+inline constexpr int maxima_threads = 128;
+
 }  // namespace row_fp8
 
 row_fp8::Walk plan_for(const RowCast& problem, const Gpu& gpu);
 LaunchShape plan_for(const ColumnScales& problem, const Gpu& gpu);
 LaunchShape plan_for(const ColumnCast& problem, const Gpu& gpu);
+LaunchShape plan_for(const BothCasts& problem, const Gpu& gpu);
+LaunchShape plan_for(const GatedCast& problem, const Gpu& gpu);
+LaunchShape plan_for(const RowMaxima& problem, const Gpu& gpu);
 
 void launch_planned(const RowCast& problem, const row_fp8::Walk& walk, const DeviceScope& device);
 void launch_planned(const ColumnScales& problem, const LaunchShape& shape,
                     const DeviceScope& device);
 void launch_planned(const ColumnCast& problem, const LaunchShape& shape, const DeviceScope& device);
+void launch_planned(const BothCasts& problem, const LaunchShape& shape, const DeviceScope& device);
+void launch_planned(const GatedCast& problem, const LaunchShape& shape, const DeviceScope& device);
+void launch_planned(const RowMaxima& problem, const LaunchShape& shape, const DeviceScope& device);
 
 }  // namespace fusenorm::cuda

@@ -21,7 +21,6 @@ Extent padded(const ConstView& x) {
 }
 
 Stream rows_of_packets(Operands& operands, const char* name, const ConstView& x) {
-  if (!x.present()) return {};
   operands.apart(name, x);
   const int size = size_of(x.dtype);
   const int64_t stride = x.shape[0] == 1 ? 0 : x.strides[0] * size;
@@ -54,6 +53,61 @@ int64_t runs_of_rows(const ConstView& x, Device device) {
   return cuda::row_fp8::walk_over(extent.rows, extent.width, x.dtype).blocks;
 }
 
+ColumnCast column_cast(Operands& operands, const ConstView& x, const ConstView& scales,
+                       const View& data) {
+  const Extent extent = padded(x);
+  require_present("scales", scales);
+  require_present("data", data);
+  return {.extent = extent,
+          .rows = x.shape[0],
+          .x = rows_of_packets(operands, "x", x),
+          .data = codes(operands, data, extent.width, extent.rows),
+          .scales = scales_in(operands, "scales", scales, Use::read, extent.width)};
+}
+
+Stream input_like(Operands& operands, const char* name, const ConstView& view, const ConstView& x) {
+  require_shape(name, view, x);
+  require_dtype(name, view, x.dtype, x.dtype);
+  return rows_of_packets(operands, name, view);
+}
+
+Stream output_like(Operands& operands, const char* name, const View& view, const ConstView& x) {
+  require_present(name, view);
+  return {.data = operands.dense_tensor(name, view, Use::write, x, alignment),
+          .row_stride = x.shape[1] * size_of(x.dtype),
+          .column_stride = size_of(x.dtype),
+          .dtype = x.dtype};
+}
+
+// For dgate and dup.
+float* two_columns(Operands& operands, const char* name, const View& view, int64_t count) {
+  require_present(name, view);
+  const ConstView like{.rank = 3, .shape = {2, count, 1}};
+  return reinterpret_cast<float*>(operands.dense_tensor(name, view, Use::write, like, alignment));
+}
+
+void require_activation(Activation kind) {
+  if (kind > Activation::relu_squared) refuse("kind", "an Activation", "another value");
+}
+
+// The workspace of a GatedCast: the maxima, and then the exponents.
+struct Runs {
+  Extent extent;
+  int64_t of_rows = cpu::partial_rows(extent.rows), of_columns = 1;
+
+  Runs(const ConstView& gate, Device device) : extent(padded(gate)) {
+    if (device != Device::cuda) return;
+    const cuda::Geometry tiles = cuda::row_fp8::tiles_over(extent, gate.dtype, cuda::warp_lanes);
+    of_rows = tiles.row_blocks;
+    of_columns = tiles.segments;
+  }
+
+  [[nodiscard]] int64_t maxima() const { return of_columns * 2 * extent.rows; }
+  [[nodiscard]] std::size_t bytes() const {
+    return maxima() * sizeof(float) + of_rows * 2 * extent.width;
+  }
+};
+
 }  // namespace
 
 std::size_t fp8_rows_workspace(const ConstView& x, Device device) {
@@ -67,17 +121,13 @@ void fp8_rows(const ConstView& x, const ConstView& up, Activation kind, DType ro
   require_floating("rounding", rounding);
   if (rounding != x.dtype && (x.dtype != DType::float32 || up.present()))
     refuse("rounding", "x's dtype, unless that is float32 and there is no up", "another");
-  if (up.present()) {
-    require_shape("up", up, x);
-    require_dtype("up", up, x.dtype, x.dtype);
-    if (kind > Activation::relu_squared) refuse("kind", "an Activation", "another value");
-  }
+  if (up.present()) require_activation(kind);
   if (data.present() != scales.present()) refuse("scales", "one exactly with data", "the opposite");
   Operands operands("x", x);
   RowCast problem{.extent = extent,
                   .rows = x.shape[0],
                   .x = rows_of_packets(operands, "x", x),
-                  .up = rows_of_packets(operands, "up", up),
+                  .up = up.present() ? input_like(operands, "up", up, x) : Stream{},
                   .data = codes(operands, data, extent.rows, extent.width),
                   .kind = kind,
                   .rounding = rounding,
@@ -96,18 +146,61 @@ void fp8_rows(const ConstView& x, const ConstView& up, Activation kind, DType ro
 
 void fp8_columns(const ConstView& x, const ConstView& scales, const View& data,
                  const Context& context) {
-  const Extent extent = padded(x);
-  require_present("scales", scales);
-  require_present("data", data);
   Operands operands("x", x);
-  const ColumnCast problem{
-      .extent = extent,
-      .rows = x.shape[0],
-      .x = rows_of_packets(operands, "x", x),
-      .data = codes(operands, data, extent.width, extent.rows),
-      .scales = scales_in(operands, "scales", scales, Use::read, extent.width)};
+  const ColumnCast problem = column_cast(operands, x, scales, data);
   operands.finish();
   run(problem, context);
+}
+
+void fp8_rows_and_columns(const ConstView& x, const ConstView& largest,
+                          const ConstView& column_scales, const View& data, const View& scales,
+                          const View& transposed, const Context& context) {
+  require_present("largest", largest);
+  require_present("data", data);
+  require_present("scales", scales);
+  const Extent extent = padded(x);
+  Operands operands("x", x);
+  const BothCasts problem{
+      .columns = column_cast(operands, x, column_scales, transposed),
+      .data = codes(operands, data, extent.rows, extent.width),
+      .largest = scales_in(operands, "largest", largest, Use::read, extent.rows),
+      .scales = scales_in(operands, "scales", scales, Use::write, extent.rows)};
+  operands.finish();
+  run(problem, context);
+}
+
+std::size_t fp8_gated_backward_workspace(const ConstView& gate, Device device) {
+  return Runs(gate, device).bytes();
+}
+
+void fp8_gated_backward(const ConstView& dy, const ConstView& gate, const ConstView& up,
+                        Activation kind, const ConstView& scales, const View& dgate,
+                        const View& dup, const View& transposed, const View& largest,
+                        const View& column_scales, const Context& context) {
+  require_activation(kind);
+  const Runs runs(gate, context.device);
+  const Extent extent = runs.extent;
+  Operands operands("x", gate);
+  float* workspace = operands.workspace(context, runs.bytes());
+  const GatedCast problem{
+      .columns = column_cast(operands, gate, scales, transposed),
+      .up = input_like(operands, "up", up, gate),
+      .dy = input_like(operands, "dy", dy, gate),
+      .dgate = output_like(operands, "dx", dgate, gate),
+      .dup = output_like(operands, "dup", dup, gate),
+      .kind = kind,
+      .exponents = {reinterpret_cast<uint8_t*>(workspace + runs.maxima()), runs.of_rows},
+      .maxima = {workspace, runs.of_columns}};
+  const RowMaxima rows{{.rows = 1, .width = 2 * extent.rows},
+                       problem.maxima,
+                       two_columns(operands, "largest", largest, extent.rows)};
+  const ColumnScales columns{{.rows = 1, .width = 2 * extent.width},
+                             problem.exponents,
+                             two_columns(operands, "column_scales", column_scales, extent.width)};
+  operands.finish();
+  run(problem, context, runs.of_rows, {});
+  run(rows, context);
+  run(columns, context);
 }
 
 }  // namespace fusenorm

@@ -1,4 +1,4 @@
-// The two casts of FP8 products with row scales. They are private to the Python package, whose
+// The casts of FP8 products with row scales. They are private to the Python package, whose
 // _ops/products/fp8_casts.py describes the arguments.
 #pragma once
 
@@ -12,8 +12,18 @@ void fp8_rows(const ConstView& x, const ConstView& up, Activation kind, DType ro
               const Context& context);
 void fp8_columns(const ConstView& x, const ConstView& scales, const View& data,
                  const Context& context);
+void fp8_rows_and_columns(const ConstView& x, const ConstView& largest,
+                          const ConstView& column_scales, const View& data, const View& scales,
+                          const View& transposed, const Context& context);
 
-inline constexpr int product_multiple = 16;  // of every size that an FP8 product takes
+std::size_t fp8_gated_backward_workspace(const ConstView& gate, Device device);
+void fp8_gated_backward(const ConstView& dy, const ConstView& gate, const ConstView& up,
+                        Activation kind, const ConstView& scales, const View& dgate,
+                        const View& dup, const View& transposed, const View& largest,
+                        const View& column_scales, const Context& context);
+
+inline constexpr int product_multiple = 16;               // of every size that an FP8 product takes
+inline constexpr float no_limit = __builtin_huge_valf();  // for a gated activation
 
 FUSENORM_INLINE GroupScale row_scale(float magnitude) {
   return choose_scale(magnitude, {.min_amax = 1e-30F, .format_max = E4M3::largest});
@@ -61,6 +71,39 @@ struct ColumnCast {
   int64_t rows = 0;
   Stream x, data;
   const float* scales = nullptr;
+};
+
+// Both copies from one read. It takes each row's largest magnitude, and writes that row's scale.
+struct BothCasts {
+  ColumnCast columns;
+  Extent extent = columns.extent;
+  Stream data;
+  const float* largest = nullptr;
+  float* scales = nullptr;
+};
+
+// Each run of columns leaves the largest magnitudes of its rows.
+struct Maxima {
+  float* data = nullptr;
+  int64_t runs = 0;
+};
+
+// A gated activation's gradients, and the column cast of its result. In each run's exponents and
+// maxima, those of dup follow those of dgate.
+struct GatedCast {
+  ColumnCast columns;  // whose x is the gate
+  Extent extent = columns.extent;
+  Stream up, dy, dgate, dup;
+  Activation kind = Activation::silu;
+  Exponents exponents;
+  Maxima maxima;
+};
+
+// The largest of the runs.
+struct RowMaxima {
+  Extent extent;  // one row, with a column for each of a run's maxima
+  Maxima maxima;
+  float* largest = nullptr;
 };
 
 }  // namespace fusenorm

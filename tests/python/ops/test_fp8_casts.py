@@ -3,8 +3,13 @@
 import pytest
 import torch
 
-from fusenorm._ops.activation.functions import GATED
-from fusenorm._ops.products.fp8_casts import fp8_columns, fp8_rows
+from fusenorm._ops.activation.functions import GATED, gated_backward
+from fusenorm._ops.products.fp8_casts import (
+    fp8_columns,
+    fp8_rows,
+    fp8_rows_and_columns,
+    gated_backward_and_fp8_columns,
+)
 from row_scaled import by_columns, by_rows, padded
 from support import assert_same_bits
 
@@ -22,6 +27,19 @@ def check(x):
     data, scale, column_scale = fp8_rows(x, True, True)
     assert_same_bits((data, scale), by_rows(padded(x)))
     assert_same_bits((fp8_columns(x, column_scale), column_scale), by_columns(padded(x)))
+    assert_same_bits(fp8_rows_and_columns(x), (*by_rows(padded(x)), *by_columns(padded(x))))
+
+
+def check_backward(gate, kind=0):
+    """Against the separate kernels."""
+    up, dy = (torch.rand_like(gate) - 0.5 for _ in range(2))
+    *expected, y = gated_backward(dy, gate, up, kind, None, True)
+    scale = fp8_rows(y, False, True)[2]
+    dx, dup, transposed, largest, scales = gated_backward_and_fp8_columns(gate, up, dy, kind, scale)
+    assert_same_bits((dx, dup, transposed), (*expected, fp8_columns(y, scale)))
+    for gradient, *known in zip(expected, largest, scales, strict=True):
+        got = *fp8_rows_and_columns(gradient, *known)[:3], known[1]
+        assert_same_bits(got, fp8_rows_and_columns(gradient))
 
 
 def check_gated(gate, kind=0):
@@ -52,11 +70,30 @@ def test_each_way_to_walk_the_rows(gpu, rows, width, dtype):
 def test_at_a_model_s_sizes(shape, dtype):
     check(x := matrix("cuda", *shape, dtype))
     check_gated(x)
+    check_backward(x)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), list(zip(GATED, [F32, F16, BF16], strict=True)))
 def test_a_gated_activation_in_the_cast_has_the_bits_of_its_own_kernel(steered, kind, dtype):
     check_gated(matrix(steered, 19, 48, dtype), kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "shape"),
+    [(0, BF16, (150, 272)), (1, F16, (1, 48)), (2, F32, (17, 2064))],
+    ids=["four tiles", "one row", "seventeen tiles a row"],
+)
+def test_so_has_its_backward_pass_with_the_scales_that_it_finds(steered, kind, dtype, shape):
+    check_backward(matrix(steered, *shape, dtype), kind)
+
+
+def test_a_gradient_that_is_not_finite_spoils_its_row_and_its_column_alone(steered):
+    gate, up, dy = torch.randn(3, 16, 32, dtype=BF16, device=steered)
+    dy[3, 5] = torch.inf
+    scale = fp8_rows(gate, True, True, up)[2]
+    dx, _, _, largest, scales = gated_backward_and_fp8_columns(gate, up, dy, 0, scale)
+    row_scale = fp8_rows_and_columns(dx, largest[0], scales[0])[1]
+    assert [t.isnan().nonzero()[:, 0].tolist() for t in (row_scale, *scales)] == [[3], [5], [5]]
 
 
 def test_zeros_and_values_at_the_edge_of_a_scale(steered):
@@ -105,3 +142,7 @@ def test_bad_arguments_are_named(device):
         fp8_rows(x[:, :32], True, True, x[:2, :32])
     with pytest.raises(ValueError, match="scale: expected"):
         fp8_columns(x[:, :32], torch.ones(16, 1, device=device))
+    with pytest.raises(TypeError, match="known_scale: expected"):
+        fp8_rows_and_columns(x[:, :32], torch.ones(16, 1, device=device))
+    with pytest.raises(ValueError, match="dy: expected"):
+        gated_backward_and_fp8_columns(x[:, :32], x[:, :32], x, 0, torch.ones(32, 1, device=device))

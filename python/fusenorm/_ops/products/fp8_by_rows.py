@@ -4,17 +4,25 @@ Those are the only scales, but for one a tensor, that Ada, Hopper and Blackwell 
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from fusenorm._dispatch.steering import unsteered
+from fusenorm._dispatch.steering import thread, unsteered
 from fusenorm._ops.products import fp8
-from fusenorm._ops.products.fp8_casts import fp8_columns, fp8_rows
+from fusenorm._ops.products.fp8_casts import (
+    fp8_columns,
+    fp8_rows,
+    fp8_rows_and_columns,
+    gated_backward_and_fp8_columns,
+)
 from fusenorm._torch import internals
 
 _ALIGNMENT = 16  # bytes
+_Result = TypeVar("_Result")
+Scales = tuple[Tensor, Tensor]  # of a matrix: its rows' largest magnitudes, and its columns' scales
 
 
 class Factor(NamedTuple):
@@ -31,17 +39,44 @@ def by_rows(
 ) -> tuple[Factor, Tensor | None]:
     """Of x, or of its gated activation. With `columns`, also the scales that `by_columns` needs."""
     up = up if up is None else aligned(up)
-    with unsteered():
-        data, scale, column_scale = fp8_rows(aligned(x), True, columns, up, kind, rounding)
+    data, scale, column_scale = _cast(fp8_rows, aligned(x), True, columns, up, kind, rounding)
     return Factor(data, scale), column_scale
 
 
 def by_columns(x: Tensor, scale: Tensor | None) -> Factor:
     """Of `x.T`."""
     x = aligned(x)
+    scale = _cast(fp8_rows, x, False, True)[2] if scale is None else scale
+    return Factor(_cast(fp8_columns, x, scale), scale)
+
+
+def by_both(x: Tensor, known: Scales | None = None) -> tuple[Factor, Factor]:
+    """Of x and of `x.T`."""
+    data, scale, transposed, found = _cast(fp8_rows_and_columns, aligned(x), *known or ())
+    return Factor(data, scale), Factor(transposed, found if known is None else known[1])
+
+
+def gated_backward(
+    gate: Tensor, up: Tensor, dy: Tensor, kind: int, scale: Tensor
+) -> tuple[Tensor, Tensor, Factor, list[Scales]]:
+    """Of `y = act(gate) * up`: two gradients, `by_columns(y, scale)`, the gradients' scales."""
+    dgate, dup, transposed, largest, scales = _cast(
+        gated_backward_and_fp8_columns, aligned(gate), aligned(up), aligned(dy), kind, scale
+    )
+    return (
+        dgate,
+        dup,
+        Factor(transposed, scale),
+        [*zip(largest.unbind(), scales.unbind(), strict=True)],
+    )
+
+
+def _cast(operation: Callable[..., _Result], *arguments: Any) -> _Result:
+    """A layer has some thirty casts, and even a `with` that does nothing takes four calls."""
+    if not thread.steered:
+        return operation(*arguments)
     with unsteered():
-        scale = fp8_rows(x, False, True)[2] if scale is None else scale
-        return Factor(fp8_columns(x, scale), scale)
+        return operation(*arguments)
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -67,12 +102,9 @@ def product(
     written = dtype if _writes_any_dtype(a.data.device) else torch.bfloat16
     # Only this kind of bias is taken by the kernels of every card.
     fused = bias is not None and bias.dtype == written == torch.bfloat16
-    options = {"bias": aligned(bias[None])[0]} if fused and bias is not None else {}
+    own = aligned(bias[None])[0] if fused and bias is not None else None
     y: Tensor = internals.scaled_mm(
-        *(a.data, b.data.t(), a.scale, b.scale.t()),
-        **options,
-        out_dtype=written,
-        use_fast_accum=not long,
+        a.data, b.data.t(), a.scale, b.scale.t(), own, None, written, not long
     )
     y = y if written == dtype else y.to(dtype)
     return y if fused or bias is None else y + bias

@@ -38,7 +38,9 @@ def products_of(module: Module, names: Sequence[str], x: object = None) -> list[
         if products.is_linear(layer):
             found.append(Product(parameter(layer, "weight"), parameter(layer, "bias")))
         elif product := (
-            lora.product_of(layer, skipped, x)
+            fp8.product_of(layer, x)
+            if type(layer) is Linear  # which spares the host the other two questions
+            else lora.product_of(layer, skipped, x)
             or four_bit.product_of(layer, x)
             or fp8.product_of(layer, x)
         ):
