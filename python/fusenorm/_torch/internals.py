@@ -287,3 +287,8 @@ def is_in_backward() -> bool:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the Python steps that only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+def node_class(function: type[torch.autograd.Function]) -> Any:
+    """Of the nodes that it puts into autograd's graph."""
+    return function._backward_cls
