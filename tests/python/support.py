@@ -284,12 +284,12 @@ def module_results(module, x, *arguments, parameters=None):
 
 
 def exportable_operators():
-    """All but those of a decoding step and of `fp8=True`, which no tracer ever meets."""
+    """All but those of a decoding step, of gates and of `fp8=True`, which no tracer meets."""
     names = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("fusenorm::")}
     return {
         name
         for name in names
-        if not re.search("decode_attention|_step|few_rows|fp8_rows|fp8_columns", name)
+        if not re.search("decode_attention|_step|scale_heads|few_rows|fp8_rows|fp8_columns", name)
     }
 
 

@@ -1,4 +1,4 @@
-// A mixer's decoding step, as python/fusenorm/_ops/mixers/steps.py calls it.
+// The mixers' gates, as steps.py and scaling.py in python/fusenorm/_ops/mixers call them.
 #include "ops/gates/problem.hpp"
 #include "python/call.hpp"
 
@@ -30,6 +30,18 @@ void recur(Call& call) {
   call.run(recurrence_step, arguments, call.view("y"));
 }
 
+void scale(Call& call) {
+  call.run(scale_heads, call.view("x"), call.view("factors"), call.view("addend"), call.view("y"),
+           View{});
+}
+
+void scale_backward(Call& call) {
+  call.run(scale_heads, call.view("dy"), call.view("factors"), call.view("x"), call.view("dx"),
+           call.view("dfactors"));
+}
+
+const Binding scale_binding("scale_heads", scale);
+const Binding scale_backward_binding("scale_heads_backward", scale_backward);
 const Binding conv_binding("conv_step", convolve);
 const Binding recurrence_binding("recurrence_step", recur);
 

@@ -1,8 +1,28 @@
-// A mixer's decoding step, one element at a time. Only tests replay steps on a CPU.
+// One element at a time. Only tests replay steps on a CPU, and its scan takes far longer than a
+// gate.
 #include "cpu/row.hpp"
 #include "ops/gates/problem.hpp"
 
 namespace fusenorm::cpu::FUSENORM_ISA {
+
+template <>
+void kernel(const HeadScaling& problem, const Task& task) {
+  for (int64_t index = task.first_row; index < task.end_row; ++index) {
+    const auto row = static_cast<unsigned>(index);
+    const float factor = problem.factors.read(problem.at(problem.factors, row));
+    const char* xs = problem.at(problem.x, row);
+    const char* others = problem.other ? problem.at(problem.other, row) : nullptr;
+    char* ys = problem.at(problem.y, row);
+    float dot = 0;
+    for (int64_t i = 0; i < problem.extent.width; ++i) {
+      const float x = problem.x.read(xs + i * problem.x.strides[3]);
+      const float other = others ? problem.other.read(others + i * problem.other.strides[3]) : 0.0F;
+      dot += x * other;
+      problem.y.write(ys + i * problem.y.strides[3], x * factor + (problem.dots ? 0.0F : other));
+    }
+    if (problem.dots) problem.dots.write(problem.at(problem.dots, row), dot);
+  }
+}
 
 template <>
 void kernel(const ConvStep& problem, const Task& task) {

@@ -1,4 +1,4 @@
-// The blocks of a mixer's decoding step.
+// The blocks of the gates' kernels.
 #pragma once
 
 #include "cuda/plan.hpp"
@@ -13,9 +13,18 @@ struct StepPlan {
   unsigned blocks, blocks_across = 1;
 };
 
+struct ScalingPlan {
+  static constexpr int threads = 256, lanes = 8;  // of a block, and of a head
+
+  unsigned blocks;
+  bool in_vectors;  // otherwise a thread moves one element at a time
+};
+
+ScalingPlan plan_for(const HeadScaling& problem, const Gpu& gpu);
 StepPlan plan_for(const ConvStep& problem, const Gpu& gpu);
 StepPlan plan_for(const RecurrenceStep& problem, const Gpu& gpu);
 
+void launch_planned(const HeadScaling& problem, const ScalingPlan& plan, const DeviceScope& device);
 void launch_planned(const ConvStep& problem, const StepPlan& plan, const DeviceScope& device);
 void launch_planned(const RecurrenceStep& problem, const StepPlan& plan, const DeviceScope& device);
 

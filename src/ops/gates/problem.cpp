@@ -32,6 +32,28 @@ int size_within(const char* name, int64_t size, int64_t most) {
 
 }  // namespace
 
+void scale_heads(const ConstView& x, const ConstView& factors, const ConstView& other,
+                 const View& y, const View& dots, const Context& context) {
+  const Sequences sequences = sequences_of("x", x, 4, {});
+  require_present("factors", factors);
+  require_present("y", y);
+  if (dots.present()) require_present("other", other);
+  size_within("x", larger<int64_t>(rows_of(x), 1), int64_t{1} << 30);
+  Operands operands("x", x);
+  const Sizes leading = {x.shape[0], x.shape[1], x.shape[2]};
+  const HeadScaling problem{
+      .extent = {.rows = rows_of(x), .width = size_within("x", x.shape[3], 1 << 20)},
+      .x = add_array(operands, "x", x, Use::read, x),
+      .factors = add_sized(operands, "factors", factors, leading),
+      .other = add_array(operands, "other", other, Use::read, x),
+      .y = add_array(operands, "y", y, Use::write, x),
+      .dots = add_sized(operands, "dots", dots, leading, Use::write),
+      .tokens = static_cast<unsigned>(sequences.tokens),
+      .heads = static_cast<unsigned>(x.shape[2])};
+  operands.finish();
+  run(problem, context);
+}
+
 void conv_step(const ConvStepArguments& arguments, const View& y, const Context& context) {
   const auto& [x, weight, bias, address, state_dtype, silu] = arguments;
   require_present("weight", weight);

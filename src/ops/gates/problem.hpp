@@ -1,5 +1,5 @@
-// One decoding step of a mixer, with its gates, on a state that is updated in place. It is private
-// to the Python package, whose _ops/mixers/steps.py describes the arguments.
+// The mixers' gates: within a decoding step, on a state that is updated in place; and as a factor
+// for each head. They are private to the Python package, whose _ops/mixers describes the arguments.
 #pragma once
 
 #include <cmath>
@@ -23,6 +23,23 @@ struct RecurrenceStepArguments {
 void conv_step(const ConvStepArguments& arguments, const View& y, const Context& context);
 void recurrence_step(const RecurrenceStepArguments& arguments, const View& y,
                      const Context& context);
+
+// Without `dots`, y is x * factors + other. With it, y is x * factors, and each head's dot product
+// of x and other goes there. That is the backward pass of the first.
+void scale_heads(const ConstView& x, const ConstView& factors, const ConstView& other,
+                 const View& y, const View& dots, const Context& context);
+
+struct HeadScaling {
+  Extent extent;  // a row for each head of each token
+  Array x, factors, other, y, dots;
+  unsigned tokens = 0, heads = 0;
+
+  // An array's row, or its one number for that row.
+  [[nodiscard]] FUSENORM_INLINE char* at(const Array& array, unsigned row) const {
+    const unsigned token = row / heads;
+    return array.at(token / tokens, token % tokens, row % heads);
+  }
+};
 
 FUSENORM_MATH float logistic(float x) { return 1.0F / (1.0F + expf(-x)); }
 

@@ -15,6 +15,7 @@ from torch.nn.functional import silu, softplus
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._ops.mixers.conv import MOST_TAPS, causal_conv1d
 from fusenorm._ops.mixers.recurrence import MOST_WIDTH, gated_delta_rule, gated_scan
+from fusenorm._ops.mixers.scaling import scaled
 
 ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
 _TUNED_WIDTH = 128  # the widest keys that the tensor cores take
@@ -145,7 +146,7 @@ def _scanned(
     queries, keys = (c.chunk(2, -1), b.chunk(2, -1)) if parts == 2 else ((c,), (b,))
     if reason := _refusal(queries[0], keys[0], x, cuts):
         return reason
-    v, g = (x * dt[..., None]).to(x.dtype), a.float() * dt
+    v, g = scaled(x, dt), a.float() * dt
     if state is not None:
         state = state.to(x.device, torch.float32).mT
     if parts == 1:
@@ -179,7 +180,8 @@ def scan(
     found = _scanned(hidden_states, dt, A, B, C, initial_states, cuts)
     if isinstance(found, str):
         return found
-    y = found[0].float() if D is None else found[0].addcmul(D.float()[..., None], hidden_states)
+    # In x's dtype, as from mamba-ssm's kernel, whose place this function takes in transformers.
+    y = found[0] if D is None else scaled(hidden_states, D.float().expand(dt.shape), found[0])
     return (y, found[1].contiguous()) if return_final_states else y
 
 

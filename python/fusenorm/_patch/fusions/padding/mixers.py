@@ -50,8 +50,6 @@ def check(found: Mixing, layout: Layout, is_cuda: bool, shows_states: bool) -> N
     for site in found.sites:
         if reason := site.obstacle():
             raise Mismatch(reason)
-    if is_cuda and not found.is_tuned:
-        raise Mismatch(forms.UNTUNED)
     if layout.has_holes:
         raise Mismatch("a mixer's state runs through the padding in the middle of a row")
     if layout.is_weighted:
@@ -60,6 +58,8 @@ def check(found: Mixing, layout: Layout, is_cuda: bool, shows_states: bool) -> N
         raise Mismatch("a bias carries the padding at the left into a mixer's state")
     if layout.ends_early and shows_states:
         raise Mismatch("the states in its cache run through the padding. Pass use_cache=False")
+    if is_cuda and not found.is_tuned:
+        raise Mismatch(forms.UNTUNED)
 
 
 def enter(made: Module, origin: Module, watch: Watch, found: Mixing) -> None:

@@ -1,9 +1,10 @@
-"""A mixer's decoding step, against its formulas in float64."""
+"""The mixers' gates and decoding steps, against their formulas in float64."""
 
 import pytest
 import torch
 from torch.nn.functional import normalize, silu, softplus
 
+from fusenorm._ops.mixers.scaling import scale_heads
 from fusenorm._ops.mixers.steps import conv_step, recurrence_step
 from support import assert_near, assert_same_bits
 
@@ -60,6 +61,23 @@ def test_the_recurrences(kernels, is_delta, keys, values, dtype):
     expected = (q[..., None] * new).sum(-2) + skip[:, None] * v
     assert_near({"y": y}, {"y": expected}, max(torch.finfo(dtype).eps, 1e-5))
     assert_near({"state": state if is_delta else state.mT}, {"state": new}, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [(72, torch.bfloat16), (64, torch.float16), (8, torch.float32), (5, torch.bfloat16)],
+)
+def test_a_factor_for_each_head(kernels, width, dtype):
+    shape, found = (2, 7, 3, width), []
+    *tensors, dy = [
+        x.contiguous() for x in randoms(kernels.device, dtype, shape, shape[:3], (3,), shape)
+    ]
+    plain = lambda x, factors, addend=0: x * factors[..., None] + addend  # noqa: E731
+    for function, kind in ((scale_heads, dtype), (plain, torch.float64)):
+        x, steps, skip = leaves = [t.detach().to(kind).requires_grad_() for t in tensors]
+        y = function(x, skip.float().expand(shape[:3]), function(x, steps))
+        found.append(dict(enumerate([y, *torch.autograd.grad(y, leaves, dy.to(kind))])))
+    assert_near(*found, 2 * torch.finfo(dtype).eps)
 
 
 def test_sizes_that_do_not_fit_are_refused(device):
