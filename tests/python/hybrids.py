@@ -34,4 +34,9 @@ MODELS = {
 
 
 def hybrid(architecture, device, **settings):
-    return build(architecture, device, **MODELS[architecture][0] | settings)
+    """Its states fade slowly, so one that crosses a border shows, and 16 bits are enough."""
+    model = build(architecture, device, **MODELS[architecture][0] | settings)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data = parameter.data.sigmoid() - 4
+    return model

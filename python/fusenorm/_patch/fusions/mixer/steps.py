@@ -80,7 +80,7 @@ def delta_rule(
         output_final_state and query.shape[1] == 1 and query.dtype == value.dtype, state, key, value
     )
     if isinstance(g, Decay):
-        g, gates["log_rates"], gates["bias"] = g.steps, g.log_rates, g.bias
+        gates, g = {"log_rates": g.log_rates, "bias": g.bias}, g.steps
     if isinstance(beta, Sigmoid):
         beta, gates["beta_is_logit"] = beta.logits, True
     q, k, v, g, beta = (tensor[:, 0] for tensor in (query, key, value, g, beta))
