@@ -289,7 +289,7 @@ def exportable_operators():
     return {
         name
         for name in names
-        if not re.search("decode_attention|_step|few_rows|fp8_|moe_routed_linear", name)
+        if not re.search("decode_attention|_step|scale_heads|few_rows|fp8_|moe_routed_linear", name)
     }
 
 
