@@ -110,9 +110,13 @@ build/toolchain/ready:
 # Installs the libraries, then builds and runs the examples against them.
 test-package: build
 	$(BIN)/cmake --install $(BUILD) --component library --prefix $(CURDIR)/build/installed
-	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/installed
+	$(BIN)/cmake -S examples/cpp -B build/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/installed \
+	  -DCMAKE_CXX_FLAGS='-Wall -Wextra -Wpedantic -Werror' -DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON
 	$(BIN)/cmake --build build/example
-	build/example/normalise
+	build/example/normalise && build/example/fp8 && build/example/rope
+	$(BIN)/cmake -S examples/c -B build/example-c -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/installed
+	$(BIN)/cmake --build build/example-c
+	build/example-c/normalise
 	@command -v pkg-config >/dev/null || scripts/require-package pkgconf libpkgconf/libpkgconf.h
 	libraries=$$(dirname $$(find $(CURDIR)/build/installed -name libfusenorm_c.so)) && \
 	  $(CC) -std=c99 -Wall -Wextra -Wpedantic -Werror examples/c/normalise.c -o build/example/from-c \

@@ -18,7 +18,7 @@ struct Gradient {
 
 // A parameter and its state. Each array has `gradient.count` consecutive elements.
 struct AdamWTensor {
-  Gradient gradient;  // in the parameter's dtype, or in float32
+  Gradient gradient{};  // in the parameter's dtype, or in float32
   void* parameter = nullptr;
   // The moments have the parameter's dtype, or with `master` they are float32.
   void* exp_avg = nullptr;

@@ -35,10 +35,16 @@ struct Fp8Options {
 
 template <class Pointer>
 struct BasicFp8Tensor {
-  BasicView<Pointer> data;      // FP4 has half the width
+  BasicView<Pointer> data{};    // FP4 has half the width
   Pointer scales = nullptr;     // aligned to 4 bytes, but for FP4
   std::size_t scale_bytes = 0;  // the size of that buffer: at least scale_bytes(...)
-  Fp8Options options;
+  Fp8Options options{};
+
+  // An Fp8Tensor converts to a ConstFp8Tensor, as the pointers do.
+  template <std::same_as<const void*> Other>
+  operator BasicFp8Tensor<Other>() const {
+    return {data, scales, scale_bytes, options};
+  }
 };
 
 using Fp8Tensor = BasicFp8Tensor<void*>;
@@ -49,10 +55,10 @@ std::size_t scale_bytes(std::int64_t rows, std::int64_t width, const Fp8Options&
 
 // Where a kernel's result goes: to `plain`, to `fp8`, or to both.
 struct Output {
-  View plain;
-  Fp8Tensor fp8;
+  View plain{};
+  Fp8Tensor fp8{};
   // The result is rounded to this type before it is quantised. Default: plain's, else x's.
-  std::optional<DType> dtype;
+  std::optional<DType> dtype{};
 };
 
 void quantize(const ConstView& x, const Fp8Tensor& out, const Context& context = {});
@@ -61,9 +67,9 @@ void dequantize(const ConstFp8Tensor& quantized, const View& out, const Context&
 // The e4m3 casts of a [rows, width] matrix that the GEMMs of training need, in tiles of 128 by 128.
 // With R = ceil(rows / 128), and rows past the last counting as zeros:
 struct TileOutputs {
-  View data;                // optional; x's shape
-  View transposed;          // optional; dense [width, 128 * R], aligned to 8 bytes
-  View scales;              // dense float32 [R, ceil(width / 128)], or [R, width] if per_column
+  View data{};              // optional; x's shape
+  View transposed{};        // optional; dense [width, 128 * R], aligned to 8 bytes
+  View scales{};            // dense float32 [R, ceil(width / 128)], or [R, width] if per_column
   bool per_column = false;  // a scale for each column of a tile: 1x128 groups of the transpose
   float min_amax = 1e-4F;
 };

@@ -172,6 +172,7 @@ typedef struct fusenorm_rope_inputs {
   float eps, weight_offset;
   int32_t round_before_weight, interleaved, normalise;
   int32_t initialised;  // set by `_init`
+  fusenorm_view positions;
 } fusenorm_rope_inputs;
 
 typedef struct fusenorm_rope_outputs {

@@ -9,8 +9,8 @@
 namespace fusenorm {
 
 struct GatedNormInputs {
-  ConstView x, gate;
-  ConstView weight;  // optional; [width]
+  ConstView x{}, gate{};
+  ConstView weight{};  // optional; [width]
   float eps = 1e-6F;
   bool gate_first = false;  // norm(x * silu(gate)), not norm(x) * silu(gate)
   std::int64_t group = 0;   // normalise slices of this width, a divisor of the row's; 0 is the row
@@ -18,15 +18,15 @@ struct GatedNormInputs {
 };
 
 struct GatedNormOutputs {
-  Output y;         // an FP8 group may not reach across two slices
-  View statistics;  // optional, for the backward pass: dense float32 [..., slices]
+  Output y{};         // an FP8 group may not reach across two slices
+  View statistics{};  // optional, for the backward pass: dense float32 [..., slices]
 };
 
 // Absent outputs are not computed. dweight needs a workspace.
 struct GatedNormGradients {
-  ConstView dy;
-  ConstView statistics;
-  View dx, dgate, dweight;
+  ConstView dy{};
+  ConstView statistics{};
+  View dx{}, dgate{}, dweight{};
 };
 
 void gated_norm_forward(const GatedNormInputs& inputs, const GatedNormOutputs& outputs,

@@ -13,13 +13,13 @@
 namespace fusenorm {
 
 struct LossInputs {
-  ConstView logits;
+  ConstView logits{};
   // int64 or int32, one for each token. One that is neither a class nor `ignore_index` is refused
   // on the CPU. On a GPU it makes that token's results and gradient NaN.
-  ConstView labels;
+  ConstView labels{};
   std::int64_t ignore_index = -100;
   float logit_scale = 1;
-  std::optional<float> softcap;
+  std::optional<float> softcap{};
   float temperature = 1;
   float label_smoothing = 0;
   float z_loss = 0;
@@ -27,22 +27,22 @@ struct LossInputs {
 
 // Absent outputs are not computed. With `loss` alone, an ignored token's logits are not read.
 struct LossOutputs {
-  View loss;      // cross-entropy, with smoothing and z_loss * L * L; 0 if ignored
-  View log_prob;  // z[label] - L; 0 if ignored
-  View entropy, logsumexp;
-  View argmax;                 // int64: the first NaN, or the first of equals
-  View mean_logit, max_logit;  // of z
-  View statistics;             // for the backward pass: dense float32 [..., 3]
+  View loss{};      // cross-entropy, with smoothing and z_loss * L * L; 0 if ignored
+  View log_prob{};  // z[label] - L; 0 if ignored
+  View entropy{}, logsumexp{};
+  View argmax{};                   // int64: the first NaN, or the first of equals
+  View mean_logit{}, max_logit{};  // of z
+  View statistics{};               // for the backward pass: dense float32 [..., 3]
   // Each float32 [1]. They need `loss`. `count` is the number of labels that are not ignored.
-  View sum, mean, count;
+  View sum{}, mean{}, count{};
 };
 
 // An absent gradient counts as zero. For that of `sum` or `mean`, give `dloss` strides of zero.
 struct LossGradients {
-  ConstView statistics;
-  ConstView dloss, dlog_prob, dentropy, dlogsumexp, dmean_logit;
-  ConstView divisor;  // optional float32 [1], which divides dloss: `count`, for a mean
-  View dlogits;       // may be exactly the logits
+  ConstView statistics{};
+  ConstView dloss{}, dlog_prob{}, dentropy{}, dlogsumexp{}, dmean_logit{};
+  ConstView divisor{};  // optional float32 [1], which divides dloss: `count`, for a mean
+  View dlogits{};       // may be exactly the logits
 };
 
 void loss_forward(const LossInputs& inputs, const LossOutputs& outputs,

@@ -13,8 +13,8 @@ namespace fusenorm {
 
 // Rows go by expert, then token, then choice.
 struct Routing {
-  ConstView rows;     // int32: each choice's permuted row. Any other number skips the choice.
-  ConstView offsets;  // dense int32 [experts]: the end of each expert's rows
+  ConstView rows{};     // int32: each choice's permuted row. Any other number skips the choice.
+  ConstView offsets{};  // dense int32 [experts]: the end of each expert's rows
 };
 
 // `expert_ids` is int64 or int32. One that names no expert gets the row -1.
@@ -27,15 +27,15 @@ void moe_permute(const ConstView& x, const Routing& routing, const Output& y,
 
 // out[t] = the sum of weights[t, j] * y[rows[t, j]] for rising j. Absent weights are ones.
 struct CombineInputs {
-  ConstView y;  // backward needs it for dweights only
-  Routing routing;
-  ConstView weights;
+  ConstView y{};  // backward needs it for dweights only
+  Routing routing{};
+  ConstView weights{};
 };
 
 // Absent outputs are not computed.
 struct CombineGradients {
-  ConstView dout;
-  View dy, dweights;
+  ConstView dout{};
+  View dy{}, dweights{};
 };
 
 void moe_combine_forward(const CombineInputs& inputs, const View& out, const Context& context = {});

@@ -8,11 +8,11 @@
 namespace fusenorm {
 
 struct FilterInputs {
-  ConstView logits;  // [..., classes], with at most 2^24 classes
+  ConstView logits{};  // [..., classes], with at most 2^24 classes
 
   // Each of these that is present replaces its number below, with one value a row: [..., 1].
   // `top_ks` are int32 or int64, and the others floats.
-  ConstView temperatures, top_ks, top_ps, min_ps;
+  ConstView temperatures{}, top_ks{}, top_ps{}, min_ps{};
 
   double temperature = 1;
   std::int64_t top_k = 0;  // 0 keeps all
@@ -21,15 +21,15 @@ struct FilterInputs {
 };
 
 struct FilterOutputs {
-  View scores;  // float32: the logits over the temperature, and -inf where they are cut
-  View kept;    // optional, for the backward pass: dense uint8 of the same shape, 0 where cut
+  View scores{};  // float32: the logits over the temperature, and -inf where they are cut
+  View kept{};    // optional, for the backward pass: dense uint8 of the same shape, 0 where cut
 };
 
 struct FilterGradients {
-  ConstView dscores;
-  ConstView kept;
-  ConstView temperatures;  // as in the forward pass
-  View dlogits;
+  ConstView dscores{};
+  ConstView kept{};
+  ConstView temperatures{};  // as in the forward pass
+  View dlogits{};
   double temperature = 1;
 };
 

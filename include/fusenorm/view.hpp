@@ -46,22 +46,23 @@ struct BasicView {
 using View = BasicView<void*>;
 using ConstView = BasicView<const void*>;
 
-// A row-major view without gaps.
-inline ConstView dense(const void* data, DType dtype, std::initializer_list<std::int64_t> shape) {
-  if (shape.size() < 1 || shape.size() > max_rank) {
+// A row-major view without gaps. The shape is a list in braces, or any container of integers.
+template <class Shape = std::initializer_list<std::int64_t>>
+ConstView dense(const void* data, DType dtype, const Shape& shape) {
+  if (std::size(shape) < 1 || std::size(shape) > max_rank) {
     throw std::invalid_argument("shape: expected 1 to 8 dimensions");
   }
-  ConstView view{data, dtype, static_cast<int>(shape.size())};
+  ConstView view{data, dtype};
+  for (const std::integral auto size : shape)
+    view.shape[view.rank++] = static_cast<std::int64_t>(size);
   std::int64_t stride = 1;
-  for (int axis = view.rank - 1; axis >= 0; --axis) {
-    view.shape[axis] = shape.begin()[axis];
+  for (int axis = view.rank - 1; axis >= 0; stride *= view.shape[axis--])
     view.strides[axis] = stride;
-    stride *= view.shape[axis];
-  }
   return view;
 }
 
-inline View dense(void* data, DType dtype, std::initializer_list<std::int64_t> shape) {
+template <class Shape = std::initializer_list<std::int64_t>>
+View dense(void* data, DType dtype, const Shape& shape) {
   const ConstView view = dense(static_cast<const void*>(data), dtype, shape);
   return {data, dtype, view.rank, view.shape, view.strides};
 }

@@ -50,13 +50,20 @@ void check_initialised(const C& c, const char* name) {
   if constexpr (requires { c.logit_scale; }) require(c.logit_scale != 0, "logit_scale");
 }
 
+// A struct's size in the first release. Programs that were built then still pass that much.
+template <class C>
+constexpr std::size_t first_size = sizeof(C);
+template <>
+inline constexpr std::size_t first_size<fusenorm_rope_inputs> =
+    offsetof(fusenorm_rope_inputs, positions);
+
 template <class C>
 void check_extent(const C& c, const char* name) {
   if constexpr (Sized<C>) {
-    if (c.size < sizeof(C))
-      refuse(name, "a size of at least " + std::to_string(sizeof(C)) + ", as its _init function " +
-                       "sets, got " + std::to_string(c.size));
-    require_zeros(name, &c + 1, c.size - sizeof(C));
+    if (c.size < first_size<C>)
+      refuse(name, "a size of at least " + std::to_string(first_size<C>) +
+                       ", as its _init function sets, got " + std::to_string(c.size));
+    if (c.size > sizeof(C)) require_zeros(name, &c + 1, c.size - sizeof(C));
   } else if constexpr (requires { c.reserved; }) {
     require_zeros(name, c.reserved, sizeof c.reserved);
   } else if constexpr (requires { c.rank; }) {
@@ -113,6 +120,14 @@ template <class Cpp, class C>
 Cpp read(const C* c, const char* name) {
   if (c == nullptr) refuse(name, "a pointer, got null");
   Cpp cpp{};
+  if constexpr (first_size<C> < sizeof(C)) {
+    if (c->size < sizeof(C)) {  // the fields that it lacks are zeros
+      C whole{.size = c->size};
+      std::memcpy(&whole, c, c->size);
+      from_c(whole, cpp, name);
+      return cpp;
+    }
+  }
   from_c(*c, cpp, name);
   return cpp;
 }

@@ -40,7 +40,8 @@ FUSENORM_STRUCT(gated_norm_inputs, F(x), F(gate), F(weight), F(group), F(eps), F
 FUSENORM_STRUCT(gated_norm_outputs, F(y), F(statistics))
 FUSENORM_STRUCT(gated_norm_gradients, F(dy), F(statistics), F(dx), F(dgate), F(dweight))
 FUSENORM_STRUCT(rope_inputs, F(q), F(k), F(q_weight), F(k_weight), F(cos), F(sin), F(eps),
-                F(weight_offset), F(round_before_weight), F(interleaved), F(normalise))
+                F(weight_offset), F(round_before_weight), F(interleaved), F(normalise),
+                F(positions))
 FUSENORM_STRUCT(rope_outputs, F(q), F(k), F(q_statistics), F(k_statistics))
 FUSENORM_STRUCT(rope_gradients, F(dq_out), F(dk_out), F(q_statistics), F(k_statistics), F(dq),
                 F(dk), F(dq_weight), F(dk_weight))

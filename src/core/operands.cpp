@@ -279,9 +279,8 @@ void Operands::fp8(const ConstFp8Tensor& tensor, Use use, Stream& stream, Scales
 }
 
 void Operands::sink(const Output& output, DType default_rounding, Sink& sink, int64_t matrices) {
-  const auto& [data, scales, scale_bytes, options] = output.fp8;
-  if (data.present()) {
-    fp8({data, scales, scale_bytes, options}, Use::write, sink.fp8, sink.scales, matrices);
+  if (output.fp8.data.present()) {
+    fp8(output.fp8, Use::write, sink.fp8, sink.scales, matrices);
   } else {
     require_present("out", output.plain);
   }

@@ -51,8 +51,8 @@ TEST(CInterface, KeepsItsLayouts) {
   EXPECT_EQ((layout<fusenorm_gated_norm_gradients, GatedNormGradients>()),
             "728 dy@8 statistics@152 dx@296 dgate@440 dweight@584");
   EXPECT_EQ((layout<fusenorm_rope_inputs, RopeInputs>()),
-            "896 q@8 k@152 q_weight@296 k_weight@440 cos@584 sin@728 eps@872 weight_offset@876 "
-            "round_before_weight@880 interleaved@884 normalise@888");
+            "1040 q@8 k@152 q_weight@296 k_weight@440 cos@584 sin@728 eps@872 weight_offset@876 "
+            "round_before_weight@880 interleaved@884 normalise@888 positions@896");
   EXPECT_EQ((layout<fusenorm_rope_outputs, RopeOutputs>()),
             "584 q@8 k@152 q_statistics@296 k_statistics@440");
   EXPECT_EQ((layout<fusenorm_rope_gradients, RopeGradients>()),
@@ -154,6 +154,23 @@ TEST_F(CCall, TakesALongerStructUnlessItsNewFieldsAreSet) {
   later.added = 0;
   EXPECT_EQ(run(), FUSENORM_OK);
   EXPECT_NEAR(x[0], 2, 1e-5);
+}
+
+TEST_F(CCall, TakesTheShorterStructOfAnEarlierRelease) {
+  float k[4] = {}, cos[4] = {}, sin[4] = {1, 1, 1, 1};
+  fusenorm_rope_inputs rope;
+  std::memset(&rope, 0xFF, sizeof rope);  // what lies past its end is not ours to read
+  fusenorm_rope_inputs_init(&rope, 896);
+  rope.q = rope.k = {x, FUSENORM_FLOAT32, 2, {1, 4}, {4, 1}};
+  rope.cos = rope.sin = {cos, FUSENORM_FLOAT32, 1, {4}, {1}};
+  rope.k.data = k;
+  rope.sin.data = sin;
+  rope.normalise = 0;
+  const fusenorm_rope_outputs in_place{.size = sizeof in_place, .q = rope.q, .k = rope.k};
+  ASSERT_EQ(fusenorm_rope_forward(&rope, &in_place, nullptr, &error), FUSENORM_OK) << error.message;
+  EXPECT_EQ(x[2], 6);
+  rope.size = 888;
+  EXPECT_EQ(fusenorm_rope_forward(&rope, &in_place, nullptr, &error), FUSENORM_INVALID_ARGUMENT);
 }
 
 TEST_F(CCall, RefusesWhatOnlyCCanSay) {

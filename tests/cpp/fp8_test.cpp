@@ -17,9 +17,9 @@ TEST_P(Fp8Test, QuantizeIsTheSameEverywhere) {
 
 TEST_P(Fp8Test, DequantizeOfRandomBytesIsTheSameEverywhere) {
   expect_same_as_baseline(GetParam(), Match::exact, 100, [](Arena& arena) {
-    const auto [data, scales, bytes, options] = arena.fp8();
+    const Fp8Tensor quantized = arena.fp8();
     const View out = arena.rows("out", arena.dtype);
-    dequantize({data, scales, bytes, options}, out, arena.context());
+    dequantize(quantized, out, arena.context());
   });
 }
 
@@ -30,7 +30,7 @@ TEST_P(Fp8Test, TheOtherFormatsAreTheSameEverywhere) {
     const View x = arena.rows("x", arena.dtype), back = arena.rows("back", arena.dtype);
     const Fp8Tensor out = arena.fp8();
     if (arena.chance(0.7)) quantize(x, out, arena.context());
-    dequantize({out.data, out.scales, out.scale_bytes, out.options}, back, arena.context());
+    dequantize(out, back, arena.context());
   });
 }
 

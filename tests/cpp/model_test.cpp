@@ -1,5 +1,9 @@
 // qk_norm_rope and gated_rms_norm. The Python tests hold the CPU's results against the references.
+#include <algorithm>
+#include <cmath>
+
 #include "arena.hpp"
+#include "core/formats.hpp"
 
 namespace fusenorm::testing {
 namespace {
@@ -8,6 +12,18 @@ namespace {
 ConstView fewer_heads(ConstView view, int64_t heads) {
   view.shape[view.rank - 2] = heads;
   return view;
+}
+
+View writable(const ConstView& view) {
+  return {const_cast<void*>(view.data), view.dtype, view.rank, view.shape, view.strides};
+}
+
+// The view with one index of its first dimension.
+View row_of(const ConstView& view, int64_t index) {
+  View row = writable(view);
+  row.data = static_cast<char*>(row.data) + index * view.strides[0] * size_of(view.dtype);
+  row.shape[0] = 1;
+  return row;
 }
 
 struct RopeCall {
@@ -95,6 +111,102 @@ FUSENORM_ON_EVERY_TARGET(ModelTest);
 
 TEST_P(ModelTest, RopeIsTheSameEverywhere) {
   expect_same_as_baseline(GetParam(), Match::exact, 240, [](Arena& arena) { random_rope(arena); });
+}
+
+TEST_P(ModelTest, RopeInPlaceChangesNoBit) {
+  for (const unsigned seed : GetParam().seeds(80)) {
+    Arena arena(GetParam(), seed);
+    arena.width = std::min<int64_t>(arena.width, 4096);
+    const auto [in, out, k_heads] = random_rope(arena);
+    rope_forward(in, {writable(in.q), writable(in.k)}, arena.context());
+    ASSERT_TRUE(same_bits(arena.values(in.q), arena.values(out.q))) << "seed " << seed;
+    ASSERT_TRUE(same_bits(arena.values(in.k), arena.values(out.k))) << "seed " << seed;
+  }
+}
+
+// Each token by itself, with its row of the tables.
+TEST_P(ModelTest, RopeTakesEachPositionsRowOfTheTables) {
+  const std::vector<int64_t> positions{3, 0, -1, 4, 3, 5, 1};
+  for (const unsigned seed : GetParam().seeds(30)) {
+    Arena arena(GetParam(), seed);
+    const auto width = arena.one_of<int64_t>({6, 64, 80, 128, 128, 520});
+    const int64_t tokens = std::ssize(positions), rotary = arena.chance(0.7) ? width : 4;
+    const auto heads = [&](const std::string& name, int64_t count) {
+      const std::array shape{tokens, count, width};
+      return dense(arena.allocate(name, arena.dtype, tokens * count * width), arena.dtype, shape);
+    };
+    const auto table = [&](const std::string& name, DType dtype, int64_t gap) {
+      return ConstView{arena.allocate(name, dtype, 5 * (rotary + gap)),
+                       dtype,
+                       2,
+                       {5, rotary},
+                       {rotary + gap, 1}};
+    };
+    const auto bytes = std::as_bytes(std::span(positions));
+    const auto* first = reinterpret_cast<const char*>(bytes.data());
+    const auto memory = GetParam().upload(std::vector<char>(first, first + bytes.size()));
+    const bool low_halves = arena.chance(0.5);
+    const RopeInputs in{.q = heads("q", 3),
+                        .k = heads("k", 1),
+                        .cos = table("cos", table_dtype(arena), arena.one_of({0, 8})),
+                        .sin = table("sin", table_dtype(arena), arena.one_of({0, 0, 1})),
+                        .interleaved = arena.chance(0.3),
+                        .normalise = arena.chance(0.5),
+                        .positions = {memory.get(),
+                                      low_halves ? DType::int32 : DType::int64,
+                                      1,
+                                      {tokens},
+                                      {low_halves ? 2 : 1}}};
+    const View q = heads("q_expected", 3), k = heads("k_expected", 1);
+    for (int64_t token = 0; token < tokens; ++token) {
+      RopeInputs one = in;
+      one.positions = {};
+      one.q = row_of(in.q, token);
+      one.k = row_of(in.k, token);
+      one.cos = row_of(in.cos, std::clamp<int64_t>(positions[token], 0, 4));
+      one.sin = row_of(in.sin, std::clamp<int64_t>(positions[token], 0, 4));
+      rope_forward(one, {row_of(q, token), row_of(k, token)}, arena.context());
+    }
+    rope_forward(in, {writable(in.q), writable(in.k)}, arena.context());
+    for (const auto& [got, wanted] : {std::pair{in.q, q}, {in.k, k}}) {
+      std::vector<float> expected = arena.values(wanted);
+      for (int64_t head = 0; head < tokens * got.shape[1]; ++head) {
+        const int64_t position = positions[head / got.shape[1]];
+        if (position < 0 || position > 4) std::fill_n(&expected[head * width], rotary, NAN);
+      }
+      ASSERT_TRUE(same_bits(arena.values(got), expected)) << "seed " << seed;
+    }
+  }
+}
+
+TEST_P(ModelTest, RopeRefusesWhatAnEngineCannotHave) {
+  Arena arena(GetParam(), 0);
+  const auto view = [&](const std::string& name, const std::vector<int>& shape) {
+    return dense(arena.allocate(name, DType::float32, 9000), DType::float32, shape);
+  };
+  View positions = view("positions", {2});
+  positions.dtype = DType::int32;
+  const View q = view("q", {2, 1, 8}), k = view("k", {2, 1, 8}), table = view("table", {2, 8});
+  const RopeInputs good{.q = q, .k = k, .cos = table, .sin = table, .positions = positions};
+  const auto refused = [&](const char* name, ConstView RopeInputs::* field, const ConstView& bad) {
+    RopeInputs in = good;
+    in.*field = bad;
+    expect_refusal(name, [&] { rope_forward(in, {q, k}, arena.context()); });
+  };
+  refused("positions", &RopeInputs::positions, view("floats", {2}));
+  refused("positions", &RopeInputs::positions, dense(positions.data, DType::int32, {3}));
+  refused("positions", &RopeInputs::positions, dense(positions.data, DType::int32, {2, 1}));
+  refused("cos", &RopeInputs::cos, view("one row", {8}));
+  refused("cos", &RopeInputs::cos, view("no row", {0, 8}));
+  refused("sin", &RopeInputs::sin, view("longer", {3, 8}));
+  refused("q_out", &RopeInputs::sin, dense(q.data, DType::float32, {2, 8}));
+  expect_refusal("q_out", [&] { rope_forward(good, {k, q}, arena.context()); });
+  expect_refusal("positions", [&] { rope_backward(good, {}, arena.context()); });
+  const View wide = view("wide", {2, 1, 4098}), other = view("other", {2, 1, 4098});
+  expect_refusal("q", [&] {
+    rope_forward({.q = wide, .k = other, .cos = table, .sin = table}, {wide, other},
+                 arena.context());
+  });
 }
 
 TEST_P(ModelTest, RopeBackwardAgreesEverywhere) {

@@ -8,12 +8,11 @@ void to_fp8(Call& call) { call.run(quantize, call.view("x"), call.fp8()); }
 
 void from_fp8(Call& call) {
   const bool fixed = call.flag("fixed");
-  const auto [data, scales, bytes, options] =
-      call.fp8("scale", {.group = static_cast<int>(call.integer("group")),
-                         .power_of_two = !fixed,
-                         .layout = call.choice<ScaleLayout>("layout"),
-                         .fixed_scale = fixed});
-  call.run(dequantize, ConstFp8Tensor{data, scales, bytes, options}, call.view("y"));
+  const Fp8Tensor quantized = call.fp8("scale", {.group = static_cast<int>(call.integer("group")),
+                                                 .power_of_two = !fixed,
+                                                 .layout = call.choice<ScaleLayout>("layout"),
+                                                 .fixed_scale = fixed});
+  call.run(dequantize, quantized, call.view("y"));
 }
 
 void to_tiles(Call& call) {

@@ -1,4 +1,6 @@
 // qk_norm_rope, forward and backward. kernels.cu has the formulas.
+#include <cmath>
+
 #include "cpu/norm.hpp"
 #include "ops/rope/problem.hpp"
 
@@ -14,8 +16,13 @@ struct Rotation {
   void load(const RopeSide& side, int64_t index) const {
     Extent rotated = side.extent;
     rotated.width = problem.rotary_width;
-    Row{rotated, index}.read_into(side.cos, cos);
-    Row{rotated, index}.read_into(side.sin, sin);
+    const Row row{rotated, index};
+    const Positions& positions = side.positions;
+    const int64_t position = positions.stream ? positions.of(side.extent, index) : 0;
+    row.read_into(moved(side.cos, position, positions.cos_stride), cos);
+    row.read_into(moved(side.sin, position, positions.sin_stride), sin);
+    if (position >= 0) return;
+    for (int64_t column = 0; column < rotated.width; ++column) cos.data[column] = NAN;
   }
 
   void apply(Buffer values) const {

@@ -3,6 +3,8 @@
 //
 // A row is one head of one token. Forward, q's blocks come first and then k's. Backward, each block
 // walks its rows of q and then of k, as in the norms' backward pass.
+#include <cmath>
+
 #include "ops/rope/sides.cuh"
 
 namespace fusenorm::cuda {
@@ -58,16 +60,15 @@ class Rotation {
   using Floats = Values<Variant::vectors>;
 
  public:
-  FUSENORM_DEVICE Rotation(const RopeProblem& problem, const RopeSide& side, const Tile& tile)
-      : problem_(problem), side_(side), rotated_(tile) {
+  FUSENORM_DEVICE Rotation(const RopeProblem& problem, const RopeSide& side, const Tile& tile,
+                           int64_t position = 0)
+      : problem_(problem), side_(side), rotated_(tile), position_(position) {
     const int64_t left = larger<int64_t>(problem.rotary_width - tile.column, 0);
     rotated_.remaining = static_cast<int>(smaller<int64_t>(tile.remaining, left));
   }
 
-  [[nodiscard]] FUSENORM_DEVICE Floats times(Floats values, const Stream& table) const {
-    const char* row = shared_row<Variant>(side_.extent, table, rotated_.row);
-    TileAccess<Variant>{side_.extent, rotated_}.weigh(values, row, table, Times{});
-    return values;
+  [[nodiscard]] FUSENORM_DEVICE Floats times_sin(const Floats& values) const {
+    return times(values, moved(side_.sin, position_, side_.positions.sin_stride));
   }
 
   // rotate(values). A uniform variant has the partners in its warp. In the others, compute(access)
@@ -96,15 +97,21 @@ class Rotation {
 
   // values * cos + sign * crossed in the rotated columns; the others stay as they are.
   FUSENORM_DEVICE void mix(Floats& values, float sign, const Floats& crossed) const {
-    const Floats straight = times(values, side_.cos);
+    const Floats straight = times(values, moved(side_.cos, position_, side_.positions.cos_stride));
     values.fill([&](int j, int i) {
       return rotated_.holds(j, Variant::ragged ? i : 0)
-                 ? straight.at[j][i] + sign * crossed.at[j][i]
+                 ? Math::multiply_add(sign, crossed.at[j][i], straight.at[j][i])
                  : values.at[j][i];
     });
   }
 
  private:
+  [[nodiscard]] FUSENORM_DEVICE Floats times(Floats values, const Stream& table) const {
+    const char* row = shared_row<Variant>(side_.extent, table, rotated_.row);
+    TileAccess<Variant>{side_.extent, rotated_}.weigh(values, row, table, Times{});
+    return values;
+  }
+
   [[nodiscard]] FUSENORM_DEVICE Floats from_other_lanes(const Floats& values) const {
     const int half = static_cast<int>(problem_.rotary_width / 2), step = rotated_.step;
     Floats result;
@@ -122,6 +129,7 @@ class Rotation {
   const RopeProblem& problem_;
   const RopeSide& side_;
   Tile rotated_;
+  int64_t position_;
 };
 
 template <class Variant>
@@ -156,11 +164,15 @@ void rope_forward_kernel(FUSENORM_PARAMETER RopeForward problem,
 
   x.finish([&](const Tile& tile, const Floats& values) {
     const TileAccess<Variant> access{side.extent, tile};
-    const Rotation<Variant> rotation(problem, side, tile);
+    const bool looks_up = !Variant::uniform && side.positions.stream && team.has(row);
+    const int64_t position = looks_up ? side.positions.of(side.extent, row) : 0;
+    const Rotation<Variant> rotation(problem, side, tile, position);
     Floats n = normalise(access, values);
     const Floats turned = rotation.rotate(
         n, [&](const auto& partners) { return normalise(partners, partners.load(side.terms.x)); });
-    rotation.mix(n, 1, rotation.times(turned, side.sin));
+    rotation.mix(n, position < 0 ? NAN : 1, rotation.times_sin(turned));
+    // Another thread may have yet to load these columns as its partners.
+    if (!Variant::uniform && !Variant::streamed && problem.in_place) sync_block();
     access.store(side.out, n);
   });
 }
@@ -170,12 +182,11 @@ FUSENORM_DEVICE Values<Variant::vectors> before_rotation(const RopeBackward& pro
                                                          const RopeSide& side, const Tile& tile,
                                                          const Pending& dy) {
   const Rotation<Variant> rotation(problem, side, tile);
-  const auto turned =
-      rotation.rotate(rotation.times(dy.unpack(), side.sin), [&](const auto& partners) {
-        auto product = partners.load(side.dy);
-        product.multiply(partners.load(side.sin));
-        return product;
-      });
+  const auto turned = rotation.rotate(rotation.times_sin(dy.unpack()), [&](const auto& partners) {
+    auto product = partners.load(side.dy);
+    product.multiply(partners.load(side.sin));
+    return product;
+  });
   auto dn = dy.unpack();
   rotation.mix(dn, -1, turned);
   return dn;

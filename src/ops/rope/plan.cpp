@@ -7,8 +7,9 @@ namespace {
 
 // Even a uniform kernel finds the rows of cos, sin and the weight in 64 bits, so only their
 // alignment counts.
-Stream alignment_of(Stream table) {
-  table.row_stride = (table.row_stride | table.middle_carry | table.outer_carry) & 15;
+Stream alignment_of(Stream table, int64_t position_stride = 0) {
+  table.row_stride =
+      (position_stride | table.row_stride | table.middle_carry | table.outer_carry) & 15;
   table.middle_carry = table.outer_carry = 0;
   return table;
 }
@@ -19,9 +20,12 @@ Access access_of(const RopeProblem& problem) {
       problem.rotary_width % (int64_t{2} * vector_width) == 0 &&
       problem.extent.width <= warp_lanes * general_vectors * int64_t{vector_width};
   if (!problem.interleaved && !partners_in_warp) access = at_most_mixed(access);
+  // A uniform kernel has no registers to spare for a position.
+  if (problem.sides[0].positions.table_rows != 0) access = at_most_mixed(access);
   for (const RopeSide& side : problem.sides) {
     const Stream weight = alignment_of(side.weight);
-    const Stream cos = alignment_of(side.cos), sin = alignment_of(side.sin);
+    const Stream cos = alignment_of(side.cos, side.positions.cos_stride);
+    const Stream sin = alignment_of(side.sin, side.positions.sin_stride);
     access =
         std::max(access, access_for(side.extent, side.terms.x.dtype,
                                     {&side.terms.x, &side.dy, &side.out}, {&weight, &cos, &sin}));

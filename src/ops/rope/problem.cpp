@@ -17,6 +17,9 @@ constexpr std::array<SideNames, 2> side_names{
     {{"q", "q_weight", "q_out", "dq_out", "dq", "dq_weight"},
      {"k", "k_weight", "k_out", "dk_out", "dk", "dk_weight"}}};
 
+// One block holds such a head, and so can read all of it before it writes any.
+constexpr int64_t widest_in_place = 4096;
+
 // The view with x's leading shape. Dimensions that it lacks or has once get a stride of 0.
 ConstView broadcast(ConstView view, const ConstView& x) {
   ConstView wide{view.data, view.dtype, x.rank, x.shape};
@@ -41,6 +44,39 @@ ConstView for_each_head(const char* name, ConstView table, const ConstView& x) {
   return broadcast(table, x);
 }
 
+// cos or sin for each head. With positions, that is the table's first row.
+ConstView angles(const char* name, const ConstView& table, const RopeInputs& in,
+                 const ConstView& x) {
+  if (!in.positions.present()) return for_each_head(name, table, x);
+  require_present(name, table);
+  require_well_formed(name, table);
+  if (table.rank != 2)
+    refuse(name, "2 dimensions, [positions, rotary_dim]", std::to_string(table.rank));
+  if (table.shape[0] == 0) refuse(name, "a row for each position", "none");
+  require_shape(name, table, in.cos);
+  return for_each_head(name, {table.data, table.dtype, 1, {table.shape[1]}, {table.strides[1]}}, x);
+}
+
+void add_positions(const RopeInputs& in, const ConstView& x, Operands& operands,
+                   Positions& positions) {
+  ConstView column = in.positions;
+  require_well_formed("positions", column);
+  if (column.rank > x.rank - 2) {
+    refuse("positions", "at most the " + std::to_string(x.rank - 2) + " dimensions of q's tokens",
+           std::to_string(column.rank));
+  }
+  column.shape[column.rank] = column.strides[column.rank] = 1;
+  ++column.rank;
+  operands.numbers("positions", for_each_head("positions", column, x), Use::read, positions.stream,
+                   DType::int32, DType::int64);
+  operands.apart("cos", in.cos);
+  operands.apart("sin", in.sin);
+  positions.table_rows = in.cos.shape[0];
+  if (positions.table_rows == 1) return;  // whose stride may be any number
+  positions.cos_stride = in.cos.strides[0] * size_of(in.cos.dtype);
+  positions.sin_stride = in.sin.strides[0] * size_of(in.sin.dtype);
+}
+
 int64_t heads_of(const ConstView& x) { return x.shape[x.rank - 2]; }
 
 void check_rope(const RopeInputs& in, RopeProblem& problem) {
@@ -58,7 +94,7 @@ void check_rope(const RopeInputs& in, RopeProblem& problem) {
   require_finite("weight_offset", in.weight_offset);
   require_absent("q_weight", in.q_weight.present() && !in.normalise, "without the norm");
   require_absent("k_weight", in.k_weight.present() && !in.normalise, "without the norm");
-  problem.rotary_width = for_each_head("cos", in.cos, in.q).shape[last];
+  problem.rotary_width = angles("cos", in.cos, in, in.q).shape[last];
   if (problem.rotary_width % 2 != 0 || problem.rotary_width > in.q.shape[last]) {
     refuse("cos", "an even width of at most head_dim", std::to_string(problem.rotary_width));
   }
@@ -84,11 +120,10 @@ void add_side(const RopeInputs& in, int index, int64_t rotary_width, Operands& o
   } else {
     operands.columns(names.weight, weight, Use::read, side.weight);
   }
-  operands.short_rows("cos", for_each_head("cos", in.cos, x), rotary_width, side.cos);
-  operands.short_rows("sin", for_each_head("sin", in.sin, x), rotary_width, side.sin);
-  // A thread reads its columns' partners too, so nothing works in place.
-  operands.apart("q", in.q);
-  operands.apart("k", in.k);
+  operands.short_rows("cos", angles("cos", in.cos, in, x), rotary_width, side.cos);
+  operands.short_rows("sin", angles("sin", in.sin, in, x), rotary_width, side.sin);
+  if (in.positions.present()) add_positions(in, x, operands, side.positions);
+  operands.apart(side_names.at(1 - index).x, index == 0 ? in.k : in.q);
   operands.apart(side_names.at(1 - index).weight, index == 0 ? in.k_weight : in.q_weight);
   side.divisor = static_cast<float>(width);
   if (in.weight_offset != 0) side.weight_offset = in.weight_offset;
@@ -117,14 +152,20 @@ RopeForward prepare(const RopeInputs& inputs, const RopeOutputs& outputs) {
     operands.apart(side_names.at(1 - index).out, results.at(1 - index));
     operands.apart("statistics", statistics.at(1 - index));
     side.extent = operands.finish();
+    problem.in_place |= side.extent.rows != 0 && side.out.data == side.terms.x.data;
   }
   problem.extent = problem.sides[larger_side(inputs)].extent;
+  if (problem.in_place && problem.extent.width > widest_in_place) {
+    refuse("q", "a head_dim of at most " + std::to_string(widest_in_place) + " to work in place",
+           std::to_string(problem.extent.width));
+  }
   return problem;
 }
 
 RopeBackward prepare(const RopeInputs& inputs, const RopeGradients& gradients,
                      const Context& context, std::optional<int> only) {
   RopeBackward problem;
+  require_absent("positions", inputs.positions.present(), "in a backward pass");
   check_rope(inputs, problem);
   const std::array dy{gradients.dq_out, gradients.dk_out};
   const std::array statistics{gradients.q_statistics, gradients.k_statistics};
@@ -145,6 +186,8 @@ RopeBackward prepare(const RopeInputs& inputs, const RopeGradients& gradients,
     operands.rows(names.dy, dy.at(index), Use::read, side.dy);
     operands.rows(names.dx, dx.at(index), Use::write, side.out);
     side.statistics = operands.statistics(statistics.at(index), Use::read, 1);
+    // A thread reads its columns' partners too, so nothing works in place.
+    operands.apart(names.x, index == 0 ? inputs.q : inputs.k);
     operands.apart("dq_out", gradients.dq_out);
     operands.apart("dk_out", gradients.dk_out);
     operands.apart(other.dx, dx.at(1 - index));
