@@ -7,9 +7,10 @@ from torch import Tensor
 #   fields: (name, slot), for all of the record's fields and outputs
 #   before, after: steps (slot, function or None, attribute names or None, the arguments' slots)
 #   buffers: (slot, dtype or None for one that is only checked, element size, shape, pitch or None)
+#   label: what a profiler calls it, after "fusenorm::"
 def plan(
     kernel: str,
-    *parts: object,  # constants, fields, before, buffers, after; the result's slot; `explain`
+    *parts: object,  # constants, fields, before, buffers, after; the result's slot; explain; label
 ) -> object: ...
 
 # Runs the plan that `plans` has for this call's signature, or returns NotImplemented.

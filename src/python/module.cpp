@@ -110,6 +110,16 @@ PyObject* check_overlaps(Arguments given) {
   return Py_NewRef(Py_None);
 }
 
+PyObject* gradient_norm(Arguments given) {
+  const Profiled profiled("gradient_norm");
+  return take_gradient_norm(given);
+}
+
+PyObject* adamw_step(Arguments given) {
+  const Profiled profiled("adamw_step");
+  return take_adamw_step(given);
+}
+
 // What a signature sees, which os.environ may not.
 PyObject* backend_variable(Arguments /*given*/) {
   const char* value = std::getenv("FUSENORM_BACKEND");
@@ -154,7 +164,7 @@ PyMethodDef method(const char* name) noexcept {
 }
 
 PyObject* create_module() {
-  static std::array methods{method<make_plan, 8>("plan"),
+  static std::array methods{method<make_plan, 9>("plan"),
                             method<replay, 3>("replay"),
                             method<replay_in_operator, 3>("replay_in_operator"),
                             method<read_signature, 3>("signature"),
@@ -162,8 +172,8 @@ PyObject* create_module() {
                             method<is_plain, 1>("is_plain"),
                             method<make_outline, 3>("outline"),
                             method<check_overlaps, 1>("check_overlaps"),
-                            method<take_gradient_norm, 2>("gradient_norm"),
-                            method<take_adamw_step, 4>("adamw_step"),
+                            method<gradient_norm, 2>("gradient_norm"),
+                            method<adamw_step, 4>("adamw_step"),
                             method<backend_variable, 0>("backend_variable"),
                             method<text_of<version>, 0>("version"),
                             method<text_of<cuda_architectures>, 0>("cuda_architectures"),

@@ -23,7 +23,8 @@ Plan::Plan(PyObject* parts)
       before_(read_steps(item(parts, 3))),
       after_(read_steps(item(parts, 5))),
       result_(to_slot(item(parts, 6))),
-      explain_(item(parts, 7)) {
+      explain_(item(parts, 7)),
+      label_(to_text(item(parts, 8))) {
   for_each_item(item(parts, 1), [&](PyObject* constant) { constants_.push_back(constant); });
   for_each_item(item(parts, 2), [&](PyObject* field) {
     fields_.push_back({Name::hash_of(to_text(item(field, 0))), to_slot(item(field, 1))});
@@ -124,6 +125,7 @@ bool Plan::provide(const Buffer& buffer, Signature& signature, const OnDevice& d
 }
 
 std::optional<Owned> Plan::run(Signature& signature) const {
+  const Profiled profiled(label_);
   Slots& slots = signature.slots;
   for (PyObject* constant : constants_) slots.add(constant);
   for (const Step& step : before_) take(step, slots);

@@ -58,6 +58,7 @@ class Plan {
   std::vector<Buffer> buffers_;
   int result_;
   PyObject* explain_;
+  std::string_view label_;  // for a profiler
 };
 
 }  // namespace fusenorm::python

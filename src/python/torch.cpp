@@ -44,6 +44,10 @@ struct Internals {
   PyObject* untyped_storage = get("untyped_storage", tensor);
   PyObject* storage_offset = get("storage_offset", tensor);
   PyObject* storage_bytes = get("nbytes", get("UntypedStorage", torch));
+  PyObject* profiler_state = get("profiler_state");
+  PyObject* begin_event = get("begin_event");
+  PyObject* end_event = get("end_event");
+  PyObject* is_profiling = checked(PyUnicode_InternFromString("_is_profiler_enabled"));
   PyObject* requires_grad = checked(PyUnicode_InternFromString("requires_grad"));
   PyObject* dual_level = checked(PyUnicode_InternFromString("_current_level"));
 };
@@ -206,6 +210,17 @@ Observers::Observers() {
 
 Observers::~Observers() {
   if (set_aside_) call_keeping_error(internals().push_function_mode, set_aside_->get());
+}
+
+Profiled::Profiled(std::string_view name) {
+  const Internals& torch = internals();
+  if (PyDict_GetItem(torch.profiler_state, torch.is_profiling) != Py_True) return;
+  const Owned text(PyUnicode_FromStringAndSize(name.data(), static_cast<Py_ssize_t>(name.size())));
+  event_.emplace(call(torch.begin_event, text.get()));
+}
+
+Profiled::~Profiled() {
+  if (event_) call_keeping_error(internals().end_event, event_->get());
 }
 
 OnDevice::OnDevice(DLDevice device) {

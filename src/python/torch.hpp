@@ -72,6 +72,18 @@ class Observers {
   std::optional<Owned> set_aside_;
 };
 
+// While a profiler runs, shows it the time for which this lives, as "fusenorm::name".
+class Profiled {
+ public:
+  explicit Profiled(std::string_view name);
+  ~Profiled();
+  Profiled(const Profiled&) = delete;
+  Profiled& operator=(const Profiled&) = delete;
+
+ private:
+  std::optional<Owned> event_;
+};
+
 // Makes a call's device the current one while it lives, and allocates there.
 class OnDevice {
  public:

@@ -163,11 +163,17 @@ class Op:
             steered = thread.priorities or any(isinstance(b, backends.Registered) for b in others)
             plans = self._chosen_plans if steered or backend else self._plans
             if not call.composed:
-                result = routes.by_plan(plans, self._execute, args, kwargs, self._checked)
+                result = routes.by_plan(
+                    plans, self._execute, args, kwargs, self._checked, self.name
+                )
             route = "operator" if result is NotImplemented else "plan"
         if thread.traces:
             self._trace(arguments, chosen, route)
-        return chosen._execute(call, arguments) if result is NotImplemented else result
+        if result is not NotImplemented:
+            return result
+        # A profile is how users tell that the kernels ran, so it names no other back end.
+        with internals.profiled(self.name) if route else contextlib.nullcontext():
+            return chosen._execute(call, arguments)
 
     def _execute(self, route: Route, /, *args: object, **kwargs: object) -> object:
         return self._checked(args, kwargs).execute(route)

@@ -117,12 +117,14 @@ class Recorder:
         self._add_buffer(self._add(stand_in, None), layout.dtype, layout)
         return stand_in
 
-    def plan(self, result: object, explain: Callable[..., object] | None) -> object:
+    def plan(
+        self, result: object, explain: Callable[..., object] | None, label: str | None
+    ) -> object:
         if self._kernel is None:
             return None
         last = self._slot(result)
         parts = self._constants, self._fields.items(), self._before, self._buffers, self._after
-        return _C.plan(self._kernel, *map(tuple, parts), last, explain)
+        return _C.plan(self._kernel, *map(tuple, parts), last, explain, label or self._kernel)
 
     def _spec(self, tensor: Tensor) -> Spec:
         leading = [self._sizes.get(size, size) for size in tensor.shape[:-1]]
@@ -188,8 +190,12 @@ def learn(
     kwargs: dict[str, object],
     explain: Callable[..., object] | None = None,
     in_operator: bool = False,
+    label: str | None = None,
 ) -> bool:
-    """Keep the plan of `record(recorder, *args, **kwargs)`. False if there is nothing new."""
+    """Keep the plan of `record(recorder, *args, **kwargs)`. False if there is nothing new.
+
+    A profiler shows each replay under `label`, or else under its kernel's name.
+    """
 
     def distinct(value: object) -> object:
         return value * 1.0 if isinstance(value, float) else value
@@ -199,7 +205,7 @@ def learn(
     if signature is None or signature[0] in plans:
         return False
     recorder = Recorder(*signature[1:], in_operator)
-    plan = recorder.plan(record(recorder, *args, **kwargs), explain)
+    plan = recorder.plan(record(recorder, *args, **kwargs), explain, label)
     if len(plans) >= _MOST_PLANS:
         plans.clear()
     plans[signature[0]] = plan

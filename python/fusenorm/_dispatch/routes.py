@@ -142,6 +142,7 @@ def by_plan(
     args: tuple[object, ...],
     kwargs: dict[str, object],
     explain: Callable[..., object] | None = None,
+    label: str | None = None,
 ) -> Any:
     """`function(route, *args, **kwargs)`, or NotImplemented for a call that no plan can serve."""
     if internals.is_observed():
@@ -150,7 +151,7 @@ def by_plan(
     def record(recorder: Recorder, /, *args: object, **kwargs: object) -> object:
         return function(_Planning(recorder), *args, **kwargs)
 
-    learn(plans, record, args, kwargs, explain)
+    learn(plans, record, args, kwargs, explain, label=label)
     return _C.replay(plans, args, kwargs)
 
 

@@ -110,6 +110,12 @@ flash_attention = private(
     "ops.aten._flash_attention_forward.default", None, "attends to each sequence by itself"
 )
 scaled_mm = private("_scaled_mm", None, "multiplies FP8 values in float32")
+_UNNAMED = "does not show its eager calls to torch.profiler"
+# The binding reads the flag from this dictionary, which is quicker than any call.
+profiler_state = vars(torch.autograd.profiler)
+_Event = private("_C._profiler._RecordFunctionFast", contextlib.nullcontext, _UNNAMED)
+_UNPROFILED = contextlib.nullcontext()
+private("autograd.profiler._is_profiler_enabled", None, _UNNAMED)
 _UNREGISTERED = "cannot pass its own kinds of result through torch.export or torch.func"
 pytree = private("utils:_pytree", None, _UNREGISTERED)
 register_pytree_node, register_namedtuple = (
@@ -143,6 +149,21 @@ def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, whose import waits until the first call."""
     disable = private("_disable_dynamo", torch.compiler.disable, _SLOWER)
     return disable(function)  # type: ignore[no-any-return]
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[object]:
+    """Shows the time within it to a profiler, if one runs."""
+    on = profiler_state.get("_is_profiler_enabled")
+    return _Event(f"fusenorm::{name}") if on else _UNPROFILED
+
+
+def begin_event(name: str) -> contextlib.AbstractContextManager[object]:
+    (event := profiled(name)).__enter__()
+    return event
+
+
+def end_event(event: contextlib.AbstractContextManager[object]) -> None:
+    event.__exit__(None, None, None)
 
 
 def copies(tensors: list[Tensor]) -> list[Tensor]:
