@@ -5,6 +5,7 @@ import functools
 import onnxruntime
 import pytest
 import torch
+import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
@@ -236,9 +237,11 @@ class Logits(torch.nn.Module):
         return self.model(ids, use_cache=False).logits
 
 
-def through_onnx(module, x):
+def through_onnx(module, x, **nodes):
     model = torch.onnx.export(module.eval(), (x,), verbose=False).model_proto
     assert {node.domain for node in model.graph.node} == {""}
+    kinds = [node.op_type for node in model.graph.node]
+    assert {kind: kinds.count(kind) for kind in nodes} == nodes
     session = onnxruntime.InferenceSession(model.SerializeToString())
     return torch.from_numpy(session.run(None, {model.graph.input[0].name: x.numpy()})[0])
 
@@ -253,6 +256,17 @@ def test_onnx_gets_the_roundings_of_float16():
     layer = randomised(nn.RMSNorm(16, round_before_weight=True)).half()
     x = torch.randn(4, 16).half()
     torch.testing.assert_close(through_onnx(layer, x), layer(x))
+
+
+def test_onnx_keeps_a_patched_encoder_s_layer_norms():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=97, num_hidden_layers=1, **sizes)
+    model = Logits(randomised(transformers.BertForMaskedLM(config)))
+    ids = small_models.tokens("cpu")
+    expected = model.eval()(ids)
+    assert "residual add in LayerNorm" in str(fusenorm.patch(model).patched)
+    got = through_onnx(model, ids, LayerNormalization=4, ReduceMean=0)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_onnx_gets_a_patched_model_s_formulas():

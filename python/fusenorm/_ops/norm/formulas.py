@@ -2,8 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fusenorm._ops.shared.rounding import rounded, with_value
+from fusenorm._torch import internals
 
 RMS, LAYER, L2 = range(3)  # fusenorm::Norm
 
@@ -58,6 +60,19 @@ def affine(
         # dweight uses the unrounded n.
         y = y * factor if y is n else with_value(n * factor, y * factor)
     return y if bias is None else y + bias.float()
+
+
+def as_onnx_node(
+    v: Tensor, kind: int, eps: float, weight: Tensor | None, bias: Tensor | None
+) -> Tensor | None:
+    """`normalise` and `affine` in one ATen call, which ONNX's runtimes have a kernel for."""
+    weight, bias = (None if t is None else t.float() for t in (weight, bias))
+    if kind == LAYER:
+        return functional.layer_norm(v, v.shape[-1:], weight, bias, eps)
+    if kind == L2 or internals.is_jit_tracing():  # the older exporter has no RMSNorm
+        return None
+    y = functional.rms_norm(v, v.shape[-1:], weight, eps)
+    return y if bias is None else y + bias
 
 
 def through_norm(

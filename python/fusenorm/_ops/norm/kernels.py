@@ -26,6 +26,7 @@ from fusenorm._dispatch.record import (
 from fusenorm._ops.norm import formulas as steps
 from fusenorm._ops.norm.formulas import LAYER
 from fusenorm._ops.shared.sink import Sink
+from fusenorm._torch import internals
 
 
 @kernel
@@ -110,14 +111,25 @@ class Norm(Sink):
     def formula(self) -> Named:
         scale, gate = self.modulation()
         v, total = steps.combine(self.x, self.x2, self.residual, self.x_scale, self.round_sum, gate)
-        n, _ = steps.normalise(v, self.kind, self.eps, self.variance_size)
-        early = self.x.dtype if self.round_before_weight else torch.float32
-        y = steps.affine(n, self.weight, self.bias, self.weight_offset, early)
+        y = self._normalised(v)
         y = y if scale is None else y * (1 + scale.float())
         y = y if self.shift is None else y + self.shift.float()
         y = y if self.out_scale == 1 else y * self.out_scale
         outputs = self.sink_formula(y.to(self.out_dtype))
         return outputs if total is None else {**outputs, "new_residual": total}
+
+    def _normalised(self, v: Tensor) -> Tensor:
+        early = self.x.dtype if self.round_before_weight else torch.float32
+        n = None
+        if internals.is_exporting_onnx() and self.variance_size is None:
+            whole = early == torch.float32 and not self.weight_offset
+            affine = (self.weight, self.bias) if whole else (None, None)
+            n = steps.as_onnx_node(v, self.kind, self.eps, *affine)
+            if whole and n is not None:
+                return n
+        if n is None:
+            n, _ = steps.normalise(v, self.kind, self.eps, self.variance_size)
+        return steps.affine(n, self.weight, self.bias, self.weight_offset, early)
 
     def execute(self, route: Route) -> object:
         given = self.given()
