@@ -238,6 +238,40 @@ def test_ten_times_the_tokens_add_only_x_s_gradient_and_a_few_numbers(device, na
     assert many - few <= (2560 - 256) * (256 * 4 + 64)
 
 
+def kept_bytes(function, call):
+    """For backward, beyond the arguments themselves."""
+    own = {tensor.untyped_storage().data_ptr() for tensor in call.values()}
+    storages = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: storages.append(t.untyped_storage()) or t, lambda t: t
+    ):
+        function(**call)
+    return sum({s.data_ptr(): s.nbytes() for s in storages if s.data_ptr() not in own}.values())
+
+
+@pytest.mark.parametrize("tokens", [16, 64, 128])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, "autocast"])
+def test_few_tokens_keep_no_more_than_the_plain_loss_for_as_many_products(device, tokens, dtype):
+    def plain(x, weight, labels, bias):
+        logits = functional.linear(x, weight, bias)
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    casts = dtype == "autocast"
+    call = make(device, (2, tokens // 2), torch.float32 if casts else dtype, 1000, 64)
+    ours, plain = map(
+        torch.autocast(device, torch.bfloat16, casts), (fusenorm.linear_cross_entropy, plain)
+    )
+    # Ours may hold x's gradient and the bias's too, and a few numbers for each token.
+    assert kept_bytes(ours, call) <= kept_bytes(plain, call) + 4 * (tokens * 68 + 1000)
+    uncounted = casts and device == "cpu"  # its product into float32 is an `addmm_`
+    assert products(lambda: outputs_and_gradients(ours, call)) == 3 - uncounted
+    if dtype == torch.float32:
+        assert_matches_float64(ours, "linear_cross_entropy", call | OPTIONS)
+    loss, leaves = ours(**call), [call["x"], call["weight"], call["bias"]]
+    first = torch.autograd.grad(loss, leaves, retain_graph=True)
+    assert_same_bits(torch.autograd.grad(loss, leaves), first)
+
+
 def test_native_keeps_no_logits_either():
     call, sizes = make("cpu", (1024,), classes=500), []
     with torch.autograd.graph.saved_tensors_hooks(

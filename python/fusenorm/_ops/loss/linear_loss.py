@@ -3,6 +3,9 @@
 A sum or a mean has one upstream gradient, so its gradients are computed with the loss and only
 scaled later: three products. Any other call makes the logits again in backward: four. Both passes
 cut the same chunks, so that the products round alike.
+
+With few tokens the logits are smaller than the weight's gradient. A sum or a mean then keeps them,
+and leaves the two other products to backward.
 """
 
 import dataclasses
@@ -29,7 +32,7 @@ from fusenorm._dispatch.record import (
     Statistics,
     Wanted,
 )
-from fusenorm._dispatch.routes import ByOperator
+from fusenorm._dispatch.routes import ByOperator, attach_history
 from fusenorm._ops.loss import ranks as loss_ranks
 from fusenorm._ops.loss.formulas import MEAN, NONE, OUTPUTS, LossCall
 from fusenorm._ops.loss.kernels import Loss, LossAndGradient, LossGradients, incoming_of, upstream
@@ -63,13 +66,13 @@ def _names(bits: int) -> list[str]:
 class _Head:
     """One pass over the chunks: their logits, and the sums of the wanted gradients."""
 
-    def __init__(self, call: "_Linear", results: dict[str, Result]) -> None:
+    def __init__(self, call: "_Linear", results: dict[str, Result], weight: Tensor) -> None:
         self._call, self._results = call, results
         tokens = call.labels.numel()
         self._x, self._labels = call.x.reshape(tokens, call.x.shape[-1]), call.labels.reshape(-1)
-        self._weight = call.weight.to(call.dtype)
+        self.weight = weight.to(call.dtype)
         self._bias = None if call.bias is None else call.bias.to(call.dtype)
-        self.chunks = chunks(tokens, len(self._weight), call.x.device, call.long_chunks)
+        self.chunks = chunks(tokens, len(self.weight), call.x.device, call.long_chunks)
         self.sums: Named = {"dx": results["dx"].empty(call.x)} if "dx" in results else {}
 
     def forward(self, chunk: slice, count: Tensor | None, one: Tensor | None) -> Named:
@@ -82,16 +85,23 @@ class _Head:
         self._pull_back(chunk, x, fields["logits"])
         return found
 
-    def backward(self, chunk: slice, rows: Named) -> None:
-        """`rows` are the chunk's statistics and upstream gradients."""
-        x, fields = self._project(chunk)
+    def kept(self) -> Named:
+        """The results of the only chunk, with what `backward` needs to skip its product."""
+        _, fields = self._project(self.chunks[0])
+        found = ByOperator().launch(Loss.like(self._call, **fields), {})
+        cast = {} if self.weight is self._call.weight else {"cast_weight": self.weight}
+        return found | cast | {"logits": fields["logits"]}
+
+    def backward(self, chunk: slice, rows: Named, logits: Tensor | None) -> None:
+        """`rows` are the chunk's statistics and upstream gradients. It overwrites `logits`."""
+        x, fields = self._project(chunk, logits)
         call = LossGradients.like(self._call, **fields, **rows)
         place = {} if internals.in_forward_mode() else {"dlogits": fields["logits"]}
         self._pull_back(chunk, x, ByOperator().launch(call, place)["dlogits"])
 
-    def _project(self, chunk: slice) -> tuple[Tensor, Named]:
+    def _project(self, chunk: slice, logits: Tensor | None = None) -> tuple[Tensor, Named]:
         x = self._x[chunk].to(self._call.dtype).contiguous()
-        logits = functional.linear(x, self._weight, self._bias)
+        logits = functional.linear(x, self.weight, self._bias) if logits is None else logits
         return x, {"logits": logits, "labels": self._labels[chunk]}
 
     def _pull_back(self, chunk: slice, x: Tensor, dlogits: Tensor) -> None:
@@ -103,12 +113,12 @@ class _Head:
             if first:
                 whole = len(self.chunks) == 1 and self._results["dweight"].dtype == x.dtype
                 dtype = x.dtype if whole else torch.float32
-                sums["dweight"] = x.new_empty(self._weight.shape, dtype=dtype)
+                sums["dweight"] = x.new_empty(self.weight.shape, dtype=dtype)
             steps.append(lambda: add_product(sums["dweight"], dlogits.t(), x, first))
         if "dx" in self._results:
             dx = sums["dx"].view(self._x.shape)[chunk]
-            steps.append(lambda: _multiply(dx, dlogits, self._weight))
-        if len(steps) == 2 and streams.may_overlap(len(x) * self._weight.numel(), x):
+            steps.append(lambda: _multiply(dx, dlogits, self.weight))
+        if len(steps) == 2 and streams.may_overlap(len(x) * self.weight.numel(), x):
             with streams.aside(x.device, steps[0]):
                 steps[1]()
         else:
@@ -182,7 +192,29 @@ class LinearLoss(_Chunked):
         return self.replaced(wanted=_bits(needed))
 
     def execute(self, route: Route) -> object:
-        return loss_ranks.execute(self, route)
+        if not (isinstance(route, ByOperator) and self._keeps_logits()):
+            return loss_ranks.execute(self, route)
+        with torch.no_grad(), internals.without_autocast():
+            found = _Head(self, {}, self.weight).kept()
+        found["statistics"] = found["statistics"].view(*self.labels.shape, -1)
+        attach_history(self, found)
+        return self.returned(found)
+
+    def _keeps_logits(self) -> bool:
+        """Whether they, with any cast of the weight, are no larger than its gradient in float32."""
+        if self.process_group is not None or not self.reduces():
+            return False
+        tensors = self.tensors().values()
+        if not all(map(internals.is_plain, tensors)) or internals.needs_modules():
+            return False
+        tokens, (classes, width) = self.labels.numel(), self.weight.shape
+        rows = tokens + width * (self.weight.dtype != self.dtype)
+        return (
+            tokens > 0
+            and rows * self.dtype.itemsize <= 4 * width
+            and internals.needs_gradient([self.weight])
+            and len(chunks(tokens, classes, self.x.device, self.long_chunks)) == 1
+        )
 
     def formula(self) -> Named:
         def of(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None) -> Named:
@@ -203,7 +235,7 @@ class LinearLoss(_Chunked):
         return self.reduced(self._joined(found), self.labels)
 
     def compute(self) -> Named:
-        head = _Head(self, self.results())
+        head = _Head(self, self.results(), self.weight)
         count = {"count": self.count_of(self.labels)} if self.kind == MEAN else {}
         one = self.x.new_ones((), dtype=torch.float32) if self.wanted else None
         found = self._joined(
@@ -217,7 +249,17 @@ class LinearLoss(_Chunked):
         return {name: internals.reshaped(t, (*tokens, *t.shape[1:])) for name, t in whole.items()}
 
     def kept(self) -> Sequence[str]:
-        return *_INPUTS, "labels", "statistics", "count", "dx", "dweight", "dbias"
+        return (
+            *_INPUTS,
+            "labels",
+            "statistics",
+            "count",
+            "dx",
+            "dweight",
+            "dbias",
+            "logits",
+            "cast_weight",
+        )
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
         # A second derivative needs gradients that have a history.
@@ -225,7 +267,13 @@ class LinearLoss(_Chunked):
             return {n: _scaled(kept[f"d{n}"], incoming["loss"], wanted[n]) for n in wanted}
         fields = upstream(kept, incoming)
         call = LinearLossGradients.like(self, wanted=_bits(list(wanted)), **fields)
-        return of_fields(route.launch(call, {}))
+        plain = all(map(internals.is_plain, call.tensors().values()))
+        watched = torch.is_grad_enabled() or internals.needs_modules()
+        if "logits" not in kept or watched or not plain:
+            return of_fields(route.launch(call, {}))
+        logits = kept["logits"].clone() if internals.keeps_graph() else kept["logits"]
+        with internals.without_autocast():
+            return of_fields(call.pulled_back(kept.get("cast_weight", self.weight), logits))
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -270,15 +318,18 @@ class LinearLossGradients(_Chunked, Gradients):
         return by_formula(LinearLoss.like(self), incoming_of(self))
 
     def compute(self) -> Named:
+        return self.pulled_back(self.weight, None)
+
+    def pulled_back(self, weight: Tensor, logits: Tensor | None) -> Named:
         results, roles, tensors = self.results(), self.roles(), self.tensors()
-        head, leading = _Head(self, results), self.labels.dim()
+        head, leading = _Head(self, results, weight), self.labels.dim()
         rows = {
             name: tensor.reshape(self.labels.numel(), *tensor.shape[leading:])
             for name, tensor in tensors.items()
             if roles[name] is Role.ROWS and name not in ("x", "labels")
         }
         for chunk in head.chunks:
-            head.backward(chunk, {name: tensor[chunk] for name, tensor in rows.items()})
+            head.backward(chunk, {name: tensor[chunk] for name, tensor in rows.items()}, logits)
         return {name: total.to(results[name].dtype) for name, total in head.sums.items()}
 
 
