@@ -86,3 +86,7 @@ def test_a_function_pickled_under_its_first_module_loads(module, name):
     function = getattr(fusenorm, name)
     assert pickle.loads(f"cfusenorm.{module}\n{name}\n.".encode()) is function
     assert pickle.dumps(function, 0).startswith(f"cfusenorm\n{name}\n".encode())
+
+
+def test_dir_lists_the_names_that_load_on_first_use():
+    assert {"patch", "report", "unpatch"} <= {*dir(fusenorm)}

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
+from torch.nn import Module
+
 from fusenorm._base import checks
-from fusenorm._patch import driver, install, narrowing, reports, skipping
+from fusenorm._patch import driver, install, narrowing, remedies, reports, skipping
 from fusenorm._patch.fusions import graphs as replays
 from fusenorm._patch.fusions import loss
 from fusenorm._patch.fusions.padding import promises
@@ -11,6 +13,11 @@ from fusenorm._patch.fusions.padding.rows import Gathers
 from fusenorm._patch.hosts import holders, optimizers, trainers, trl
 from fusenorm._patch.reports import Report
 from fusenorm._patch.runtime.state import Settings, offer, record_of
+
+_OWN_LOOP = (
+    "The loss is fused only in a call that passes labels to the model. If your loop computes it"
+    " from the logits, call `fusenorm.cross_entropy` there."
+)
 
 
 def patch(
@@ -93,7 +100,7 @@ def report(model: object) -> Report:
     if reason := trainers.padded(model):
         found.skipped["padding"] = reason
     fused, left = optimizers.describe(model)
-    found._optimizers.extend(filter(None, [fused]))
+    found._notes.extend([f"The optimiser is {fused}."] if fused else [])
     found.skipped.update({"optimizer": left} if left else {})
     if getattr(model, "model_init", None) is not None:
         found.skipped["model_init"] = "the trainer builds a new model with it: patch that there"
@@ -105,4 +112,7 @@ def report(model: object) -> Report:
         found.skipped["keep_padding"] = promises.NO_STACK
     if replays.has_no_stack([module for _, module in modules]):
         found.skipped["graphs"] = "no `for` loop runs through a list of layers whose norms we know"
+    remedies.add_to(found.skipped, dict(modules))
+    if isinstance(model, Module) and "cross_entropy" in str(found.patched.values()):
+        found._notes.append(_OWN_LOOP)
     return found

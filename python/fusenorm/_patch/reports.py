@@ -17,14 +17,14 @@ class Report:
 
     Attributes:
         patched: What each patched module now runs.
-        skipped: Why each candidate was left as it was. A module with several may be in both.
+        skipped: Why each candidate was left as it was, and what to do. A module may be in both.
     """
 
     patched: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     _sources: dict[str, str] = field(default_factory=dict)
     _tallies: dict[str, Tally] = field(default_factory=dict, compare=False)
-    _optimizers: list[str] = field(default_factory=list)
+    _notes: list[str] = field(default_factory=list)
 
     def source(self, name: str) -> str:
         """The code that runs in place of that module's `forward`."""
@@ -46,7 +46,7 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [f"Patched {len(self.patched)} modules.", *_grouped(_ones(self.patched))]
-        lines += [f"The optimiser is {text}." for text in self._optimizers]
+        lines += self._notes
         if self.skipped:
             lines += [f"Left {len(self.skipped)} as they were.", *_grouped(_ones(self.skipped))]
         tallies = self._tallies.items()

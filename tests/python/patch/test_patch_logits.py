@@ -176,6 +176,23 @@ def test_the_report_says_when_a_trainer_has_its_own_loss(make, options, reason):
 
 
 @EITHER
+def test_the_report_names_no_loss_that_a_loop_never_runs(device, keeps):
+    model, ids = build("qwen3", device), tokens(device)
+    assert "only in a call that passes labels" in str(fusenorm.patch(model, keep_logits=keeps))
+    with torch.no_grad():
+        model(ids)
+    assert not fusenorm.report(model).skipped
+    torch.nn.functional.cross_entropy(model(ids).logits.flatten(0, 1), ids.flatten()).backward()
+    report = fusenorm.report(model)
+    assert "cross_entropy" not in str(report.patched)
+    assert "no call has passed labels" in report.skipped[""]
+    model(ids, labels=ids)
+    report = fusenorm.report(model)
+    assert report.patched[""] == ("cross_entropy" if keeps else "linear_cross_entropy")
+    assert not report.skipped
+
+
+@EITHER
 def test_patch_after_a_first_evaluation_under_mixed_precision(make, keeps):
     trainer = make(bf16=True)
     stock, ids = trainer.evaluate()["eval_loss"], tokens(trainer.args.device)

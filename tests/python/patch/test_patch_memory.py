@@ -7,6 +7,7 @@ import torch
 
 import fusenorm
 import small_models
+from fusenorm._bench.timing import peak_bytes
 from support import assert_near, assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("error:Part of a")
@@ -54,7 +55,26 @@ def test_logits_that_may_be_read_again_are_not_overwritten(device):
         assert not logits_gradient(model, ids)[1]
 
 
-def test_a_second_loss_on_the_logits_and_a_second_derivative(device):
+@pytest.mark.parametrize(("held", "copies"), [(False, 2), (True, 3)])
+def test_a_soft_cap_adds_one_tensor_of_the_logits_size(device, held, copies):
+    model = small_models.build("gemma2", device, vocab_size=8192, final_logit_softcapping=1.5)
+    model.get_output_embeddings().requires_grad_(False)
+    fusenorm.patch(model, graphs=False)
+    ids = small_models.tokens(device, 32)
+
+    def step():
+        output = model(ids, labels=ids)
+        output = output if held else [output.loss]
+        output[0].backward()
+
+    step()  # so that the gradients exist
+    logits, evaluate = 64 * 8192 * 4, torch.no_grad()(lambda: model(ids))
+    assert peak_bytes(step, torch.device(device)) // logits == copies
+    assert peak_bytes(evaluate, torch.device(device)) // logits == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"final_logit_softcapping": 1.5}], ids=["plain", "capped"])
+def test_a_second_loss_on_the_logits_and_a_second_derivative(device, options):
     def derivatives(model):
         ids, weight = small_models.tokens(device), model.lm_head.weight
         output = model(ids, labels=ids)
@@ -64,7 +84,25 @@ def test_a_second_loss_on_the_logits_and_a_second_derivative(device):
         first = torch.autograd.grad(model(ids, labels=ids).loss, weight, create_graph=True)[0]
         return {1: plain, 2: torch.autograd.grad(first.square().sum(), weight)[0]}
 
-    expected, got = map(derivatives, pair_of(small_models.build("qwen3", device), True))
+    expected, got = map(
+        derivatives,
+        pair_of(small_models.build("gemma2" if options else "qwen3", device, **options), True),
+    )
+    assert_near(got, expected, 1e-4)
+
+
+def test_a_soft_cap_overwrites_nothing_that_may_be_read_again(device):
+    def results(model):
+        ids, seen = small_models.tokens(device), []
+        loss = model(ids, labels=ids).loss
+        loss.backward(retain_graph=True)
+        loss.backward()
+        with model.lm_head.register_forward_hook(lambda _, __, z: seen.append(z)):
+            model(ids, labels=ids).loss.backward()
+        return {"gradient": model.lm_head.weight.grad, "before the cap": seen[0]}
+
+    stock = small_models.build("gemma2", device, final_logit_softcapping=1.5)
+    expected, got = map(results, pair_of(stock, True))
     assert_near(got, expected, 1e-4)
 
 

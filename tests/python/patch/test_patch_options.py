@@ -294,6 +294,34 @@ def test_a_report_says_why_calls_ran_unfused(device, change, reason):
     assert [line for line in lines() - before if re.search(r"\b7\b", line)]
 
 
+class Clamps(own_models.RMSNorm):
+    def forward(self, x):
+        return super().forward(x.clamp(-9, 9))
+
+
+@pytest.mark.parametrize(
+    ("case", "ending"),
+    [
+        ("norm", "`fusenorm.rms_norm` or `layer_norm` in its forward"),
+        ("skip", "Leave it out of `skip` to fuse it"),
+        ("activation", "`fusenorm.silu_and_mul` or its kin in its forward"),
+        ("no source", "define its class in a file"),
+        ("no loss", "`fusenorm.linear_cross_entropy` on the hidden states"),
+    ],
+)
+def test_a_skipped_line_ends_with_a_remedy(case, ending):
+    part = Clamps(WIDTH) if case == "norm" else Mlp()
+    if case == "activation":
+        part.act = nn.Sequential(nn.SiLU(), nn.Hardtanh(-9, 9))
+    if case == "no source":
+        part.__class__ = type("Typed", (Mlp,), {"forward": eval("lambda self, x: self.up(x)")})
+    options = {"skip": {"skip": ["0"]}, "no loss": {"keep_logits": False}}.get(case, {})
+    report = fusenorm.patch(nn.Sequential(part), **options)
+    (line,) = report.skipped.values()
+    assert line.endswith(ending)
+    assert line in str(report)
+
+
 def test_source_is_the_rewritten_code():
     model = build("qwen3", "cpu")
     report = fusenorm.patch(model)

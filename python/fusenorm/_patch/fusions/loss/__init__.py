@@ -6,6 +6,7 @@ The loss is fused by itself. Its head joins it if the logits go nowhere else but
 import ast
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ from fusenorm._patch.runtime import guards
 from fusenorm._patch.runtime.state import Finding, Settings, offer, patch_of, record_of
 
 _FUSED = "cross_entropy"
+_NO_LABELS = (
+    "its loss has not run, since no call has passed labels. Pass `labels=`, or call"
+    " `fusenorm.cross_entropy` on the logits"
+)
 _STEPS = ("tanh", "float", "contiguous", "view", "reshape")  # methods of `Logits`
 _METADATA = ("shape", "size", "device", "dtype")
 _LEAST_VOCABULARY = 32  # a classifier's labels may be as many as its token types
@@ -68,6 +73,8 @@ def _rewrite(draft: Draft) -> None:
             joined.add(head)
             found.joined.append(draft.projection(head))
     draft.offers |= {_Heads: found} if found.joined or found.reasons else {}
+    if sites:
+        draft.variable(draft.call(losses.note_call, draft.me))
     for call, site in sites.items():
         has_head = ast.Constant(owners[call] in joined)
         new = draft.call(site, draft.me, has_head, call.func, *call.args)
@@ -251,6 +258,11 @@ def _describe(module: Module, finding: Finding, settings: Settings) -> Finding:
         records = filter(None, map(record_of, module.modules()))
         if not any(has_loss(record.finding) for record in records):
             return finding.adding(left="its loss is no call of a cross-entropy that we know")
+    record = record_of(module)
+    calls = losses.Calls() if record is None else record.kept(losses.Calls)
+    if calls.trains and not calls.has_loss:
+        others = re.sub(rf"(^|[,;] ){_FUSED}\b", "", finding.fused).lstrip(",; ")
+        return dataclasses.replace(finding, fused=others).adding(left=_NO_LABELS)
     if settings.keep_logits or found is None:
         return finding
     reasons, fused = list(found.reasons), finding.fused

@@ -78,11 +78,21 @@ class Head:
         self.drops = drops
         self.logits: Tensor | None = None
         self.has_loss = False
+        self.is_read = False  # whether any code has been given `logits`
 
     def result(self) -> Tensor:
         if self.logits is None:
             self.logits = projected(self.module, self.name, self.inference, self.x)
         return self.logits
+
+    def give_up(self) -> bool:
+        """Let go of the logits, if nobody else has them and they could be computed again."""
+        if self.is_read or self.has_loss or is_watched(self.layer):
+            return False
+        if not products.is_linear(self.layer) or guards.has_hooks(self.layer):
+            return False
+        self.logits = None
+        return True
 
     def source(self) -> Tensor:
         return self.x if self.logits is None else self.logits

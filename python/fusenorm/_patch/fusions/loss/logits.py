@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._linear import products
+from fusenorm._patch.fusions.loss import caps
 from fusenorm._patch.fusions.loss.heads import Head, drops, is_watched, projected
 from fusenorm._torch import internals
 
@@ -41,7 +42,7 @@ def shown(value: object) -> object:
         return value
     old = value.head
     head = Head(old.module, old.name, old.inference, old.drops, old.x)
-    head.logits = value.tensor()
+    head.logits, head.is_read = value.in_one_step(), True
     return Logits(head, _Steps())
 
 
@@ -63,9 +64,23 @@ class Logits:
         self._tensor: Any = None
 
     def tensor(self) -> Any:
-        if self._tensor is None:
-            self._tensor = self.head.result() if self._make is None else self._make()
+        self._tensor = self._computed()
         return self._tensor
+
+    def in_one_step(self) -> Any:
+        """`tensor`, where a soft cap is one step of autograd."""
+        steps, z = self._steps, self.head.logits
+        only_caps = not (steps.indices or steps.widened or steps.flat) and self._tensor is None
+        if only_caps and steps.cap is not None and z is not None and caps.takes(z):
+            self._tensor = caps.capped(z, steps.scale, steps.cap, self.head.give_up())
+        return self.tensor()
+
+    def _computed(self) -> Any:
+        """Not kept, so that each step's result is freed by the next, as in the stock code."""
+        if self._tensor is not None:
+            return self._tensor
+        self.head.is_read = True
+        return self.head.result() if self._make is None else self._make()
 
     def cross_entropy(self, labels: Tensor, reduction: Any, **options: Any) -> Tensor:
         _, scale, cap, _, _ = self._steps
@@ -86,7 +101,7 @@ class Logits:
         if not takes:
             return step(self.tensor())
         steps = self._steps._replace(**changes)
-        return Logits(self.head, steps, lambda: step(self.tensor()))
+        return Logits(self.head, steps, lambda: step(self._computed()))
 
     def _scaled(self, step: Callable[[Any], Any], number: Any, power: int) -> Any:
         if not isinstance(number, (int, float)) or not 1e-9 < number < 1e9:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import CrossEntropyLoss, functional
+from torch.nn import CrossEntropyLoss, Module, functional
 
 from fusenorm._ops.loss.in_place import cross_entropy
 from fusenorm._patch.analysis.mismatch import Mismatch
@@ -16,7 +16,7 @@ from fusenorm._patch.fusions.loss.logits import Logits, is_ordinary, whole
 from fusenorm._patch.probing import samples
 from fusenorm._patch.probing.watch import Probe
 from fusenorm._patch.runtime.guards import has_hooks
-from fusenorm._patch.runtime.state import CHANGED, ran_fused, ran_unfused
+from fusenorm._patch.runtime.state import CHANGED, ran_fused, ran_unfused, record_of
 from fusenorm._torch import internals
 
 _PARAMETERS = (
@@ -42,6 +42,19 @@ def _fused(logits: Any, labels: Any, reduction: Any, **options: Any) -> Tensor |
     return cross_entropy(logits, labels.reshape(logits.shape[:-1]), reduction=reduction, **options)
 
 
+class Calls:
+    """What a module's eager calls have shown so far."""
+
+    trains = False
+    has_loss = False
+
+
+def note_call(module: Module) -> None:
+    training = not internals.is_dynamo_compiling() and torch.is_grad_enabled()
+    if training and (record := record_of(module)) is not None:
+        record.kept(Calls).trains = True
+
+
 class Site:
     """Its arguments are the module, whether a head hands it `Logits`, and the call as written."""
 
@@ -51,6 +64,8 @@ class Site:
         given = [value for value in (*args, *kwargs.values()) if isinstance(value, Logits)]
         for logits in given:
             logits.head.has_loss = True
+        if not internals.is_dynamo_compiling() and (record := record_of(module)) is not None:
+            record.kept(Calls).has_loss = True
         known = self.knows(function)
         loss = self.fused(function, *args, **kwargs) if known else None
         if loss is None:
