@@ -23,6 +23,8 @@ BLOCKS = [
 def test_example_runs(code, monkeypatch):
     if "diffusers" in code:
         pytest.importorskip("diffusers", reason="only the newest releases include it")
+    for package in re.findall(r"^import (lightning|sentence_transformers)", code, re.MULTILINE):
+        pytest.importorskip(package)
     op = fusenorm.ops.rms_norm
     monkeypatch.setattr(op, "backends", dict(op.backends))
     exec(code, {"__name__": "example"})
@@ -39,8 +41,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_cpp_code_is_the_example_s():
-    (code,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/cpp.md").read_text(), re.DOTALL)
-    assert textwrap.indent(code, "  ") in (ROOT / "examples/cpp/normalise.cpp").read_text()
+    blocks = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/cpp.md").read_text(), re.DOTALL)
+    for code, name in zip(blocks, ["normalise", "fp8", "rope"], strict=True):
+        assert textwrap.indent(code, "  ") in (ROOT / f"examples/cpp/{name}.cpp").read_text()
 
 
 def test_the_performance_page_shows_the_stored_results():
