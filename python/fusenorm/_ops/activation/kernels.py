@@ -24,6 +24,7 @@ from fusenorm._dispatch.record import (
 from fusenorm._dispatch.routes import ByFormula
 from fusenorm._ops.shared.rounding import rounded
 from fusenorm._ops.shared.sink import Sink
+from fusenorm._torch import internals
 
 SILU, GELU, GELU_TANH, RELU, RELU_SQUARED = range(5)  # fusenorm::Activation
 
@@ -215,6 +216,8 @@ def _function(x: Tensor, kind: int) -> Tensor:
         return torch.nn.functional.silu(x)
     if kind in (RELU, RELU_SQUARED):
         return x.relu() if kind == RELU else x.relu().square()
+    if internals.is_exporting_onnx():  # which has a node for it
+        return torch.nn.functional.gelu(x, approximate="none" if kind == GELU else "tanh")
     near = _clamp(x, -_SATURATION, _SATURATION)
     if kind == GELU:
         gate = 0.5 * torch.erfc(near * -math.sqrt(0.5))
