@@ -1,8 +1,14 @@
 // The Python tests hold the mixers against float64. These reach every kernel through the library's
 // own interfaces, with outputs that have gaps, and so also serve the sanitizers.
 #include <cmath>
+#include <utility>
 
 #include "arena.hpp"
+#include "cuda/device.hpp"
+
+namespace fusenorm::emulator {
+[[gnu::weak]] cuda::Gpu& gpu();  // null unless the emulator is linked
+}
 
 namespace fusenorm::testing {
 namespace {
@@ -84,9 +90,10 @@ Results convolve(const Target& target, DType dtype, int64_t taps, int gap) {
   return values_of(arena, {out.y, out.final_state, d.dx, d.dweight, d.dbias, d.dstate});
 }
 
-Results recur(const Target& target, DType dtype, int64_t width, bool delta, int gap) {
+Results recur(const Target& target, DType dtype, int64_t width, bool delta, int gap,
+              int64_t tokens) {
   Arena arena(target, 2);
-  const int64_t tokens = width % 64 == 0 ? 70 : 5, columns = std::min<int64_t>(width, 64);
+  const int64_t columns = std::min<int64_t>(width, 64);
   const auto borders = upload<std::int32_t>(target, {0, 3, static_cast<std::int32_t>(tokens)});
   const auto decays = upload(target, std::vector<float>(2 * tokens, -0.05F));
   const auto rates = upload(target, std::vector<float>(2 * tokens, 0.6F));
@@ -137,14 +144,27 @@ TEST_P(MixersTest, TheConvolutionIsTheSameEverywhere) {
 
 TEST_P(MixersTest, TheRecurrencesAreTheSameEverywhere) {
   const auto check = [&](DType dtype, int64_t width, bool delta, int gap) {
-    expect_near_baseline(GetParam(), dtype == DType::float32 ? 1e-5 : 1e-2,
-                         [&](const Target& on) { return recur(on, dtype, width, delta, gap); });
+    expect_near_baseline(GetParam(), dtype == DType::float32 ? 1e-5 : 1e-2, [&](const Target& on) {
+      return recur(on, dtype, width, delta, gap, width % 64 == 0 ? 70 : 5);
+    });
   };
   check(DType::bfloat16, 128, true, 8);
   check(DType::bfloat16, 64, false, 0);
   check(DType::float16, 64, true, 1);
   check(DType::float16, 128, false, 0);
   check(DType::float32, 37, true, 1);
+}
+
+TEST_P(MixersTest, IdleMultiprocessorsShareTheWalksAndChangeNoBit) {
+  if (&emulator::gpu == nullptr) GTEST_SKIP() << "only the emulator's card can be changed";
+  for (const bool delta : {false, true}) {
+    const auto results = [&] { return recur(GetParam(), DType::bfloat16, 64, delta, 0, 134); };
+    const Results alone = results();
+    const int before = std::exchange(emulator::gpu().multiprocessors, 16);
+    const Results shared = results();
+    emulator::gpu().multiprocessors = before;
+    EXPECT_EQ(shared, alone);
+  }
 }
 
 TEST_P(MixersTest, ABadArgumentIsRefusedBeforeAnythingIsWritten) {

@@ -28,7 +28,7 @@ class _Case(NamedTuple):
     name: str
     inputs: list[Tensor]
     ways: dict[str, Function]
-    moved: int = 0  # the bytes of one of its tensors of tokens, if memory bounds it
+    moved: int = 0  # the bytes of one of its large tensors, if memory bounds it
 
 
 def _found(module: str, name: str) -> Any:
@@ -68,7 +68,7 @@ def _cases(
         lambda: fusenorm.causal_conv1d(x, weight, activation="silu")[0],
         (
             _FLA,
-            from_fla("modules.convolution", "causal_conv1d"),
+            from_fla("modules.causal_conv1d", "causal_conv1d"),
             lambda f: f(x, weight, activation="silu")[0],
         ),
         (_PLAIN, plain("qwen3_5", "causal_conv1d_fn"), lambda f: f(x.mT, weight, None, "silu").mT),
@@ -104,6 +104,18 @@ def _cases(
     yield _Case("gated_scan", [q, k, v, g], ways)
 
 
+def _decoding(batch: int, heads: int, device: torch.device, dtype: torch.dtype) -> _Case:
+    q, k, v = torch.randn(3, batch, 1, heads, _WIDTH, device=device, dtype=dtype)
+    g, beta = torch.rand(2, batch, 1, heads, device=device)
+    state = torch.randn(batch, heads, _WIDTH, _WIDTH, device=device)
+    g.neg_()
+
+    def ours() -> Tensor:
+        return fusenorm.gated_delta_rule(q, k, v, g, beta, normalize_qk=True, state=state)[0]
+
+    return _Case("gated_delta_rule", [q], {"fusenorm": ours}, state.nbytes)
+
+
 def _compare(title: str, case: _Case, dy: list[Tensor] | None) -> Results:
     device = case.inputs[0].device
     every = {way: functools.partial(run_step, f, case.inputs, dy) for way, f in case.ways.items()}
@@ -130,4 +142,7 @@ def run(device: torch.device, dtype: torch.dtype, peers: list[str]) -> tuple[str
                 tensor.requires_grad_()
             results |= _compare(title, case, None)
             results |= _compare(f"{title}+backward", case, [torch.randn_like(case.inputs[0])])
+    for batch in (1, 64) if device.type == "cuda" else (1,):
+        case = _decoding(batch, 32, device, dtype)
+        results |= _compare(f"{batch}x1 with a state, 32 heads, {case.name}", case, None)
     return f"Heads of {_WIDTH}. The convolution has 4 taps, for q, k and v together", results

@@ -97,8 +97,9 @@ void conv_kernel(FUSENORM_PARAMETER ConvForward problem, FUSENORM_PARAMETER Conv
   Window<Lanes, kTaps>(problem, {{share.channel}}, share.sequence).forward(problem, share.first);
 }
 
+// In 16 bits, the bound leaves registers for three blocks on a multiprocessor.
 template <class Lanes, int kTaps>
-FUSENORM_KERNEL(threads)
+FUSENORM_KERNEL((sizeof(typename Lanes::Fetched) > 8 ? 2 : 3) * threads)
 void conv_kernel(FUSENORM_PARAMETER ConvBackward problem, FUSENORM_PARAMETER ConvPlan plan) {
   using Values = typename Lanes::Values;
   const Share share = share_of(problem, plan.blocks_across, Lanes::width);

@@ -58,47 +58,59 @@ class Window {
     }
   }
 
-  // Instructions nearly bound this pass, so training's usual call has a walk without rarer tests.
+  // Instructions nearly bound this pass, so training's usual calls have walks without rarer tests.
   FUSENORM_MATH void backward(const ConvBackward& problem, int first, Values (&dweights)[kTaps],
                               Values& dbias) {
     if constexpr (kTaps == Conv::usual_taps) {
-      if (problem.dx_rows && !problem.dstate && !problem.dfinal_state)
-        return walk_gradients<true>(problem, first, dweights, dbias);
+      if (problem.dx_rows && !problem.dstate && !problem.dfinal_state) {
+        const bool inside = sequence_.length - first >= Conv::run + kTaps - 1;
+        if (inside && problem.dy && conv_.silu && conv_.taps == kTaps)
+          return walk_gradients<Run::usual>(problem, first, dweights, dbias);
+        return walk_gradients<Run::stateless>(problem, first, dweights, dbias);
+      }
     }
-    walk_gradients<false>(problem, first, dweights, dbias);
+    walk_gradients<Run::any>(problem, first, dweights, dbias);
   }
 
  private:
+  // A usual run is stateless, has all the taps and SiLU, and does not meet its sequence's end.
+  enum class Run : uint8_t { any, stateless, usual };
+
   // An input's gradient needs those of the sums after it, so the walk goes on past the run's end
   // and writes behind itself. The sequence's first run thus writes the state's gradient too.
-  template <bool kStateless>
+  template <Run kRun>
   FUSENORM_MATH void walk_gradients(const ConvBackward& problem, int first,
                                     Values (&dweights)[kTaps], Values& dbias) {
     constexpr int batch = 7, lag = kTaps - 1;
-    const int end = smaller(first + Conv::run, sequence_.length);
-    const int known = smaller(end + lag, sequence_.length);
+    constexpr bool usual = kRun == Run::usual;
+    static_assert(!usual || (Conv::run + lag) % batch == 0);
+    const int end = usual ? first + Conv::run : smaller(first + Conv::run, sequence_.length);
+    const int known = usual ? end + lag : smaller(end + lag, sequence_.length);
     start_at(first);
     const char *x = sequence_.row(conv_.x, first), *dy = sequence_.row(problem.dy, first);
     char* dx = sequence_.row(problem.dx_rows, first - lag);
     Values dsums[kTaps] = {};  // entry j is that of the sum j places after the input
     for (int token = first; token < end + lag; token += batch) {
       typename Lanes::Fetched inputs[batch], incoming[batch];
-      fetch_rows(conv_.x, x, known - token, inputs);
-      fetch_rows(problem.dy, dy, problem.dy ? known - token : 0, incoming);
+      const int left = !usual ? known - token : token + batch < known ? 2 * batch : batch;
+      fetch_rows(conv_.x, x, left, inputs);
+      fetch_rows(problem.dy, dy, usual || problem.dy ? left : 0, incoming);
       FUSENORM_EACH(step, batch) {
-        const Values sums = slide(Lanes::unpack(inputs[step]));
+        const Values sums = slide<usual>(Lanes::unpack(inputs[step]));
         Values dsum = Lanes::unpack(incoming[step]);
-        if (conv_.silu && token + step < known)
+        if (usual || (conv_.silu && token + step < known))
           FUSENORM_EACH(i, width) dsum.at[i] *= silu(sums.at[i]).slope;
-        if (token + step < end) {
+        if ((usual && step < batch - lag) || token + step < end) {
           FUSENORM_EACH(back, kTaps) add_product(dweights[back], dsum, inputs_[back]);
           FUSENORM_EACH(i, width) dbias.at[i] += dsum.at[i];
         }
         FUSENORM_EACH(j, lag) dsums[j] = dsums[j + 1];
         dsums[lag] = dsum;
         const int input = token + step - lag;
-        const Values gradient = weighted(Values{}, dsums);
-        if constexpr (kStateless) {
+        const Values gradient = weighted<usual>(Values{}, dsums);
+        if constexpr (usual) {
+          if (step >= lag || token != first) lanes_.put(problem.dx_rows, dx, gradient);
+        } else if constexpr (kRun == Run::stateless) {
           if (input < end && input >= first) lanes_.put(problem.dx_rows, dx, gradient);
         } else if (input < end && input >= (first == 0 ? 1 - conv_.taps : first)) {
           put_gradient(problem, input, dx, gradient);
@@ -115,18 +127,20 @@ class Window {
   }
 
   // Absent taps are skipped: a weight of zero would make a NaN of an infinite input.
+  template <bool kAllTaps>
   [[nodiscard]] FUSENORM_MATH Values weighted(Values sums, const Values (&terms)[kTaps]) const {
     FUSENORM_EACH(j, kTaps) {
       const int back = kTaps - 1 - j;
-      if (back < conv_.taps) add_product(sums, weights_[back], terms[back]);
+      if (kAllTaps || back < conv_.taps) add_product(sums, weights_[back], terms[back]);
     }
     return sums;
   }
 
+  template <bool kAllTaps = false>
   FUSENORM_MATH Values slide(const Values& input) {
     FUSENORM_EACH(j, kTaps - 1) inputs_[kTaps - 1 - j] = inputs_[kTaps - 2 - j];
     inputs_[0] = input;
-    return weighted(bias_[0], inputs_);
+    return weighted<kAllTaps>(bias_[0], inputs_);
   }
 
   // `token` counts back from the end of the state, and so is negative.

@@ -11,6 +11,11 @@ namespace fusenorm::cuda {
 FUSENORM_DEVICE int lane_index() { return static_cast<int>(thread_x() % warp_lanes); }
 FUSENORM_DEVICE int warp_index() { return static_cast<int>(thread_x() / warp_lanes); }
 
+// The same, but the compiler knows that all lanes agree, and so branches on it without ceremony.
+FUSENORM_DEVICE int uniform_warp_index() {
+  return reinterpret_bits<int>(shuffle_from(reinterpret_bits<float>(warp_index()), 0, warp_lanes));
+}
+
 // Over each aligned run of that many lanes. Four lanes hold one row of a fragment.
 template <int kLanes>
 FUSENORM_DEVICE float sum_of_lanes(float value) {
@@ -57,13 +62,30 @@ struct Matrix {
   }
 };
 
-// Row after row. The padding puts the rows of a piece into different banks.
+// 64 whole rows, in the order 0, 8, 16 ... 1, 9, 17 ... One padding for each eight then puts the
+// rows of a piece into different banks.
 template <int kColumns>
-using ByRows = Matrix<kColumns + 8, 8 * (kColumns + 8), 8>;
+using ByRows = Matrix<8 * kColumns + 8, kColumns, 8>;
 
 // Piece after piece, so that a warp writes whole lines of memory straight from its registers.
 template <int kColumns>
 using ByPieces = Matrix<8, 8 * kColumns, 64>;
+
+// The blocks of 16 x 16 on the diagonal and on one side of it, each piece after piece.
+template <class Block = ByPieces<16>>
+struct ByBlocks {
+  uint16_t* data;
+
+  [[nodiscard]] FUSENORM_DEVICE auto transposed() const {
+    return ByBlocks<decltype(Block{}.transposed())>{data};
+  }
+
+  // Up to the end of that block.
+  [[nodiscard]] FUSENORM_DEVICE Block from(int row, int column) const {
+    const int far = larger(row, column) / 16, near = smaller(row, column) / 16;
+    return Block{data + (far * (far + 1) / 2 + near) * 16 * 16}.from(row % 16, column % 16);
+  }
+};
 
 // The left factor of a product.
 template <class Type, int kColumns>
@@ -101,10 +123,6 @@ struct Lower {
 };
 struct Upper {
   FUSENORM_DEVICE bool operator()(int row, int column) const { return column >= row; }
-};
-struct RowsUpTo {
-  int last;
-  FUSENORM_DEVICE bool operator()(int row, int /*column*/) const { return row <= last; }
 };
 
 // A left factor with twice the digits, for sums whose terms may cancel.
@@ -171,11 +189,17 @@ struct Sums {
     return operand;
   }
 
+  // What the rounding to `high` took away.
+  [[nodiscard]] FUSENORM_DEVICE Operand<Type, kColumns> rest(
+      const Operand<Type, kColumns>& high) const {
+    Sums taken = *this;
+    taken.each([&](float& value, int j, int i) { value -= high.number(j, i); });
+    return taken.rounded();
+  }
+
   [[nodiscard]] FUSENORM_DEVICE Precise<Type, kColumns> precise() const {
     const Operand<Type, kColumns> high = rounded();
-    Sums rest = *this;
-    rest.each([&](float& value, int j, int i) { value -= high.number(j, i); });
-    return {high, rest.rounded()};
+    return {high, rest(high)};
   }
 
   // Adds left @ right.T, for a `right` that has a row for each of our columns.
@@ -212,5 +236,15 @@ struct Sums {
     }
   }
 };
+
+// As the left factor of a product.
+template <bool kPrecise, class Type, int kColumns>
+FUSENORM_DEVICE auto factor_of(const Sums<Type, kColumns>& sums) {
+  if constexpr (kPrecise) {
+    return sums.precise();
+  } else {
+    return sums.rounded();
+  }
+}
 
 }  // namespace fusenorm::cuda

@@ -6,11 +6,14 @@
 //   dK = (-beta e X S' + M K) + (f U dS' + W' Q + M' K)     k as it erases, and as it writes
 //   dG = q . dq + k . (the first part) - k . (the second)
 //
-// A block takes one key head of one chunk, and so can add up the value heads that share it. Each
-// warp has 16 tokens and half of the keys' width. The terms of dG largely cancel in g's gradient,
-// which is their sum from the end. They do so exactly, since both sides use the same W and M. Where
-// keys repeat, the terms within the delta rule's products cancel too. So U, X, W and M each come in
-// two parts: the rounded number, and the rest.
+// A block takes one key head of one chunk, and so can add up the value heads that share it. It then
+// goes on to another, whose first inputs have been on their way meanwhile. Each warp has 16 tokens
+// and half of the keys' width.
+//
+// The terms of dG largely cancel in g's gradient, which is their sum from the end. They do so
+// exactly, since both sides use the same W and M. Where keys repeat, the terms within the delta
+// rule's products cancel too. So U, X, W and M each come in two parts: the rounded number, and the
+// rest. In bfloat16 the states do too.
 #include "ops/recurrence/chunks.cuh"
 
 namespace fusenorm::cuda {
@@ -19,11 +22,17 @@ namespace {
 constexpr int warps = 8, threads = warps * warp_lanes;
 constexpr int slice = 32;  // columns of the values in one step
 
+// One key head of one chunk.
+struct Item {
+  Chunk chunk;
+  int key_head;
+};
+
 template <int kKeys>
 struct Slice {
   TokenTile<slice> dy, v;
   uint16_t u[2][slice * chunk_tokens], x[2][slice * chunk_tokens];
-  uint16_t state[slice * kKeys], dstate[slice * kKeys];
+  uint16_t state[2][slice * kKeys], dstate[2][slice * kKeys];
 };
 
 using Pairs = uint16_t[2][2][chunk_tokens * chunk_tokens];  // W and M
@@ -35,6 +44,7 @@ struct alignas(16) Stage {
     Pairs pairs;  // after a head's last slice
   };
   ChunkFactors factors;
+  Item item;
 };
 
 template <int kKeys>
@@ -54,18 +64,19 @@ struct HeadSums {
   float states = 0;  // of S * dS'
 };
 
-template <class Type, int kKeys>
+template <class Type, int kKeys, bool kDelta>
 struct Gradients {
+  static constexpr bool state_rests = keeps_state_rests<Type> && kDelta;
   using Half = Sums<Type, kKeys / 2>;
   using Head = HeadSums<Type, kKeys>;
 
   const Recurrence& call;
   Memory<kKeys>& memory;
-  Chunk chunk;
+  int warp;
   // Warps w and w + 4 share a tensor core, so one gets few blocks of a triangle and the other many.
-  int half = warp_index() / 4, block = half == 0 ? warp_index() : 7 - warp_index();
+  int half = warp / 4, block = half == 0 ? warp : 7 - warp;
   int top = 16 * block, left = half * kKeys / 2;
-  Half dq, dk;
+  Half dq, dk;  // of the heads so far, and of the last one
 
   FUSENORM_DEVICE auto own(TokenTile<kKeys>& tile) const {
     return Operand<Type, kKeys / 2>::load(tile.matrix().from(top, left));
@@ -83,42 +94,73 @@ struct Gradients {
     return memory.rows[which][0][token] + memory.rows[which][1][token];
   }
 
-  FUSENORM_DEVICE void add_slice(Head& sums, Slice<kKeys>& stage) const {
-    using Rows = Operand<Type, slice>;
-    const auto state = ByPieces<kKeys>{stage.state}.transposed().from(left, 0);
-    const auto dstate = ByPieces<kKeys>{stage.dstate}.transposed().from(left, 0);
-    const auto by_token = [](uint16_t* part) { return ByPieces<chunk_tokens>{part}.transposed(); };
-    const auto own_rows = [&](auto& parts) {
-      return Precise<Type, slice>::load(by_token(parts[0]).from(top, 0),
-                                        by_token(parts[1]).from(top, 0));
-    };
-    const auto u = by_token(stage.u[0]);
-    Rows paired = Rows::load(stage.dy.matrix().from(top, 0));
-    sums.dq.add_product(paired, state);
-    if (call.delta) {
-      sums.writing.add_product(own_rows(stage.u), dstate);
-      const auto x = own_rows(stage.x);
-      sums.erasing.add_product(x, state);
-      if (half == 1) {
-        paired = x.high;
-        sums.pairs.add_product(x.low, u, RowsUpTo{block});
-        const RowPair dots =
-            Sums<Type, slice>::of(x.high).dot(Rows::load(stage.v.matrix().from(top, 0)));
-        sums.dbeta = {{sums.dbeta.at[0] + dots.at[0], sums.dbeta.at[1] + dots.at[1]}};
+  // This lane's part of the sum of S * dS', from the diagonals of products of blocks.
+  [[nodiscard]] FUSENORM_DEVICE float dot_of_states(Slice<kKeys>& stage) const {
+    Sums<Type, 16> products;
+    FUSENORM_UNROLL
+    for (int step = 0; step < slice * kKeys / (16 * 16 * warps); ++step) {
+      const auto of = [&](uint16_t* part) {
+        return ByPieces<16>{part}.from(16 * (warp + step * warps), 0);
+      };
+      const auto high = Operand<Type, 16>::load(of(stage.state[0]));
+      if constexpr (state_rests) {
+        products.add_product(Precise<Type, 16>{high, Operand<Type, 16>::load(of(stage.state[1]))},
+                             of(stage.dstate[0]));
       }
-      sums.pairs.add_product(paired, by_token(stage.u[1]), RowsUpTo{block});
+      products.add_product(high, of(stage.dstate[state_rests]));
+    }
+    float sum = 0;
+    products.each([&](float value, int j, int i) {
+      if (j == i / 2 && products.column(0, i) == RowPair::row(0)) sum += value;
+    });
+    return sum;
+  }
+
+  // 16 columns of a slice. The operands of more would not fit into the registers.
+  FUSENORM_DEVICE void add_columns(Head& sums, Slice<kKeys>& stage, int column) const {
+    using Rows = Operand<Type, 16>;
+    const auto by_key = [&](uint16_t* part) {
+      return ByPieces<kKeys>{part}.transposed().from(left, column);
+    };
+    const auto by_token = [&](uint16_t* part) {
+      return ByPieces<chunk_tokens>{part}.transposed().from(0, column);
+    };
+    const auto own_rows = [&](auto& parts) {
+      return Precise<Type, 16>::load(by_token(parts[0]).from(top, 0),
+                                     by_token(parts[1]).from(top, 0));
+    };
+    const auto rows_of = [&](TokenTile<slice>& tile) {
+      return Rows::load(tile.matrix().from(top, column));
+    };
+    sums.dq.add_product(rows_of(stage.dy), by_key(stage.state[0]));
+    if constexpr (kDelta) {
+      const auto u = own_rows(stage.u);
+      sums.writing.add_product(u, by_key(stage.dstate[0]));
+      if constexpr (state_rests) sums.writing.add_product(u.high, by_key(stage.dstate[1]));
+      const auto x = own_rows(stage.x);
+      sums.erasing.add_product(x, by_key(stage.state[0]));
+      if (half == 0) {
+        const Rows dy = rows_of(stage.dy);
+        sums.pairs.add_product(dy, by_token(stage.u[0]));
+        sums.pairs.add_product(dy, by_token(stage.u[1]));
+        return;
+      }
+      sums.pairs.add_product(x, by_token(stage.u[0]));
+      sums.pairs.add_product(x.high, by_token(stage.u[1]));
+      auto whole = Sums<Type, 16>::of(x.high);
+      whole.each([&](float& value, int j, int i) { value += x.low.number(j, i); });
+      const RowPair dots = whole.dot(rows_of(stage.v));
+      sums.dbeta = {{sums.dbeta.at[0] + dots.at[0], sums.dbeta.at[1] + dots.at[1]}};
     } else {
-      sums.writing.add_product(Rows::load(u.from(top, 0)), dstate);
+      sums.writing.add_product(rows_of(stage.v), by_key(stage.dstate[0]));
+      if (half == 0) sums.pairs.add_product(rows_of(stage.dy), stage.v.matrix().from(0, column));
     }
-    if (half == 0 || call.delta) sums.pairs.add_product(paired, u, RowsUpTo{block});
-    struct alignas(16) Vector : Packet<Type, 8> {};
+  }
+
+  FUSENORM_DEVICE void add_slice(Head& sums, Slice<kKeys>& stage) const {
+    sums.states += dot_of_states(stage);
     FUSENORM_ROLLED
-    for (int at = thread_x(); at < slice * kKeys / 8; at += threads) {
-      const Vector a = reinterpret_cast<Vector*>(stage.state)[at];
-      const Vector b = reinterpret_cast<Vector*>(stage.dstate)[at];
-      FUSENORM_UNROLL
-      for (int i = 0; i < 8; ++i) sums.states = fmaf(a.at(i), b.at(i), sums.states);
-    }
+    for (int column = 0; column < slice; column += 16) add_columns(sums, stage, column);
   }
 
   // Leaves W or M in shared memory, with the norms of both tokens.
@@ -134,7 +176,7 @@ struct Gradients {
         const float factor = decay_between(factors, i, j, j + half <= i) * factors.k_norm[j];
         value = sums.pairs.at[2 * other + n][m] * factor * by_row.at[m / 2];
       });
-      if (half == 1) {
+      if (kDelta && half == 1) {
         Sums<Type, 16> overlaps;
         FUSENORM_UNROLL
         for (int d = 0; d < kKeys; d += 32) {
@@ -147,7 +189,7 @@ struct Gradients {
       }
       const auto [high, low] = part.precise();
       high.store(ByPieces<chunk_tokens>{pairs[half][0]}.from(top, 16 * other));
-      low.store(ByPieces<chunk_tokens>{pairs[half][1]}.from(top, 16 * other));
+      if (kDelta) low.store(ByPieces<chunk_tokens>{pairs[half][1]}.from(top, 16 * other));
     }
   }
 
@@ -157,45 +199,55 @@ struct Gradients {
       const auto q = memory.q.matrix().transposed().from(left, other);
       const auto k = memory.k.matrix().transposed().from(left, other);
       const auto block_of = [&](int which, auto view) {
-        return Precise<Type, 16>::load(
-            view(ByPieces<chunk_tokens>{pairs[which][0]}).from(top, other),
-            view(ByPieces<chunk_tokens>{pairs[which][1]}).from(top, other));
+        const auto part = [&](int i) {
+          return Operand<Type, 16>::load(
+              view(ByPieces<chunk_tokens>{pairs[which][i]}).from(top, other));
+        };
+        if constexpr (kDelta) {
+          return Precise<Type, 16>{part(0), part(1)};
+        } else {
+          return part(0);
+        }
       };
       const auto plain = [](auto matrix) { return matrix; };
       const auto flipped = [](auto matrix) { return matrix.transposed(); };
       if (other <= top) {
         sums.dq.add_product(block_of(0, plain), k);
-        if (call.delta) sums.erasing.add_product(block_of(1, plain), k);
+        if (kDelta) sums.erasing.add_product(block_of(1, plain), k);
       }
       if (other >= top) {
         sums.writing.add_product(block_of(0, flipped), q);
-        if (call.delta) sums.writing.add_product(block_of(1, flipped), k);
+        if (kDelta) sums.writing.add_product(block_of(1, flipped), k);
       }
     }
   }
 
-  FUSENORM_DEVICE void finish_head(Head& sums, Stage<kKeys>& stage, int head) {
+  FUSENORM_DEVICE void finish_head(Head& sums, Stage<kKeys>& stage, int member) {
     const ChunkFactors& factors = stage.factors;
     sync_block();
-    if (half == 0 || call.delta) share_pairs(sums, factors, stage.pairs);
+    if (half == 0 || kDelta) share_pairs(sums, factors, stage.pairs);
     sums.dq.scale_rows(RowPair::of(factors.q_reads + top));
     sums.writing.scale_rows(RowPair::of(factors.k_writes + top));
-    const RowPair reads = RowPair::of(factors.k_reads + top),
-                  beta = RowPair::of(factors.beta + top);
-    const RowPair erased = sums.erasing.dot(own(memory.k)), kept = sums.writing.dot(own(memory.k));
-    sums.erasing.scale_rows({{-reads.at[0] * beta.at[0], -reads.at[1] * beta.at[1]}});
-    const float at_end = sum_of_lanes<warp_lanes>(
-        kept.at[0] + kept.at[1] + sums.states * Math::exp2(factors.decay[chunk_tokens - 1]));
-    if (lane_index() == 0) memory.at_end[warp_index()] = at_end;
-    post(1, {{sums.dbeta.at[0] - reads.at[0] * erased.at[0],
-              sums.dbeta.at[1] - reads.at[1] * erased.at[1]}});
+    const RowPair kept = sums.writing.dot(own(memory.k));
+    if constexpr (kDelta) {
+      const RowPair reads = RowPair::of(factors.k_reads + top),
+                    beta = RowPair::of(factors.beta + top);
+      const RowPair erased = sums.erasing.dot(own(memory.k));
+      sums.erasing.scale_rows({{-reads.at[0] * beta.at[0], -reads.at[1] * beta.at[1]}});
+      post(1, {{sums.dbeta.at[0] - reads.at[0] * erased.at[0],
+                sums.dbeta.at[1] - reads.at[1] * erased.at[1]}});
+    }
+    const float at_end =
+        sum_of_lanes<warp_lanes>(kept.at[0] + kept.at[1] + sums.states * factors.whole_decay);
+    if (lane_index() == 0) memory.at_end[warp] = at_end;
     sync_block();
 
     add_pairs(sums, stage.pairs);
     dq.each([&](float& total, int j, int i) { total += sums.dq.at[j][i]; });
     dk.each([&](float& total, int j, int i) {
-      total += sums.erasing.at[j][i] + sums.writing.at[j][i];
-      sums.erasing.at[j][i] -= sums.writing.at[j][i];
+      const float erasing = kDelta ? sums.erasing.at[j][i] : -0.0F;
+      total = erasing + sums.writing.at[j][i];
+      sums.erasing.at[j][i] = erasing - sums.writing.at[j][i];
     });
     const RowPair of_q = sums.dq.dot(own(memory.q)), of_k = sums.erasing.dot(own(memory.k));
     post(0, {{of_q.at[0] + of_k.at[0], of_q.at[1] + of_k.at[1]}});
@@ -207,9 +259,11 @@ struct Gradients {
     FUSENORM_UNROLL
     for (int i = 0; i < chunk_tokens; i += 4) dg += i + part >= token ? posted(0, i + part) : 0.0F;
     dg = sum_of_lanes<4>(dg);
-    if (token >= chunk.count() || part > static_cast<int>(call.delta)) return;
+    const auto [chunk, key_head] = stage.item;
+    note_overflow<Type>(call, chunk.sequence, key_head, dg);
+    if (token >= chunk.count() || part > static_cast<int>(kDelta)) return;
     const Array& target = part == 0 ? call.dg : call.dbeta;
-    target.write(chunk.sequence.row(target, chunk.first + token, head),
+    target.write(chunk.sequence.row(target, chunk.first + token, key_head * call.group + member),
                  part == 0 ? dg : posted(1, token));
   }
 
@@ -229,64 +283,115 @@ struct Gradients {
   }
 };
 
-template <class Type, int kKeys>
-FUSENORM_KERNEL(threads)
-void gradients_kernel(FUSENORM_PARAMETER Recurrence call, FUSENORM_PARAMETER int stage_count) {
-  auto& memory = large_shared<Memory<kKeys>>();
-  const int slot = block_x() / call.key_heads, key_head = block_x() % call.key_heads;
-  const int slices = call.value_width / slice, first_head = key_head * call.group;
-  const int steps = call.group * slices;
-  wait_for_previous_kernel();
-  const Chunk chunk = chunk_in(call, slot);
-  if (chunk.count() <= 0) return;
+// Goes through the slices of a block's items, and starts their copies.
+template <class Type, int kKeys, bool kDelta>
+struct Feeder {
+  const Recurrence& call;
+  int index, blocks;  // of the item, and how far it is to the next
+  Item item{};
+  int head = 0, column = 0, place = 0;
 
-  const auto fetch = [&](int step, Stage<kKeys>& stage) {
-    const int head = first_head + step / slices, column = step % slices * slice;
-    const int64_t place = int64_t{slot} * call.heads + head,
-                  row = place * call.value_width + column;
+  [[nodiscard]] FUSENORM_DEVICE bool has_more() const { return index >= 0; }
+
+  // Skips the empty slots.
+  FUSENORM_DEVICE void find_item() {
+    for (const int items = call.sequences.slots(chunk_tokens) * call.key_heads; index < items;
+         index += blocks) {
+      item = {chunk_in(call, index / call.key_heads), index % call.key_heads};
+      head = item.key_head * call.group;
+      place = index * call.group;
+      if (item.chunk.count() > 0) return;
+    }
+    index = -1;
+  }
+
+  FUSENORM_DEVICE void fetch(Memory<kKeys>& memory, Stage<kKeys>& stage) {
+    if (!has_more()) return;
+    const int64_t row = int64_t{place} * call.value_width + column;
     const Trail &forward = call.forward_trail, &backward = call.backward_trail;
     Slice<kKeys>& inputs = stage.inputs;
-    fetch_object<threads>(inputs.state, forward.states + row * kKeys);
-    fetch_object<threads>(inputs.dstate, backward.states + row * kKeys);
-    fetch_object<threads>(inputs.u[0], forward.values + row * chunk_tokens);
-    inputs.dy.template fetch<threads>(call.dy, chunk, head, column);
-    if (call.delta) {
+    fetch_object<threads>(inputs.state[0], forward.states + row * kKeys);
+    fetch_object<threads>(inputs.dstate[0], backward.states + row * kKeys);
+    inputs.dy.template fetch<threads>(call.dy, item.chunk, head, column);
+    inputs.v.template fetch<threads>(call.v, item.chunk, head, column);
+    if constexpr (kDelta) {
+      fetch_object<threads>(inputs.u[0], forward.values + row * chunk_tokens);
       fetch_object<threads>(inputs.u[1], forward.rests + row * chunk_tokens);
       fetch_object<threads>(inputs.x[0], backward.values + row * chunk_tokens);
       fetch_object<threads>(inputs.x[1], backward.rests + row * chunk_tokens);
-      inputs.v.template fetch<threads>(call.v, chunk, head, column);
     }
-    if (column + slice == call.value_width)
-      fetch_object<threads>(stage.factors, &call.summaries[place].factors);
-    if (step != 0) return;
-    memory.q.template fetch<threads>(call.q, chunk, key_head, 0);
-    memory.k.template fetch<threads>(call.k, chunk, key_head, 0);
-  };
-  Gradients<Type, kKeys> gradients{call, memory, chunk};
-  HeadSums<Type, kKeys> sums;
-  run_pipeline(memory.stages, stage_count, steps, fetch, [&](int step, Stage<kKeys>& stage) {
-    gradients.add_slice(sums, stage.inputs);
-    if ((step + 1) % slices != 0) return;
-    gradients.finish_head(sums, stage, first_head + step / slices);
-    sums = {};
-  });
+    if constexpr (keeps_state_rests<Type> && kDelta) {
+      fetch_object<threads>(inputs.state[1], forward.state_rests + row * kKeys);
+      fetch_object<threads>(inputs.dstate[1], backward.state_rests + row * kKeys);
+    }
+    column += slice;
+    if (column < call.value_width) return;
 
-  sync_block();
-  const ChunkFactors& factors = memory.stages[(steps - 1) % stage_count].factors;
-  gradients.replace_with_gradient(memory.q, gradients.dq, 0, factors.q_norm);
-  gradients.replace_with_gradient(memory.k, gradients.dk, 1, factors.k_norm);
-  sync_block();
-  memory.q.template put<threads, kKeys>(call.dq, chunk, key_head, 0, 0);
-  memory.k.template put<threads, kKeys>(call.dk, chunk, key_head, 0, 0);
+    // This is at least the item's second slice, so the item before is done with q and k.
+    if (head == item.key_head * call.group) {
+      memory.q.template fetch<threads>(call.q, item.chunk, item.key_head, 0);
+      memory.k.template fetch<threads>(call.k, item.chunk, item.key_head, 0);
+    }
+    fetch_object<threads>(stage.factors, &call.summaries[place].factors);
+    if (thread_x() == 0) stage.item = item;
+    column = 0;
+    ++place;
+    if (++head < (item.key_head + 1) * call.group) return;
+    index += blocks;
+    find_item();
+  }
+};
+
+template <class Type, int kKeys, bool kDelta>
+FUSENORM_KERNEL(threads)
+void gradients_kernel(FUSENORM_PARAMETER Recurrence call, FUSENORM_PARAMETER int stage_count,
+                      FUSENORM_PARAMETER int blocks) {
+  auto& memory = large_shared<Memory<kKeys>>();
+  // A head has an even number of slices, so each starts in the first stage and ends in the last.
+  const int warp = uniform_warp_index(), slices = call.value_width / slice, ahead = stage_count - 1;
+  Stage<kKeys>& last = memory.stages[ahead];
+  wait_for_previous_kernel();
+  Feeder<Type, kKeys, kDelta> feeder{call, static_cast<int>(block_x()), blocks};
+  feeder.find_item();
+  if (ahead == 1) feeder.fetch(memory, memory.stages[0]);
+  while (feeder.has_more()) {
+    Gradients<Type, kKeys, kDelta> gradients{call, memory, warp};
+    // No registers are left for the earlier heads' dk. The varying index puts it in local memory.
+    alignas(16) float parked[2][kKeys / 16][4];
+    FUSENORM_ROLLED
+    for (int member = 0;; ++member) {
+      HeadSums<Type, kKeys> sums;
+      FUSENORM_ROLLED
+      for (int step = 0; step < slices; ++step) {
+        start_step(stage_count,
+                   [&] { feeder.fetch(memory, memory.stages[(step + ahead) & ahead]); });
+        gradients.add_slice(sums, memory.stages[step & ahead].inputs);
+      }
+      gradients.finish_head(sums, last, member);
+      if (member > 0)
+        gradients.dk.each([&](float& dk, int j, int i) { dk += parked[member % 2][j][i]; });
+      if (member + 1 == call.group) break;
+      gradients.dk.each([&](float dk, int j, int i) { parked[1 - member % 2][j][i] = dk; });
+    }
+    sync_block();
+    gradients.replace_with_gradient(memory.q, gradients.dq, 0, last.factors.q_norm);
+    gradients.replace_with_gradient(memory.k, gradients.dk, 1, last.factors.k_norm);
+    sync_block();
+    const auto [chunk, key_head] = last.item;
+    memory.q.template put<threads>(call.dq, chunk, key_head, 0);
+    memory.k.template put<threads>(call.dk, chunk, key_head, 0);
+  }
 }
 
 }  // namespace
 
 void launch_chunk_gradients(const Recurrence& call, const DeviceScope& device) {
-  const auto blocks = static_cast<unsigned>(call.sequences.slots(chunk_tokens) * call.key_heads);
+  const int items = call.sequences.slots(chunk_tokens) * call.key_heads;
+  const int blocks = smaller(items, device.gpu().multiprocessors);
   with_instance(call, [&]<class Type, int kKeys>() {
-    launch_pipelined<Memory<kKeys>>(gradients_kernel<Type, kKeys>,
-                                    {.grid_x = blocks, .block_x = threads}, call, device);
+    launch_pipelined<Memory<kKeys>>(
+        call.delta ? gradients_kernel<Type, kKeys, true> : gradients_kernel<Type, kKeys, false>,
+        {.grid_x = static_cast<unsigned>(blocks), .block_x = threads}, call, device, blocks);
   });
 }
 

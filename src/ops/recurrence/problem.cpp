@@ -1,5 +1,7 @@
 #include "ops/recurrence/problem.hpp"
 
+#include <utility>
+
 #include "core/backend.hpp"
 #include "core/operands.hpp"
 #include "ops/recurrence/plan.hpp"
@@ -47,7 +49,7 @@ Recurrence shape_of(const RecurrenceInputs& in, Device device, bool backward) {
 }
 
 // Shares out the workspace, if there is one, and returns its size.
-std::size_t lay_out(Recurrence& problem, int64_t batch, void* workspace) {
+std::size_t lay_out(Recurrence& problem, const ConstView& q, void* workspace) {
   std::size_t used = 0;
   const auto take = [&]<class Element>(Element*& part, int64_t count) {
     if (workspace != nullptr)
@@ -55,19 +57,27 @@ std::size_t lay_out(Recurrence& problem, int64_t batch, void* workspace) {
     used += round_up(count * static_cast<int64_t>(sizeof(Element)), 128);
   };
   const int64_t chunks = int64_t{problem.sequences.slots(chunk_tokens)} * problem.heads;
+  const bool may_overflow = problem.chunked && q.dtype == DType::float16;
+  if (may_overflow) take(problem.overflows, int64_t{problem.sequences.count} * problem.key_heads);
+  const std::size_t start = used;
   if (problem.chunked) take(problem.summaries, chunks);
   if (problem.chunked && problem.backward) {
+    const int64_t states = chunks * problem.value_width * problem.key_width;
+    const int64_t values = chunks * problem.value_width * chunk_tokens;
     for (Trail* trail : {&problem.forward_trail, &problem.backward_trail}) {
-      take(trail->states, chunks * problem.value_width * problem.key_width);
-      const int64_t values = chunks * problem.value_width * chunk_tokens;
-      if (problem.delta || trail == &problem.forward_trail) take(trail->values, values);
-      if (problem.delta) take(trail->rests, values);
+      take(trail->states, states);
+      if (!problem.delta) continue;
+      if (q.dtype == DType::bfloat16) take(trail->state_rests, states);
+      take(trail->values, values);
+      take(trail->rests, values);
     }
-  } else if (problem.backward) {
-    take(problem.checkpoints, chunks * problem.key_width * Recurrence::most_columns);
-    take(problem.notes, batch * problem.sequences.tokens * problem.heads * problem.note_floats());
   }
-  return used;
+  const std::size_t in_chunks = std::exchange(used, start);
+  if (problem.backward && (may_overflow || !problem.chunked)) {
+    take(problem.checkpoints, chunks * problem.key_width * Recurrence::most_columns);
+    take(problem.notes, q.shape[0] * q.shape[1] * problem.heads * problem.note_floats());
+  }
+  return std::max(used, in_chunks);
 }
 
 ConstView like_state(const Recurrence& problem) {
@@ -92,8 +102,7 @@ Recurrence add_inputs(Operands& operands, const RecurrenceInputs& in, const Cont
   problem.g = add_array(operands, "g", in.g, Use::read, like_v(in.g.dtype, 3));
   problem.beta = add_array(operands, "beta", in.beta, Use::read, like_v(in.beta.dtype, 3));
   problem.state = add_array(operands, "state", in.state, Use::read, like_state(problem));
-  const int64_t batch = in.q.shape[0];
-  lay_out(problem, batch, operands.workspace(context, lay_out(problem, batch, nullptr)));
+  lay_out(problem, in.q, operands.workspace(context, lay_out(problem, in.q, nullptr)));
   return problem;
 }
 
@@ -107,7 +116,7 @@ Array add_output(Operands& operands, const char* name, const View& view, const C
 std::size_t recurrence_workspace_bytes(Device device, const RecurrenceInputs& inputs,
                                        bool backward) {
   Recurrence problem = shape_of(inputs, device, backward);
-  return lay_out(problem, inputs.q.shape[0], nullptr);
+  return lay_out(problem, inputs.q, nullptr);
 }
 
 void gated_recurrence_forward(const RecurrenceInputs& inputs, const RecurrenceOutputs& outputs,

@@ -7,26 +7,40 @@ namespace fusenorm {
 
 inline constexpr int chunk_tokens = 64;
 
-// For each token of a chunk. `decay` is the running sum of g, as a power of 2.
-struct ChunkFactors {
-  float decay[chunk_tokens], beta[chunk_tokens];
-  float q_norm[chunk_tokens], k_norm[chunk_tokens];  // what normalises q and k, or 1
-  // Those, times the decay since the chunk's start; for q, times the scale too.
-  float q_reads[chunk_tokens], k_reads[chunk_tokens];
-  float k_writes[chunk_tokens];  // k_norm, times the decay until the chunk's end
+// What a walk needs of each token of a chunk: the norms of q and k, times the decay since the
+// chunk's start or until its end. q's has the scale too.
+struct alignas(16) WalkFactors {
+  float q_reads[chunk_tokens], k_reads[chunk_tokens], k_writes[chunk_tokens];
+  float beta[chunk_tokens];
+  float whole_decay;
 };
 
-// All that one head of a chunk needs which does not depend on the state: see chunks.cuh.
-struct alignas(16) ChunkSummary {
-  uint16_t triangles[(chunk_tokens + 16) * chunk_tokens];
+struct ChunkFactors : WalkFactors {
+  alignas(16) float decay[chunk_tokens];             // the running sum of g, as a power of 2
+  float q_norm[chunk_tokens], k_norm[chunk_tokens];  // what normalises q and k, or 1
+};
+
+// A matrix over a chunk's tokens, without the blocks of 16 x 16 on one side of the diagonal.
+struct alignas(16) Triangle {
+  uint16_t at[10 * 16 * 16];
+};
+
+// The matrices of chunks.cuh. Only the delta rule has a T, and only a backward pass its rest.
+struct ChunkMatrices {
+  Triangle reads, transposed_t, rest_of_t;
+};
+
+// All that one head of a chunk needs which does not depend on the state.
+struct ChunkSummary {
+  ChunkMatrices matrices;
   ChunkFactors factors;
 };
 
-// What one direction of the chunked walk leaves for the gradients, for each slot and head.
+// What one direction of the chunked walk leaves for the gradients, for each slot and head. A rest
+// is what rounding to 16 bits took away. The scan leaves only the states.
 struct Trail {
-  uint16_t* states = nullptr;  // [Dv, Dk]
-  uint16_t* values = nullptr;  // [Dv, chunk_tokens]
-  uint16_t* rests = nullptr;   // for the delta rule: what rounding took from the values
+  uint16_t *states = nullptr, *state_rests = nullptr;  // [Dv, Dk]
+  uint16_t *values = nullptr, *rests = nullptr;        // [Dv, chunk_tokens]
 };
 
 struct Recurrence {
@@ -49,6 +63,13 @@ struct Recurrence {
   Trail forward_trail, backward_trail;
   // and for a backward pass by tokens: see tokens.hpp.
   float *checkpoints = nullptr, *notes = nullptr;
+  // In float16, the chunked path marks each key head of a sequence in which something overflowed.
+  // The walk by tokens then does those again, in the same workspace.
+  int* overflows = nullptr;
+
+  [[nodiscard]] FUSENORM_INLINE int& overflow(int sequence, int key_head) const {
+    return overflows[sequence * key_heads + key_head];
+  }
 
   [[nodiscard]] FUSENORM_INLINE int64_t note_floats() const {
     return 2 * key_width + most_columns + 4;

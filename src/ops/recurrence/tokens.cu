@@ -1,5 +1,5 @@
-// The recurrence token by token, by the walks in tokens.hpp: for a decoding step, for float32, and
-// for widths that the chunked path lacks. A block keeps 32 columns of a state in shared memory.
+// The recurrence token by token, by the walks in tokens.hpp: for float32, for widths that the other
+// kernels lack, and after an overflow. A block keeps 32 columns of a state in shared memory.
 #include "ops/recurrence/fragments.cuh"
 #include "ops/recurrence/plan.hpp"
 #include "ops/recurrence/tokens.hpp"
@@ -96,6 +96,8 @@ FUSENORM_DEVICE Block start_block(const Recurrence& call) {
 
 FUSENORM_KERNEL(threads) void tokens_forward_kernel(FUSENORM_PARAMETER Recurrence call) {
   Block block = start_block(call);
+  const int key_row = block_x() / call.group;
+  if (call.chunked && call.overflows[key_row] == 0) return;
   TokenWalk<Block>(block, call, block_x(), block_yz() * Block::columns).forward();
 }
 
@@ -111,18 +113,42 @@ FUSENORM_KERNEL(threads) void tokens_totals_kernel(FUSENORM_PARAMETER Recurrence
   write_totals(block, call, block_x());
 }
 
+// After the chunked path: the whole backward pass of one key head of a sequence, if it overflowed.
+FUSENORM_KERNEL(threads) void tokens_again_kernel(FUSENORM_PARAMETER Recurrence call) {
+  Block block = start_block(call);
+  const int key_row = block_x();
+  if (call.overflows[key_row] == 0) return;
+  for (int row = key_row * call.group; row < (key_row + 1) * call.group; ++row) {
+    for (int first = 0; first < call.value_width; first += Block::columns)
+      TokenWalk<Block>(block, call, row, first).backward();
+  }
+  const Sequence sequence = call.sequences[key_row / call.key_heads];
+  const int start = sequence.batch * call.sequences.tokens + sequence.start;
+  for (int token = start; token < start + sequence.length; ++token)
+    write_totals(block, call, token * call.key_heads + key_row % call.key_heads);
+}
+
 }  // namespace
 
 void launch_planned(const Recurrence& problem, RecurrencePlan plan, const DeviceScope& device) {
+  if (plan.one_step) return launch_step(problem, device);
   if (plan.chunked) {
     launch_summaries(problem, device);
-    launch_walks(problem, device);
+    launch_walks(problem, plan, device);
     if (problem.backward) launch_chunk_gradients(problem, device);
-    return;
+    if (problem.overflows == nullptr) return;
   }
-  LaunchShape shape{.grid_x = static_cast<unsigned>(problem.extent.rows), .block_x = threads};
-  if (!problem.backward) shape.grid_y = divide_up(problem.value_width, +Block::columns);
-  launch(problem.backward ? tokens_backward_kernel : tokens_forward_kernel, shape, device, problem);
+  const auto rows = static_cast<unsigned>(problem.extent.rows);
+  if (!problem.backward) {
+    const unsigned parts = divide_up(problem.value_width, +Block::columns);
+    launch(tokens_forward_kernel, {.grid_x = rows, .grid_y = parts, .block_x = threads}, device,
+           problem);
+  } else if (plan.chunked) {
+    launch(tokens_again_kernel, {.grid_x = rows / problem.group, .block_x = threads}, device,
+           problem);
+  } else {
+    launch(tokens_backward_kernel, {.grid_x = rows, .block_x = threads}, device, problem);
+  }
 }
 
 void launch_planned(const RecurrenceTotals& problem, RecurrencePlan /*plan*/,

@@ -1,14 +1,13 @@
 """The mixers of hybrid models, against their recurrences in float64."""
 
 import itertools
-import math
 
 import pytest
 import torch
 
 import exact
 import fusenorm
-from support import MIXERS, assert_same_bits, outputs_and_gradients
+from support import MIXERS, assert_same_bits, outputs_and_gradients, seeds_for
 
 RECURRENCES = MIXERS[1:]
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -80,6 +79,8 @@ def test_no_state_crosses_the_border_of_a_packed_sequence(target, name, dtype, w
         (F16, (2, 20), (2, 2), (128, 64)),
         (F16, (1, 70), (1, 3), (64, 64)),
         (BF16, (2, 1), (2, 4), (128, 128)),
+        (F32, (2, 1), (1, 2), (37, 44)),
+        (F16, (1, 1), (1, 1), (64, 8)),
         (F32, (2, 3), (2, 4), (256, 70)),
         (BF16, (1, 4), (1, 1), (5, 256)),
     ],
@@ -123,19 +124,26 @@ def test_a_strong_decay_leaves_g_s_small_gradient_its_own_digits(kernels, name):
     assert (got - expected).norm() <= 1e-5 * expected.norm()
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16, F16])
-@pytest.mark.parametrize("decay", [0, 1])
+@pytest.mark.parametrize(
+    ("dtype", "decay"), [(F32, 0), (F32, 1), (F16, 0.1), (BF16, 0), (BF16, 0.1), (BF16, 1)]
+)
 def test_the_same_key_overwritten_again_and_again(gpu, dtype, decay):
     widths = (8, 8) if dtype == F32 else (64, 64)
     call = call_of("gated_delta_rule", gpu.device, dtype, (1, 128), (1, 1), widths, state=False)
     call["k"].data[:] = call["k"].data[:, :1].clone()
     call["beta"].data.fill_(1)
     call["g"].data *= decay
-    errors = errors_of("gated_delta_rule", gpu, call)
-    missed = {key for key, error in errors.items() if not error <= ALLOWED[dtype]}
-    if missed and dtype == BF16 and missed <= {"g", "beta"} and math.isfinite(sum(errors.values())):
-        pytest.xfail(f"the limit that docs/mixers.md gives for bfloat16 on tensor cores: {errors}")
-    assert not missed
+    assert_is_the_recurrence("gated_delta_rule", gpu, call)
+
+
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_a_state_beyond_the_range_of_float16(gpu, name):
+    call = call_of(name, gpu.device, F16, [3, 2], (2, 4))
+    call["state"].data[1, 3, 0, 0] = 1e5
+    call["q"].data[..., 0] /= 100
+    call["k"].data[..., 0] /= 100
+    call["g"].data -= 3  # so that all the gradients fit
+    assert_is_the_recurrence(name, gpu, call)
 
 
 @pytest.mark.parametrize("name", MIXERS)
@@ -156,6 +164,13 @@ def test_convolutions_of_every_kind(target, dtype, channels, taps):
     if taps < 4:
         del call["bias"], call["state"]
     assert_is_the_recurrence("causal_conv1d", target, call)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_the_convolution_as_training_calls_it(kernels, dtype):
+    """Runs of 32 tokens have a walk of their own if three more tokens follow them."""
+    call = call_of("causal_conv1d", kernels.device, dtype, [34, 35, 140], widths=(8,), state=False)
+    assert_is_the_recurrence("causal_conv1d", kernels, call, slice(0, 1))
 
 
 @pytest.mark.parametrize("name", MIXERS)
@@ -191,6 +206,23 @@ def test_a_neighbour_full_of_nans_and_a_layout_change_no_bit(kernels, name):
         return [t[0, :5] if len(t) == 1 else t[0] for t in results if len(t) <= 2]
 
     assert_same_bits(first(outputs_and_gradients(function, call)), first(expected))
+
+
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_a_head_gives_the_same_bits_however_busy_the_gpu_is(gpu, name):
+    """Few heads are shared among more blocks and warps. The emulator has one multiprocessor."""
+    heads, tokens, width = (150, 300, 128) if gpu.device == "cuda" else (2, 70, 64)
+    call = call_of(name, gpu.device, BF16, (1, tokens), (heads, heads), (width, width))
+    inputs = {key: t for key, t in call.items() if isinstance(t, torch.Tensor)}
+
+    def last_head(count):
+        cut = {k: t[:, -count:] if k == "state" else t[:, :, -count:] for k, t in inputs.items()}
+        y, state = getattr(fusenorm, name)(**call | cut)
+        results = y[:, :, -1], state[:, -1]
+        *others, dstate = torch.autograd.grad(results, [*inputs.values()], seeds_for(results))
+        return *results, dstate[:, -1], *(t[:, :, -1] for t in others)
+
+    assert_same_bits(last_head(1), last_head(heads))
 
 
 def test_an_infinity_leaves_the_convolution_with_its_last_tap(target):
