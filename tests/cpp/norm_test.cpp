@@ -244,6 +244,32 @@ TEST_P(NormTest, DenseRowsIn16BitsAreTheSameEverywhere) {
   });
 }
 
+// On the CPU, an aligned output of 32 MiB is written past the caches.
+TEST_P(NormTest, ALargeOutputHasTheBitsOfItsHalves) {
+  if (GetParam().device != Device::cpu) GTEST_SKIP() << "this is about the CPU's stores";
+  struct alignas(64) Kibibyte {
+    uint32_t words[256];
+    bool operator==(const Kibibyte&) const = default;
+  };
+  constexpr int64_t rows = 32 << 10;
+  std::vector<Kibibyte> x(rows), whole(rows), halves(rows);
+  uint32_t seed = 1;
+  for (Kibibyte& row : x) {
+    for (uint32_t& word : row.words) word = ((seed *= 69069) & 0x8FFF8FFF) | 0x30003000;
+  }
+  for (const DType dtype : {DType::float16, DType::float32}) {
+    const auto normalise = [&](std::vector<Kibibyte>& y, int64_t first, int64_t count) {
+      const int64_t width = dtype == DType::float16 ? 512 : 256;
+      norm_forward({.x = dense(&x[first], dtype, {count, width})},
+                   {.y = {dense(&y[first], dtype, {count, width})}});
+    };
+    normalise(whole, 0, rows);
+    normalise(halves, 0, rows / 2);
+    normalise(halves, rows / 2, rows / 2);
+    EXPECT_TRUE(whole == halves);
+  }
+}
+
 // The Python tests hold the CPU's gradients against float64.
 TEST_P(NormTest, BackwardAgreesEverywhere) {
   expect_same_as_baseline(GetParam(), Match::rounded, 200, [](Arena& arena) {

@@ -1,5 +1,6 @@
 // The norms, forward and backward. A row comes from memory once, and the later passes find it in
 // the cache. backward.cu has the backward formulas.
+#include "cpu/dense_row.hpp"
 #include "cpu/norm.hpp"
 #include "cpu/paired_row.hpp"
 #include "cpu/sink.hpp"
@@ -43,6 +44,25 @@ void normalise(const NormForward& problem, const Task& task, int64_t index, Sour
   write([=](int64_t column) { return shifted(column) * out_scale; });
 }
 
+// If x is the only term, and the output is just like it. Returns whether that is so.
+template <class Type>
+bool normalise_densely(const NormForward& problem, const Task& task, DType dtype) {
+  const Terms& terms = problem.terms;
+  const Stream& y = problem.sink.plain;
+  using Dense = DenseRow<Type>;
+  if (terms.x2 || terms.residual || terms.x_scale != 1 || problem.new_residual ||
+      problem.sink.fp8 || !Dense::takes(problem.extent, terms.x, dtype) ||
+      !Dense::takes(problem.extent, y, dtype))
+    return false;
+  for (int64_t index = task.first_row; index < task.end_row; ++index) {
+    const Dense row{{problem.extent, index}};
+    normalise<Row>(problem, task, index, row.view(terms.x),
+                   [&](auto result) { row.write(y, result); });
+  }
+  Dense::finish_streaming();
+  return true;
+}
+
 template <class AnyRow>
 void differentiate(const NormBackward& problem, const Task& task, Buffer weight, Buffer dweight,
                    Buffer dbias) {
@@ -82,6 +102,9 @@ void kernel(const NormForward& problem, const Task& task) {
   const Buffer weight{task.buffer(2)}, bias{task.buffer(3)};
   load_weight(problem, weight);
   if (problem.bias) Row{problem.extent, 0}.read_into(problem.bias, bias);
+  if (normalise_densely<Float16>(problem, task, DType::float16) ||
+      normalise_densely<Float32>(problem, task, DType::float32))
+    return;
   const bool paired = sink.plain && !sink.fp8 &&
                       PairedRow::takes(problem.extent, terms.x, terms.x2, terms.residual,
                                        problem.shift, sink.plain, problem.new_residual);
