@@ -29,7 +29,11 @@ def weights_of(snapshot: Snapshot) -> list[Tensor]:
 
 
 class Graph:
-    """It may be replayed for as long as the snapshot holds."""
+    """It may be replayed for as long as the snapshot holds.
+
+    Attributes:
+        others: The second of the function's results, with None for each tensor.
+    """
 
     def __init__(
         self, pool: Pool, snapshot: Snapshot, call: Call, inputs: Sequence[Tensor]
@@ -41,6 +45,8 @@ class Graph:
         with steering.trace() as self._calls:
             self._forward, _ = pool.capture(lambda: both.forward(pool.buffer))
         self._form, self.roots = both.form, both.roots
+        blanks: list[Any] = [None] * (len(inputs) + len(both.outputs))
+        self.others = forms.built(both.form[1][1], blanks)
         self.constant = [not y.requires_grad for y in both.outputs]
         self._inputs = [pool.borrowed(x) for x in both.leaves[: len(inputs)]]
         self._outputs = [pool.borrowed(y) for y in both.outputs]

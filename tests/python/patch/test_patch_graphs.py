@@ -14,6 +14,7 @@ import fusenorm
 import own_models
 from fusenorm._bench.jobs import models
 from fusenorm._bench.jobs.table import JOBS
+from fusenorm._graphs import replay
 from padded import batch, encoder, precision
 from replaying import checkpointed, gradients, loss_of, near, step, uneven, warmed
 from small_models import adapted, build
@@ -254,6 +255,54 @@ def test_the_cache_of_a_training_call_is_filled_and_takes_gradients(device):
     with fusenorm.trace() as calls:
         near(use(patched), use(stock), device)
     assert calls[0].op == "replay"
+
+
+def seq2seq(architecture, device):
+    sizes = {"vocab_size": 97, "d_model": 32, "pad_token_id": 0, "decoder_start_token_id": 1}
+    if architecture == "t5":
+        sizes |= {"num_layers": 2, "num_heads": 2, "d_kv": 16, "d_ff": 48, "dropout_rate": 0.0}
+    else:
+        each = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
+        sizes |= {f"{side}_{n}": v for side in ("encoder", "decoder") for n, v in each.items()}
+        sizes |= {"dropout": 0.0, "num_mel_bins": 8, "max_source_positions": 6}
+    config = transformers.AutoConfig.for_model(architecture, **sizes)
+    kind = "SpeechSeq2Seq" if architecture == "whisper" else "Seq2SeqLM"
+    torch.manual_seed(0)
+    return getattr(transformers, f"AutoModelFor{kind}").from_config(config).to(device).train()
+
+
+@pytest.mark.parametrize("way", ["t5", "t5 with checkpoints", "bart", "whisper"])
+def test_an_encoder_decoder_s_gradients_and_cache(device, way, monkeypatch):
+    def run(model, seed):
+        given = uneven(device, [9, 4], seed) | {"labels": uneven(device, [5, 3], seed)["labels"]}
+        if way == "whisper":
+            sound = torch.arange(192.0, device=device).add(seed).sin().view(2, 8, 12)
+            given = {"input_features": sound, "labels": given["labels"]}
+        model.zero_grad()
+        with precision(device), fusenorm.trace() as calls:
+            output = model(**given, use_cache="checkpoints" not in way)
+        (64 * output.loss).backward()
+        found = {n: g for n, g in gradients(model).items() if "k_proj.bias" not in n}
+        if (cache := output.past_key_values) is not None:
+            assert cache.is_updated == {0: True, 1: True}
+            found["own"] = cache.self_attention_cache.layers[1].keys
+            found["cross"] = cache.cross_attention_cache.layers[1].values
+        return found | {"logits": output.logits}, [call.op for call in calls].count("replay")
+
+    stock = seq2seq(way.split()[0], device)
+    stock = checkpointed(stock) if "checkpoints" in way else stock
+    fusenorm.patch(patched := copy.deepcopy(stock))
+    monkeypatch.delattr(replay.Graph, "eagerly")  # each backward pass is a graph's too
+    got, replays = [run(patched, seed) for seed in range(4)][-1]
+    assert replays == 4, fusenorm.report(patched)
+    near(got, run(stock, 3)[0], device)
+
+
+def test_a_layer_whose_slot_in_the_cache_is_taken_runs_eagerly(device):
+    stock, given = build("qwen3", device), batch(device, "none")
+    stock.model.layers[1].self_attn.layer_idx = 0
+    patched = warmed(stock, given, replays=1)
+    near(step(patched, given)[0], step(stock, given)[0], device)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

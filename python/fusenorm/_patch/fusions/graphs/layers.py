@@ -40,8 +40,8 @@ def function_of(
 
 
 def _call(layer: Module, given: caches.Given) -> tuple[object, object]:
-    (args, kwargs), updates = caches.with_sink(given)
-    return layer(*args, **kwargs), updates
+    (args, kwargs), uses = caches.with_sink(given)
+    return layer(*args, **kwargs), uses
 
 
 class State:

@@ -88,14 +88,15 @@ class Replays:
             kinds = forms.kinds_of(inputs)
             size = self._size((type(layer), recomputes, self._settings, *work[1:], kinds))
             graph = self._graph(layer, size, work, inputs, recomputes)
+            caches.require_empty(cache, graph.others)
         except Refusal as reason:
             record.tally.eager[str(reason)] += 1
         else:
             record.tally.replayed += 1
             if work.trains and not recomputes:  # the caller may then overwrite what it has passed
                 inputs = [tensor.clone() if tensor.requires_grad else tensor for tensor in inputs]
-            result, updates = graph(work, inputs)
-            caches.fill(cache, updates)
+            result, uses = graph(work, inputs)
+            caches.fill(cache, uses)
             return result
         start = time.perf_counter()
         # Until it is captured, a size keeps no more than its replay will.
@@ -188,7 +189,7 @@ def _obstacle(x: Tensor, values: list[object]) -> str:
     if x.shape[:-1].numel() > sizes.most_tokens(x.shape[-1]):
         return _BUSY
     if any(map(caches.is_filled, values)):
-        return "they use a cache"
+        return caches.USED
     return watcher(x)
 
 
