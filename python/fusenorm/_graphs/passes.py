@@ -18,6 +18,13 @@ from fusenorm._torch import checkpoints, internals
 Function = Callable[[Mapping[int, Tensor]], Callable[[Any], tuple[object, object]]]
 
 
+class Tapped(NamedTuple):
+    """A function's result, with a tensor that it has computed on the way, or None."""
+
+    result: Any
+    tap: Any
+
+
 def autocast_for(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(x.device.type) if internals.is_autocast(x) else None
 
@@ -43,6 +50,7 @@ class Passes:
         leaves: The inputs, and then the weights that train.
         outputs: The new tensors among the results. `form` counts the inputs before them.
         roots: Those of the result itself that take a gradient, by their places in `outputs`.
+        tap: The last of the roots, if that is a `Tapped` result's tap.
         factors: The matmuls that are left to run: each with the place of its weight in `leaves`.
     """
 
@@ -73,6 +81,12 @@ class Passes:
         self.form = tuple, (main, forms.form_of(others, tensors))
         self.outputs = tensors[len(given) :]
         self.roots = [place for place in range(count) if self.outputs[place].requires_grad]
+        self.tap = None
+        if isinstance(result, Tapped) and getattr(result.tap, "requires_grad", False):
+            roots = [self.outputs[place] for place in self.roots]
+            if not (roots and roots[-1] is result.tap and _leads_to(result.tap, roots[0])):
+                raise Refusal("what is recorded of it does not enter its result")
+            self.tap = self.roots[-1]
 
     def backward(self, buffer: Callable[[Tensor], Tensor]) -> None:
         roots = [self.outputs[place] for place in self.roots]
@@ -88,6 +102,16 @@ class Passes:
             g if g is None or g.stride() == x.stride() else torch.empty_like(x).copy_(g)
             for x, g in zip(self.leaves, found, strict=True)
         ]
+
+
+def _leads_to(x: Tensor, y: Tensor) -> bool:
+    """Whether a gradient of y gives one to x."""
+    nodes, edges = [y.grad_fn], set[tuple[object, int]]()
+    for node in nodes:
+        new = {*getattr(node, "next_functions", ())} - edges
+        nodes += [edge[0] for edge in new]
+        edges |= new
+    return (x.grad_fn, x.output_nr) in edges
 
 
 def gradients(

@@ -44,7 +44,7 @@ class Graph:
         both = Passes(call, inputs, weights)
         with steering.trace() as self._calls:
             self._forward, _ = pool.capture(lambda: both.forward(pool.buffer))
-        self._form, self.roots = both.form, both.roots
+        self._form, self.roots, self.tap = both.form, both.roots, both.tap
         blanks: list[Any] = [None] * (len(inputs) + len(both.outputs))
         self.others = forms.built(both.form[1][1], blanks)
         self.constant = [not y.requires_grad for y in both.outputs]
@@ -85,6 +85,8 @@ class Graph:
             return forms.built(self._form, [*inputs, *self.forward(inputs)])
         weights = map(weakref.ref.__call__, self._weights)
         outputs = _apply((self, call), *internals.savable(tuple(inputs)), *weights)
+        if self.tap is not None:
+            outputs = [*_join(self.tap, *outputs[: self.tap + 1]), *outputs[self.tap :]]
         return forms.built(self._form, [*inputs, *outputs])
 
     def remembered(self, inputs: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], Tensor | None]:
@@ -116,6 +118,11 @@ class Graph:
         self, call: Call, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         """For a second derivative, batched gradients, or other roots than the graph has."""
+        leaves, outputs = self.recomputed(call, saved)
+        return _gradients(outputs, leaves, seeds)
+
+    def recomputed(self, call: Call, saved: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The leaves and the outputs of an eager call."""
         if not self.snapshot.holds():
             raise RuntimeError(_CHANGED)
         count = len(self._inputs)
@@ -125,14 +132,23 @@ class Graph:
             weights = dict(zip(map(id, saved[count:]), leaves[count:], strict=True))
             tensors = leaves[:count]
             forms.form_of(call.function(weights)(forms.built(call.form, tensors)), tensors)
-        pairs = zip(tensors[count:], seeds, strict=True)
-        roots = {y: seed for y, seed in pairs if seed is not None}
-        return passes.gradients([*roots], leaves, [*roots.values()])
+        return leaves, tensors[count:]
+
+    def seed_of_tap(self) -> Tensor:
+        """For a tap that only the layer itself has used."""
+        return torch.zeros_like(self._seeds[-1])
 
     @staticmethod
     def _run(replay: Callable[[], None], buffers: list[Tensor], given: Sequence[Tensor]) -> None:
         internals.copy_each(buffers, list(given))
         replay()
+
+
+def _gradients(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], seeds: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    roots = {y: seed for y, seed in zip(outputs, seeds, strict=True) if seed is not None}
+    return passes.gradients([*roots], leaves, [*roots.values()])
 
 
 def _taken_out(gradients: dict[int, Tensor], leaves: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -166,6 +182,8 @@ class Replayed(torch.autograd.Function):
         saved = ctx.saved_tensors[: ctx.count]
         memory = ctx.memory  # which lives until this returns
         ctx.memory = memory if internals.keeps_graph() else None
+        if graph.tap is not None:
+            seeds = _with_tap(ctx, graph.tap, seeds)
         given = {place: seed for place, seed in enumerate(seeds) if seed is not None}
         if not given:
             return (None,) * (1 + len(saved))
@@ -176,7 +194,45 @@ class Replayed(torch.autograd.Function):
             return None, *graph.eagerly(ctx.call, saved, seeds)
 
 
-_apply = internals.direct_apply(Replayed)
+class Joined(torch.autograd.Function):
+    """Puts a tap before the other outputs in autograd's graph, where it is in the eager call.
+
+    A hook on the tap, or `autograd.grad`, must find the gradient that comes through the rest of the
+    layer. That part is computed only for them, and is taken off again before the graph adds it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, place: int, *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.tap, ctx.node = outputs[place], outputs[place].grad_fn
+        results = tuple([y.detach() for y in outputs[:place]])
+        pairs = zip(results, outputs, strict=False)
+        ctx.mark_non_differentiable(*[result for result, y in pairs if not y.requires_grad])
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        tap, node, place, part = ctx.tap, ctx.node, len(seeds), None
+        is_seen = tap.retains_grad or internals.has_tensor_hooks(tap)
+        if (is_seen or not internals.fills_every_grad()) and any(s is not None for s in seeds):
+            with drawing_from(node.graph.pool.generator, node.state):
+                _, outputs = node.graph.recomputed(node.call, node.saved_tensors[: node.count])
+            (part,) = _gradients(outputs[:place], outputs[place : place + 1], seeds)
+        node.shown = internals.backward_pass(), part
+        return None, *seeds, part
+
+
+def _with_tap(ctx: Any, place: int, seeds: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """With the tap's gradient from outside the layer."""
+    seed, (number, part) = seeds[place], vars(ctx).pop("shown", (None, None))
+    if seed is None:
+        seed = None if seeds[ctx.graph.roots[0]] is None else ctx.graph.seed_of_tap()
+    elif part is not None and number == internals.backward_pass():
+        seed = seed - part
+    return *seeds[:place], seed, *seeds[place + 1 :]
+
+
+_apply, _join = internals.direct_apply(Replayed), internals.direct_apply(Joined)
 
 
 @contextlib.contextmanager

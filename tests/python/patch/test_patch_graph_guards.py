@@ -240,7 +240,8 @@ def _selective(model):
 
 
 def _recording(model):
-    model.config.output_hidden_states = True
+    model.set_attn_implementation("eager")
+    model.config.output_attentions = True
 
 
 @pytest.mark.parametrize(

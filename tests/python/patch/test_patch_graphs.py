@@ -360,7 +360,84 @@ def test_experts_are_replayed_where_the_host_need_not_count_their_rows(device):
     assert replays == 2 * (device == "cuda"), fusenorm.report(patched)
 
 
-@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+class DenseExperts(torch.nn.Module):
+    """Like the GPU's grouped products, they read nothing on the host."""
+
+    def __init__(self, experts):
+        super().__init__()
+        self.up, self.down = experts.gate_up_proj, experts.down_proj
+
+    def forward(self, x, chosen, weights):
+        shares = weights.new_zeros(len(x), len(self.up)).scatter(1, chosen, weights)
+        gate, up = (x @ self.up.mT).chunk(2, -1)
+        return ((gate * up) @ self.down.mT * shares.T[..., None]).sum(0)
+
+
+def routed(device, **options):
+    """On a GPU all experts are chosen, so that no rounding decides between two."""
+    options |= {"experts_implementation": "grouped_mm", "router_aux_loss_coef": 2.0}
+    options |= {"num_experts": 4, "num_experts_per_tok": 2 if device == "cpu" else 4}
+    model = build("qwen3_moe", device, **options)
+    for layer in model.model.layers if device == "cpu" else ():
+        layer.mlp.experts = DenseExperts(layer.mlp.experts)
+    return model.train() if device == "cpu" else model.train().bfloat16()
+
+
+def _balanced(output):
+    shown = output.hidden_states[1], *output.router_logits
+    (output.loss + sum(x.float().sin().mean() for x in shown)).backward()
+    return [output.aux_loss, *output.router_logits, *output.hidden_states]
+
+
+def _logits_unused(output):
+    output.logits.float().sin().mean().backward()
+    return []
+
+
+def _balance_alone(output):
+    output.router_logits[1].float().sin().mean().backward()
+    return []
+
+
+def _gradients_of_the_logits(output):
+    first, second = output.router_logits
+    asked = torch.autograd.grad(output.loss, first, retain_graph=True)
+    first.float().sin().mean().backward(retain_graph=True)
+    first.register_hook(lambda gradient: 3 * gradient)
+    second.retain_grad()
+    output.loss.backward()
+    return [*asked, second.grad]
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_router_logits_and_hidden_states_are_recorded_from_graphs(device, checkpoints, monkeypatch):
+    def run(model, use):
+        model.zero_grad()
+        with fusenorm.trace() as calls:
+            output = model(**batch(device), output_router_logits=True, output_hidden_states=True)
+        return dict(enumerate(use(output))) | gradients(model), [c.op for c in calls].count(
+            "replay"
+        )
+
+    stock = checkpointed(routed(device)) if checkpoints else routed(device)
+    fusenorm.patch(patched := copy.deepcopy(stock))
+    assert [run(patched, _balanced)[1] for _ in range(3)] == [0, 0, 2], fusenorm.report(patched)
+    for use in (_balance_alone, _gradients_of_the_logits, _balanced, _logits_unused):
+        if use is _balanced:  # from here on, each backward pass is a graph's
+            monkeypatch.delattr(replay.Graph, "recomputed")
+        got, replays = run(patched, use)
+        assert replays == 2
+        assert_near(got, run(stock, use)[0], 1e-4 if device == "cpu" else 8e-2)
+
+
+def test_router_logits_under_a_reentrant_checkpoint_are_recorded_eagerly(device):
+    fusenorm.patch(model := checkpointed(routed(device), reentrant=True))
+    for _ in range(3):
+        assert not model(**batch(device), output_router_logits=True).router_logits[0].requires_grad
+    assert "records their results" in str(fusenorm.report(model))
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer", "SFTTrainer with experts"])
 def test_a_trainer_s_losses_follow_the_stock_ones(device, kind, tmp_path):
     library = transformers if kind == "Trainer" else pytest.importorskip("trl")
     settings = transformers.TrainingArguments if kind == "Trainer" else library.SFTConfig
@@ -377,7 +454,7 @@ def test_a_trainer_s_losses_follow_the_stock_ones(device, kind, tmp_path):
         args = settings(
             tmp_path, num_train_epochs=1, learning_rate=1e-3, save_strategy="no", **options
         )
-        make = functools.partial(getattr(library, kind), copy.deepcopy(stock), args)
+        make = functools.partial(getattr(library, kind.split()[0]), copy.deepcopy(stock), args)
         if kind == "Trainer":
             trainer = make(collate, rows)
         else:
@@ -388,11 +465,14 @@ def test_a_trainer_s_losses_follow_the_stock_ones(device, kind, tmp_path):
         with fusenorm.trace() as calls:
             trainer.train()
         logs = [
-            [log["loss"], log["grad_norm"]] for log in trainer.state.log_history if "loss" in log
+            [log[name] for name in ("loss", "grad_norm", *["aux_loss"] * ("experts" in kind))]
+            for log in trainer.state.log_history
+            if "loss" in log
         ]
         return torch.tensor(logs), [call.op for call in calls].count("replay")
 
-    stock = build("qwen3", device, eos_token_id=1, bos_token_id=None)
+    tokens = {"eos_token_id": 1, "bos_token_id": None}
+    stock = routed(device, **tokens) if "experts" in kind else build("qwen3", device, **tokens)
     got, replays = losses(fusenorm.patch)
     assert replays == 2 * (16 - 2)
     torch.testing.assert_close(

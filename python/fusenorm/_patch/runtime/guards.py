@@ -64,11 +64,20 @@ def runs_its_class(module: Module) -> bool:
     return "forward" not in module.__dict__ or _is_stock(module)
 
 
-def records() -> list[list[object]]:
+def collector() -> Any:
+    """The context variable in which transformers' recording hooks look for their lists."""
+    return getattr(sys.modules.get(_RECORDER), "_active_collector", None)
+
+
+def recording() -> dict[str, list[object]]:
     """The lists into which transformers is recording the layers' results."""
-    collector = getattr(sys.modules.get(_RECORDER), "_active_collector", None)
-    found = (collector and collector.get()) or {}
-    return [values for name, values in found.items() if not name.startswith("_")]
+    variable = collector()
+    found = (variable and variable.get()) or {}
+    return {name: values for name, values in found.items() if not name.startswith("_")}
+
+
+def records() -> list[list[object]]:
+    return [*recording().values()]
 
 
 def bypassable(module: Module | None) -> Patch | None:
@@ -135,8 +144,8 @@ def is_idle(hook: Any) -> bool:
     """transformers leaves its recording hooks in place after the one call that needed them."""
     if is_dynamo_compiling() or getattr(hook, "__module__", None) != _RECORDER:
         return False
-    collector = getattr(sys.modules[_RECORDER], "_active_collector", None)
+    variable = collector()
     names = getattr(getattr(hook, "__code__", None), "co_freevars", ())
-    if collector is None or "key" not in names:
+    if variable is None or "key" not in names:
         return False
-    return hook.__closure__[names.index("key")].cell_contents not in (collector.get() or ())
+    return hook.__closure__[names.index("key")].cell_contents not in (variable.get() or ())

@@ -11,10 +11,10 @@ from torch.nn import Module, Parameter
 
 from fusenorm._graphs import Refusal, forms
 from fusenorm._graphs.guards import Snapshot
-from fusenorm._graphs.passes import Call
+from fusenorm._graphs.passes import Call, Tapped
 from fusenorm._graphs.pools import Pool
 from fusenorm._graphs.replay import Graph
-from fusenorm._patch.fusions.graphs import caches, proof
+from fusenorm._patch.fusions.graphs import caches, proof, records
 from fusenorm._patch.probing import twins
 from fusenorm._patch.runtime import copies, guards
 from fusenorm._patch.runtime.state import record_of
@@ -31,17 +31,20 @@ HOOKED = "they have hooks, as under FSDP or offloading"
 
 def function_of(
     layer: Module, weights: Mapping[int, Tensor]
-) -> Callable[[caches.Given], tuple[object, object]]:
+) -> Callable[[tuple[caches.Given, records.Names]], tuple[object, object]]:
     """It calls a copy of the layer with those weights, which does not checkpoint itself."""
     made = copies.as_it_stands(layer, lambda tensor: weights.get(id(tensor), tensor))
     if vars(made).get("gradient_checkpointing"):
         vars(made)["gradient_checkpointing"] = False
+    made._forward_hooks.clear()  # they only record, and are called after the replay
     return functools.partial(_call, made)
 
 
-def _call(layer: Module, given: caches.Given) -> tuple[object, object]:
-    (args, kwargs), uses = caches.with_sink(given)
-    return layer(*args, **kwargs), uses
+def _call(layer: Module, given: tuple[caches.Given, records.Names]) -> tuple[object, object]:
+    (args, kwargs), uses = caches.with_sink(given[0])
+    with records.collecting(given[1]) as logits:
+        result = layer(*args, **kwargs)
+    return Tapped(result, logits[0] if logits else None), uses
 
 
 class State:
@@ -65,7 +68,8 @@ class State:
 
     def _obstacle_in(self, layer: Module) -> str:
         parts = list(layer.modules())
-        return HOOKED if guards.has_hooks(*parts) else obstacle(parts)
+        with records.collecting(()):  # so transformers' own hooks are idle
+            return HOOKED if guards.has_hooks(*parts) else obstacle(parts)
 
     def holds(self) -> bool:
         return self.snapshot.holds() and all([holds() for holds in self._further])  # noqa: C419

@@ -20,11 +20,10 @@ from fusenorm._graphs.passes import Call, autocast_for
 from fusenorm._graphs.replay import Graph
 from fusenorm._linear import casts, few
 from fusenorm._patch.analysis.loops import place_of_layer
-from fusenorm._patch.fusions.graphs import caches, layers
+from fusenorm._patch.fusions.graphs import caches, layers, records
 from fusenorm._patch.fusions.graphs.layers import CHECKPOINT, Layer
 from fusenorm._patch.fusions.graphs.proof import Proof
 from fusenorm._patch.probing import twins
-from fusenorm._patch.runtime import guards as watchers
 from fusenorm._patch.runtime.state import record_of
 from fusenorm._torch import checkpoints, internals
 
@@ -80,10 +79,12 @@ class Replays:
             if self._obstacle:
                 raise Refusal(self._obstacle)
             recomputes = _is_checkpointed(layer, x, call[0] if place else None, self._module)
+            if recomputes and self._recorded and _is_reentrant(layer):
+                raise Refusal(records.RECORDED)  # and what it records there has no gradient
             given, cache = caches.taken_out(args, kwargs, self._has_empty_cache, recomputes)
             inputs: list[Tensor] = []
             function = functools.partial(layers.function_of, layer)
-            form = forms.form_of(given, inputs)
+            form = forms.form_of((given, self._recorded), inputs)
             work = Call(function, form, torch.is_grad_enabled(), autocast_for(x))
             kinds = forms.kinds_of(inputs)
             size = self._size((type(layer), recomputes, self._settings, *work[1:], kinds))
@@ -95,8 +96,10 @@ class Replays:
             record.tally.replayed += 1
             if work.trains and not recomputes:  # the caller may then overwrite what it has passed
                 inputs = [tensor.clone() if tensor.requires_grad else tensor for tensor in inputs]
-            result, uses = graph(work, inputs)
+            (result, logits), uses = graph(work, inputs)
             caches.fill(cache, uses)
+            if self._recorded:
+                records.fill(layer, args, result, logits)
             return result
         start = time.perf_counter()
         # Until it is captured, a size keeps no more than its replay will.
@@ -118,7 +121,8 @@ class Replays:
             return
         self._is_on = True
         self._has_empty_cache = any(map(caches.is_empty, values))
-        self._obstacle = _obstacle(x, values)
+        self._recorded = records.wanted()
+        self._obstacle = _obstacle(x, values, self._recorded)
         if self._obstacle:
             return
         stack, pool = record.kept(_Stack), pools.living(x.device)
@@ -185,22 +189,31 @@ class Replays:
         return graph
 
 
-def _obstacle(x: Tensor, values: list[object]) -> str:
+def _obstacle(x: Tensor, values: list[object], recorded: records.Names) -> str:
     if x.shape[:-1].numel() > sizes.most_tokens(x.shape[-1]):
         return _BUSY
     if any(map(caches.is_filled, values)):
         return caches.USED
-    return watcher(x)
+    return _observer(x) if records.can_serve(recorded) else records.RECORDED
 
 
 def watcher(x: Tensor) -> str:
     """Who has to see this call run, if anyone does."""
-    if watchers.records() or internals.has_global_hooks():
-        return "a hook records their results"
+    return records.RECORDED if records.wanted() else _observer(x)
+
+
+def _observer(x: Tensor) -> str:
+    if internals.has_global_hooks():
+        return records.RECORDED
     watched = internals.is_observed() or torch.is_anomaly_enabled() or steering.thread.priorities
     if watched or internals.is_in_backward() or not internals.may_read(x):
         return "a mode, a transform, a priority or another capture has to see their operators"
     return ""
+
+
+def _is_reentrant(layer: Module) -> bool:
+    options = getattr(layer.__dict__.get(CHECKPOINT), "keywords", {})
+    return bool(options.get("use_reentrant", True))
 
 
 def _is_checkpointed(layer: Module, x: Tensor, caller: object, module: Module) -> bool:
