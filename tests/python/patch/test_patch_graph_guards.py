@@ -253,6 +253,14 @@ def test_what_a_graph_would_hide_runs_eagerly_and_says_why(device, prepare, reas
     assert reason in reasons(warmed(stock, batch(device), replays=0, keep_logits=True))
 
 
+def test_a_layer_with_a_hook_pays_for_no_snapshot(device, monkeypatch):
+    monkeypatch.delattr(layers.Layer, "state")
+    stock = build("qwen3", device)
+    stock.model.layers[0].register_forward_hook(lambda *_: None)
+    stock.model.layers[1].register_forward_pre_hook(lambda *_: None)
+    assert "6 x model: they have hooks" in reasons(warmed(stock, batch(device), replays=0))
+
+
 def test_a_layer_that_skip_names_runs_as_written(device):
     patched = warmed(build("qwen3", device), batch(device), replays=1, skip=["*.layers.0.mlp"])
     assert "`skip` names" in reasons(patched)

@@ -54,6 +54,15 @@ def has_foreign_hooks(module: Module) -> bool:
     return False
 
 
+def has_own_hooks(module: Module) -> bool:
+    """Around its forward pass, apart from transformers' recorders."""
+    fields = module.__dict__
+    for hook in fields["_forward_hooks"].values():
+        if getattr(hook, "__module__", None) != _RECORDER:
+            return True
+    return bool(fields["_forward_pre_hooks"])
+
+
 def only_asks_for_gradients(hook: object) -> bool:
     """Activation checkpointing leaves one more of these on the embedding each time it starts."""
     home, name = (str(getattr(hook, name, "")) for name in ("__module__", "__name__"))

@@ -24,6 +24,7 @@ from fusenorm._patch.fusions.graphs import caches, layers, records
 from fusenorm._patch.fusions.graphs.layers import CHECKPOINT, Layer
 from fusenorm._patch.fusions.graphs.proof import Proof
 from fusenorm._patch.probing import twins
+from fusenorm._patch.runtime import guards as watchers
 from fusenorm._patch.runtime.state import record_of
 from fusenorm._torch import checkpoints, internals
 
@@ -75,9 +76,11 @@ class Replays:
             self._begin(x, [*args, *kwargs.values()])
         if record is None or not self._is_on:
             return call[0](*call[1:], **kwargs)
+        # These calls are never replayed, so they must not pay for the checks below.
+        if obstacle := self._obstacle or (watchers.has_own_hooks(layer) and layers.HOOKED):
+            record.tally.eager[obstacle] += 1
+            return call[0](*call[1:], **kwargs)
         try:
-            if self._obstacle:
-                raise Refusal(self._obstacle)
             recomputes = _is_checkpointed(layer, x, call[0] if place else None, self._module)
             if recomputes and self._recorded and _is_reentrant(layer):
                 raise Refusal(records.RECORDED)  # and what it records there has no gradient
@@ -132,8 +135,11 @@ class Replays:
             stack.layers.clear()
         stack.largest = max(stack.largest, x.numel())
         self._proofs: dict[object, Proof] = {}
-        self._settings = guards.settings(), *[copies.number for copies in casts.lenders]
         self._stack, self._token = stack, object()
+
+    @functools.cached_property
+    def _settings(self) -> tuple[object, ...]:
+        return guards.settings(), *[copies.number for copies in casts.lenders]
 
     def _size(self, key: object) -> _Size:
         known = self._stack.sizes
