@@ -50,6 +50,7 @@ class Passes:
         leaves: The inputs, and then the weights that train.
         outputs: The new tensors among the results. `form` counts the inputs before them.
         roots: Those of the result itself that take a gradient, by their places in `outputs`.
+        inner: The roots that the first one is computed from. Zeros there equal no seed.
         tap: The last of the roots, if that is a `Tapped` result's tap.
         factors: The matmuls that are left to run: each with the place of its weight in `leaves`.
     """
@@ -81,12 +82,13 @@ class Passes:
         self.form = tuple, (main, forms.form_of(others, tensors))
         self.outputs = tensors[len(given) :]
         self.roots = [place for place in range(count) if self.outputs[place].requires_grad]
+        edges = _edges_before(self.outputs[self.roots[0]]) if self.roots[1:] else set()
+        self.inner = [p for p in self.roots if _edge_of(self.outputs[p]) in edges]
         self.tap = None
         if isinstance(result, Tapped) and getattr(result.tap, "requires_grad", False):
-            roots = [self.outputs[place] for place in self.roots]
-            if not (roots and roots[-1] is result.tap and _leads_to(result.tap, roots[0])):
+            self.tap = self.roots[-1] if self.roots else -1
+            if self.tap not in self.inner or self.outputs[self.tap] is not result.tap:
                 raise Refusal("what is recorded of it does not enter its result")
-            self.tap = self.roots[-1]
 
     def backward(self, buffer: Callable[[Tensor], Tensor]) -> None:
         roots = [self.outputs[place] for place in self.roots]
@@ -104,14 +106,17 @@ class Passes:
         ]
 
 
-def _leads_to(x: Tensor, y: Tensor) -> bool:
-    """Whether a gradient of y gives one to x."""
+def _edge_of(x: Tensor) -> tuple[object, int]:
+    return x.grad_fn, x.output_nr
+
+
+def _edges_before(y: Tensor) -> set[tuple[object, int]]:
     nodes, edges = [y.grad_fn], set[tuple[object, int]]()
     for node in nodes:
         new = {*getattr(node, "next_functions", ())} - edges
         nodes += [edge[0] for edge in new]
         edges |= new
-    return (x.grad_fn, x.output_nr) in edges
+    return edges - {(None, 0)}
 
 
 def gradients(

@@ -45,6 +45,7 @@ class Graph:
         with steering.trace() as self._calls:
             self._forward, _ = pool.capture(lambda: both.forward(pool.buffer))
         self._form, self.roots, self.tap = both.form, both.roots, both.tap
+        self._inner = both.inner
         blanks: list[Any] = [None] * (len(inputs) + len(both.outputs))
         self.others = forms.built(both.form[1][1], blanks)
         self.constant = [not y.requires_grad for y in both.outputs]
@@ -134,9 +135,14 @@ class Graph:
             forms.form_of(call.function(weights)(forms.built(call.form, tensors)), tensors)
         return leaves, tensors[count:]
 
-    def seed_of_tap(self) -> Tensor:
-        """For a tap that only the layer itself has used."""
-        return torch.zeros_like(self._seeds[-1])
+    def completed(self, seeds: dict[int, Tensor]) -> list[Tensor] | None:
+        """One for each root; or None, if the backward graph does not serve these."""
+        if [*seeds] == self.roots:
+            return [*seeds.values()]
+        if {*seeds, *self._inner} != {*self.roots}:
+            return None
+        pairs = zip(self.roots, self._seeds, strict=True)
+        return [seeds[place] if place in seeds else torch.zeros_like(like) for place, like in pairs]
 
     @staticmethod
     def _run(replay: Callable[[], None], buffers: list[Tensor], given: Sequence[Tensor]) -> None:
@@ -183,14 +189,15 @@ class Replayed(torch.autograd.Function):
         memory = ctx.memory  # which lives until this returns
         ctx.memory = memory if internals.keeps_graph() else None
         if graph.tap is not None:
-            seeds = _with_tap(ctx, graph.tap, seeds)
+            seeds = _from_outside(ctx, graph.tap, seeds)
         given = {place: seed for place, seed in enumerate(seeds) if seed is not None}
         if not given:
             return (None,) * (1 + len(saved))
         plain = not (torch.is_grad_enabled() or internals.is_observed())
+        plain = plain and all(map(internals.is_plain, given.values()))
         with drawing_from(graph.pool.generator, ctx.state):
-            if plain and [*given] == graph.roots and all(map(internals.is_plain, given.values())):
-                return None, *graph.backward(saved, [*given.values()])
+            if plain and (complete := graph.completed(given)):
+                return None, *graph.backward(saved, complete)
             return None, *graph.eagerly(ctx.call, saved, seeds)
 
 
@@ -222,14 +229,14 @@ class Joined(torch.autograd.Function):
         return None, *seeds, part
 
 
-def _with_tap(ctx: Any, place: int, seeds: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    """With the tap's gradient from outside the layer."""
-    seed, (number, part) = seeds[place], vars(ctx).pop("shown", (None, None))
-    if seed is None:
-        seed = None if seeds[ctx.graph.roots[0]] is None else ctx.graph.seed_of_tap()
-    elif part is not None and number == internals.backward_pass():
-        seed = seed - part
-    return *seeds[:place], seed, *seeds[place + 1 :]
+def _from_outside(
+    ctx: Any, tap: int, seeds: tuple[Tensor | None, ...]
+) -> tuple[Tensor | None, ...]:
+    """Without the part of the tap's gradient that `Joined` has shown."""
+    seed, (number, part) = seeds[tap], vars(ctx).pop("shown", (None, None))
+    if seed is None or part is None or number != internals.backward_pass():
+        return seeds
+    return *seeds[:tap], seed - part, *seeds[tap + 1 :]
 
 
 _apply, _join = internals.direct_apply(Replayed), internals.direct_apply(Joined)
