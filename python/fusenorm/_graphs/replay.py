@@ -29,7 +29,11 @@ def weights_of(snapshot: Snapshot) -> list[Tensor]:
 
 
 class Graph:
-    """It may be replayed for as long as the snapshot holds."""
+    """It may be replayed for as long as the snapshot holds.
+
+    Attributes:
+        others: The second of the function's results, with None for each tensor.
+    """
 
     def __init__(
         self, pool: Pool, snapshot: Snapshot, call: Call, inputs: Sequence[Tensor]
@@ -40,7 +44,10 @@ class Graph:
         both = Passes(call, inputs, weights)
         with steering.trace() as self._calls:
             self._forward, _ = pool.capture(lambda: both.forward(pool.buffer))
-        self._form, self.roots = both.form, both.roots
+        self._form, self.roots, self.tap = both.form, both.roots, both.tap
+        self._inner = both.inner
+        blanks: list[Any] = [None] * (len(inputs) + len(both.outputs))
+        self.others = forms.built(both.form[1][1], blanks)
         self.constant = [not y.requires_grad for y in both.outputs]
         self._inputs = [pool.borrowed(x) for x in both.leaves[: len(inputs)]]
         self._outputs = [pool.borrowed(y) for y in both.outputs]
@@ -79,6 +86,8 @@ class Graph:
             return forms.built(self._form, [*inputs, *self.forward(inputs)])
         weights = map(weakref.ref.__call__, self._weights)
         outputs = _apply((self, call), *internals.savable(tuple(inputs)), *weights)
+        if self.tap is not None:
+            outputs = [*_join(self.tap, *outputs[: self.tap + 1]), *outputs[self.tap :]]
         return forms.built(self._form, [*inputs, *outputs])
 
     def remembered(self, inputs: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], Tensor | None]:
@@ -110,6 +119,11 @@ class Graph:
         self, call: Call, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         """For a second derivative, batched gradients, or other roots than the graph has."""
+        leaves, outputs = self.recomputed(call, saved)
+        return _gradients(outputs, leaves, seeds)
+
+    def recomputed(self, call: Call, saved: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The leaves and the outputs of an eager call."""
         if not self.snapshot.holds():
             raise RuntimeError(_CHANGED)
         count = len(self._inputs)
@@ -119,14 +133,28 @@ class Graph:
             weights = dict(zip(map(id, saved[count:]), leaves[count:], strict=True))
             tensors = leaves[:count]
             forms.form_of(call.function(weights)(forms.built(call.form, tensors)), tensors)
-        pairs = zip(tensors[count:], seeds, strict=True)
-        roots = {y: seed for y, seed in pairs if seed is not None}
-        return passes.gradients([*roots], leaves, [*roots.values()])
+        return leaves, tensors[count:]
+
+    def completed(self, seeds: dict[int, Tensor]) -> list[Tensor] | None:
+        """One for each root; or None, if the backward graph does not serve these."""
+        if [*seeds] == self.roots:
+            return [*seeds.values()]
+        if {*seeds, *self._inner} != {*self.roots}:
+            return None
+        pairs = zip(self.roots, self._seeds, strict=True)
+        return [seeds[place] if place in seeds else torch.zeros_like(like) for place, like in pairs]
 
     @staticmethod
     def _run(replay: Callable[[], None], buffers: list[Tensor], given: Sequence[Tensor]) -> None:
         internals.copy_each(buffers, list(given))
         replay()
+
+
+def _gradients(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], seeds: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    roots = {y: seed for y, seed in zip(outputs, seeds, strict=True) if seed is not None}
+    return passes.gradients([*roots], leaves, [*roots.values()])
 
 
 def _taken_out(gradients: dict[int, Tensor], leaves: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -160,17 +188,58 @@ class Replayed(torch.autograd.Function):
         saved = ctx.saved_tensors[: ctx.count]
         memory = ctx.memory  # which lives until this returns
         ctx.memory = memory if internals.keeps_graph() else None
+        if graph.tap is not None:
+            seeds = _from_outside(ctx, graph.tap, seeds)
         given = {place: seed for place, seed in enumerate(seeds) if seed is not None}
         if not given:
             return (None,) * (1 + len(saved))
         plain = not (torch.is_grad_enabled() or internals.is_observed())
+        plain = plain and all(map(internals.is_plain, given.values()))
         with drawing_from(graph.pool.generator, ctx.state):
-            if plain and [*given] == graph.roots and all(map(internals.is_plain, given.values())):
-                return None, *graph.backward(saved, [*given.values()])
+            if plain and (complete := graph.completed(given)):
+                return None, *graph.backward(saved, complete)
             return None, *graph.eagerly(ctx.call, saved, seeds)
 
 
-_apply = internals.direct_apply(Replayed)
+class Joined(torch.autograd.Function):
+    """Puts a tap before the other outputs in autograd's graph, where it is in the eager call.
+
+    A hook on the tap, or `autograd.grad`, must find the gradient that comes through the rest of the
+    layer. That part is computed only for them, and is taken off again before the graph adds it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, place: int, *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.tap, ctx.node = outputs[place], outputs[place].grad_fn
+        results = tuple([y.detach() for y in outputs[:place]])
+        pairs = zip(results, outputs, strict=False)
+        ctx.mark_non_differentiable(*[result for result, y in pairs if not y.requires_grad])
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        tap, node, place, part = ctx.tap, ctx.node, len(seeds), None
+        is_seen = tap.retains_grad or internals.has_tensor_hooks(tap)
+        if (is_seen or not internals.fills_every_grad()) and any(s is not None for s in seeds):
+            with drawing_from(node.graph.pool.generator, node.state):
+                _, outputs = node.graph.recomputed(node.call, node.saved_tensors[: node.count])
+            (part,) = _gradients(outputs[:place], outputs[place : place + 1], seeds)
+        node.shown = internals.backward_pass(), part
+        return None, *seeds, part
+
+
+def _from_outside(
+    ctx: Any, tap: int, seeds: tuple[Tensor | None, ...]
+) -> tuple[Tensor | None, ...]:
+    """Without the part of the tap's gradient that `Joined` has shown."""
+    seed, (number, part) = seeds[tap], vars(ctx).pop("shown", (None, None))
+    if seed is None or part is None or number != internals.backward_pass():
+        return seeds
+    return *seeds[:tap], seed - part, *seeds[tap + 1 :]
+
+
+_apply, _join = internals.direct_apply(Replayed), internals.direct_apply(Joined)
 
 
 @contextlib.contextmanager
