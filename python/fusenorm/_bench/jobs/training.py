@@ -53,7 +53,11 @@ def _data(job: Job, arguments: TrainingArguments, rows: int) -> dict[str, Any]:
         data = [{"input_ids": ids, "labels": ids[0] % 2 if scores else ids} for ids in samples]
         if scores or job.lengths[0] == job.lengths[2]:
             return {"train_dataset": data}
-        collator = transformers.DataCollatorForSeq2Seq(models.tokenizer_of(job))
+        # An encoder-decoder stays padded. Unrounded, only a benchmark's shapes would come again.
+        multiple = 32 if "Seq2Seq" in job.task else None
+        collator = transformers.DataCollatorForSeq2Seq(
+            models.tokenizer_of(job), pad_to_multiple_of=multiple
+        )
         return {"train_dataset": data, "data_collator": collator}
     from datasets import Dataset
 
