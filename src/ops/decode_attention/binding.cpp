@@ -7,7 +7,7 @@ namespace fusenorm::python {
 namespace {
 
 void attend_to_cache(Call& call) {
-  // It has one element, in any number of dimensions.
+  // It has one element, in any number of dimensions, or one for each row.
   const View position = call.column("position");
   const DecodeArguments arguments{
       .q = call.view("q"),
@@ -17,6 +17,7 @@ void attend_to_cache(Call& call) {
       .position = dense(position.data, position.dtype, {rows_of(position)}),
       .starts = call.view("starts"),
       .sinks = call.view("sinks"),
+      .bias = call.view("bias"),
       .cache_dtype = call.dtype("cache_dtype"),
       .scale = call.number("scale"),
       .window = call.integer("window"),

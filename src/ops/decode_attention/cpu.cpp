@@ -42,7 +42,8 @@ struct Walk {
   }
 
   // Adds the tokens in `keys` and `values` to one query head's softmax.
-  void take(int tokens, Buffer query, Buffer sum, float& top, float& total) const {
+  void take(int query_head, int back, int tokens, Buffer query, Buffer sum, float& top,
+            float& total) const {
     Floats products[1] = {};
     for (int token = 0; token < tokens; ++token) {
       Floats terms{};
@@ -50,6 +51,10 @@ struct Walk {
       products[0][token] = sum_of_lanes(terms);
     }
     Logits<Math>::from_products(problem, products);
+    if (problem.bias != nullptr) {
+      for (int token = 0; token < tokens; ++token)
+        products[0][token] += problem.bias_at(query_head, back + token);
+    }
     const Floats logits = keep_first(tokens, products[0], -INFINITY);
     const float before = top;
     for (int token = 0; token < tokens; ++token) top = larger<float>(top, logits[token]);
@@ -90,7 +95,8 @@ struct Walk {
         head.read_into(slot(history.value, back + token), values.from(token * pitch));
       }
       for (int h = 0; h < heads; ++h)
-        take(tokens, queries.from(h * pitch), sums.from(h * pitch), tops[h], totals[h]);
+        take(first_head + h, back, tokens, queries.from(h * pitch), sums.from(h * pitch), tops[h],
+             totals[h]);
     }
     for (int h = 0; h < heads; ++h)
       finish(first_head + h, sums.from(h * pitch), tops[h], totals[h]);
@@ -116,7 +122,7 @@ void kernel(const DecodeAttention& problem, const Task& task) {
                     {task.buffer(1)},
                     {task.buffer(2)},
                     {task.buffer(3)}};
-    if (walk.history.key != nullptr) {
+    if (problem.has_new_token() && walk.history.key != nullptr) {
       walk.append(problem.k, key_head, walk.history.key);
       walk.append(problem.v, key_head, walk.history.value);
     }

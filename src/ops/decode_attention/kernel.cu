@@ -164,14 +164,15 @@ void attention_kernel(FUSENORM_PARAMETER DecodeAttention problem, FUSENORM_PARAM
   // Only a team's first block reads the new token's slot, so it writes the slot first. The teams of
   // a large group all write the same bits there.
   NewToken token;
-  if (block_x() == 0) token.load(problem, team);
+  const bool writes = block_x() == 0 && problem.has_new_token();
+  if (writes) token.load(problem, team);
   // One warp reads for the block, since thousands of reads of one address would queue up in L2.
   if (from_last() < Whereabouts::count) problem.read(storage.whereabouts, from_last(), team.row);
   Walk::stage(problem, team, storage.queries);
   sync_block();
   share.history = problem.history(storage.whereabouts, team.row, team.key_head);
   const bool placed = share.history.key != nullptr;
-  if (block_x() == 0) {
+  if (writes) {
     if (placed) token.store(problem, Walk::cache_dtype(problem), share.history);
     sync_block();
   }
@@ -196,8 +197,10 @@ void merge_kernel(FUSENORM_PARAMETER DecodeAttention problem, FUSENORM_PARAMETER
 using Kernel = void (*)(DecodeAttention, Plan);
 
 template <class Type>
-Kernel on_tensor_cores(DType cache_dtype, int width) {
-  if (cache_dtype == DType::float32) return attention_kernel<TensorWalk<Type, Float32, 128>>;
+Kernel on_tensor_cores(const DecodeAttention& problem, int width) {
+  if (problem.bias != nullptr) return attention_kernel<TensorWalk<Type, Type, 64, true>>;
+  if (problem.cache_dtype == DType::float32)
+    return attention_kernel<TensorWalk<Type, Float32, 128>>;
   if (width == 64) return attention_kernel<TensorWalk<Type, Type, 64>>;
   if (width == 128) return attention_kernel<TensorWalk<Type, Type, 128>>;
   return attention_kernel<TensorWalk<Type, Type, 256>>;
@@ -205,9 +208,8 @@ Kernel on_tensor_cores(DType cache_dtype, int width) {
 
 Kernel kernel_for(const DecodeAttention& problem, const Plan& plan) {
   if (plan.width == 0) return attention_kernel<PlainWalk>;
-  return problem.out.dtype == DType::bfloat16
-             ? on_tensor_cores<BFloat16>(problem.cache_dtype, plan.width)
-             : on_tensor_cores<Float16>(problem.cache_dtype, plan.width);
+  return problem.out.dtype == DType::bfloat16 ? on_tensor_cores<BFloat16>(problem, plan.width)
+                                              : on_tensor_cores<Float16>(problem, plan.width);
 }
 
 }  // namespace

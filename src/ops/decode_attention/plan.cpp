@@ -14,6 +14,8 @@ constexpr int64_t fewest_clusters = 3;
 // The tensor cores round q, the keys and the values to the result's dtype, as autocast does.
 int tensor_core_width(const DecodeAttention& problem) {
   if (problem.out.dtype == DType::float32) return 0;
+  if (problem.bias != nullptr)  // one kernel takes it, so that the others need not test for it
+    return problem.cache_dtype == problem.out.dtype && problem.width <= 64 ? 64 : 0;
   if (problem.cache_dtype == DType::float32) return problem.width <= 128 ? 128 : 0;
   if (problem.cache_dtype != problem.out.dtype) return 0;
   return std::max(64, static_cast<int>(std::bit_ceil(static_cast<unsigned>(problem.width))));

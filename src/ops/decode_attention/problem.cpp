@@ -40,14 +40,15 @@ void require_heads(const ConstView& q, const ConstView& k) {
 }  // namespace
 
 std::size_t decode_workspace_bytes(const ConstView& q, const ConstView& k, Device device) {
-  require_heads(q, k);
+  const ConstView& keys = k.present() ? k : q;
+  require_heads(q, keys);
   if (device != Device::cuda) return 0;
-  return cuda::decode::workspace_bytes(q.shape[0] * k.shape[1], q.shape[1] / k.shape[1],
+  return cuda::decode::workspace_bytes(q.shape[0] * keys.shape[1], q.shape[1] / keys.shape[1],
                                        q.shape[2]);
 }
 
 void decode_attention(const DecodeArguments& arguments, const View& out, const Context& context) {
-  const auto& [q, k, v, table, position, starts, sinks, cache_dtype, scale, window, softcap] =
+  const auto& [q, k, v, table, position, starts, sinks, bias, cache_dtype, scale, window, softcap] =
       arguments;
   const std::size_t workspace = decode_workspace_bytes(q, k, context.device);
   require_floating("cache_dtype", cache_dtype);
@@ -59,29 +60,43 @@ void decode_attention(const DecodeArguments& arguments, const View& out, const C
 
   Operands operands("q", q);
   const int64_t batch = q.shape[0], width = q.shape[2];
-  const ConstView new_token{.rank = 3, .shape = {batch, k.shape[1], width}};
+  const int64_t key_heads = (k.present() ? k : q).shape[1];
   const int size = size_of(out.dtype);
   DecodeAttention problem{
-      .extent = {.rows = batch * k.shape[1], .width = DecodeAttention::scratch_width},
+      .extent = {.rows = batch * key_heads, .width = DecodeAttention::scratch_width},
       .q = heads_of(operands, "q", q, q),
-      .k = heads_of(operands, "k", k, new_token),
-      .v = heads_of(operands, "v", v, new_token),
       .out = {.data = operands.dense_tensor("out", out, Use::write, out, size),
               .row_stride = width * size,
               .column_stride = size,
               .dtype = out.dtype},
       .table = integers(operands, "table", table, 4),
-      .position = integers(operands, "position", position, 1),
+      .position = integers(operands, "position", position, k.present() ? 1 : batch),
       .starts = integers(operands, "starts", starts, batch),
       .workspace = operands.workspace(context, workspace),
       .window = window == 0 ? most_tokens : smaller(window, most_tokens),
-      .key_heads = static_cast<int>(k.shape[1]),
-      .group = static_cast<int>(q.shape[1] / k.shape[1]),
+      .key_heads = static_cast<int>(key_heads),
+      .group = static_cast<int>(q.shape[1] / key_heads),
       .width = static_cast<int>(width),
       .cache_dtype = cache_dtype,
       .capped = softcap.has_value(),
       .inner = scale / softcap.value_or(1.0F),
       .outer = static_cast<float>(softcap.value_or(scale) * std::numbers::log2e)};
+  if (k.present()) {
+    const ConstView new_token{.rank = 3, .shape = {batch, key_heads, width}};
+    problem.k = heads_of(operands, "k", k, new_token);
+    problem.v = heads_of(operands, "v", v, new_token);
+  } else {
+    require_absent("v", v.present(), "without k");
+  }
+  if (bias.present()) {
+    const int64_t columns = bias.rank == 2 ? bias.shape[1] : 0;
+    if (columns < 1 || columns > most_tokens)
+      refuse("bias", "2 dimensions, and from 1 to 2^30 columns", std::to_string(columns));
+    const ConstView like{.dtype = DType::float32, .rank = 2, .shape = {q.shape[1], columns}};
+    problem.bias =
+        reinterpret_cast<const float*>(operands.dense_tensor("bias", bias, Use::read, like, 4));
+    problem.bias_width = static_cast<int>(columns);
+  }
   if (sinks.present())
     problem.sinks = heads_of(operands, "sinks", sinks, {.rank = 1, .shape = {q.shape[1]}});
   operands.finish();

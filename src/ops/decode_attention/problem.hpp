@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cfloat>
+#include <numbers>
 #include <optional>
 
 #include "core/problems.hpp"
@@ -10,7 +11,7 @@
 namespace fusenorm {
 
 struct DecodeArguments {
-  ConstView q, k, v, table, position, starts, sinks;
+  ConstView q, k, v, table, position, starts, sinks, bias;
   DType cache_dtype = DType::float32;
   float scale = 1;
   int64_t window = 0;  // 0 for none
@@ -62,13 +63,24 @@ struct DecodeAttention {
   // A logit, in powers of two, is outer * q.k, or if capped outer * tanh(inner * q.k).
   bool capped = false;
   float inner = 1, outer = 1;
+  const float* bias = nullptr;  // a row for each query head
+  int bias_width = 0;
+
+  // Else the cache is only read, and each row has a position of its own.
+  [[nodiscard]] FUSENORM_INLINE bool has_new_token() const { return k.data != nullptr; }
+
+  // In powers of two, for the token that lies `back` before the new one.
+  [[nodiscard]] FUSENORM_INLINE float bias_at(int head, int back) const {
+    const int column = larger(bias_width - 1 - back, 0);
+    return bias[int64_t{head} * bias_width + column] * std::numbers::log2e_v<float>;
+  }
 
   [[nodiscard]] FUSENORM_INLINE int slot_bytes() const { return width * size_of(cache_dtype); }
 
   // The read is volatile since a GPU makes it twice, and the second must not come from L1.
   FUSENORM_INLINE void read(Whereabouts& whereabouts, unsigned index, int64_t row) const {
     const volatile int64_t* source = index < 4    ? table + index
-                                     : index == 4 ? position
+                                     : index == 4 ? position + (has_new_token() ? 0 : row)
                                                   : starts + row;
     whereabouts.numbers[index] = *source;
   }

@@ -24,7 +24,7 @@ struct Share {
 };
 
 // For results in 16 bits. Keys and values go from memory straight to the tensor cores.
-template <class Type, class Stored, int kWidth>
+template <class Type, class Stored, int kWidth, bool kBiased = false>
 struct TensorWalk {
   static constexpr int width = kWidth, tile = 16, warps = most_warps(kWidth);
   static constexpr int runs = kWidth / 32;  // the four lanes of a row read 32 columns together
@@ -149,6 +149,12 @@ struct TensorWalk {
       values.load(problem, history.value, back, history.length);
       float weights[4];
       multiply(problem, queries, keys, history.length - back, weights);
+      if constexpr (kBiased) {
+        const int head = team.first_head + smaller<int>(lane.row, team.heads - 1);
+        FUSENORM_UNROLL
+        for (int i = 0; i < 4; ++i)
+          weights[i] += problem.bias_at(head, back + i / 2 * 8 + 2 * lane.place + i % 2);
+      }
       const float before = top;
       top = fmaxf(top, fmaxf(fmaxf(weights[0], weights[1]), fmaxf(weights[2], weights[3])));
       top = fmaxf(top, shuffle_xor(top, 1));
@@ -249,6 +255,11 @@ struct PlainWalk {
         FUSENORM_UNROLL
         for (int token = 0; token < tile; ++token) weights[token] = dot(query[0], keys[token]);
         Logits<Math>::from_products(problem, weights);
+        if (problem.bias != nullptr) {
+          FUSENORM_UNROLL
+          for (int token = 0; token < tile; ++token)
+            weights[token] += problem.bias_at(team.first_head + head, back + token);
+        }
         FUSENORM_UNROLL
         for (int token = 0; token < tile; ++token) {
           if (token >= left) weights[token] = -INFINITY;

@@ -33,6 +33,7 @@ class Step:
     window: int | None = None
     softcap: float | None = None
     sinks: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
 
     def __post_init__(self):
         self.cache_dtype = self.cache_dtype or self.dtype
@@ -61,7 +62,7 @@ class Step:
 
     def __call__(self, **changes):
         names = ["q", "k", "v", "table", "cache_dtype", "dtype", "scale", "window", "softcap"]
-        arguments = {name: getattr(self, name) for name in [*names, "sinks"]}
+        arguments = {name: getattr(self, name) for name in [*names, "sinks", "bias"]}
         return decode_attention(
             **arguments | {"position": self.now, "starts": self.begins} | changes
         )
@@ -72,6 +73,10 @@ class Step:
         logits = self.q.double().unflatten(1, (self.key_heads, -1)) @ keys.mT * self.scale
         if self.softcap:
             logits = self.softcap * torch.tanh(logits / self.softcap)
+        if self.bias is not None:
+            back = self.slot - torch.arange(keys.shape[2], device=self.device)
+            columns = -1 - back.clamp(0, self.bias.shape[1] - 1)
+            logits += self.bias[:, columns].unflatten(0, (self.key_heads, -1))
         logits = logits.where(self.seen[:, None, None], -torch.inf)
         total = logits.logsumexp(-1, keepdim=True)
         if self.sinks is not None:
@@ -149,6 +154,23 @@ def test_sinks_join_the_denominator(kernels, dtype):
     Step(kernels.device, dtype=dtype, sinks=sinks, starts=[0, 99]).check()
 
 
+@pytest.mark.parametrize(("dtype", "width"), [(BF16, 64), (F16, 24), (BF16, 72), (F32, 64)])
+def test_a_bias_goes_by_the_distance_and_its_first_column_serves_the_rest(kernels, dtype, width):
+    bias = 2 * torch.randn(6, 23, device=kernels.device)
+    Step(kernels.device, group=3, width=width, dtype=dtype, bias=bias, starts=[0, 20]).check()
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_without_a_new_token_it_only_reads_up_to_each_rows_end(kernels, dtype, key_heads):
+    step = Step(kernels.device, 2, key_heads, 1, dtype=dtype, starts=[0, 3])
+    ends = step.integers([step.position, 11])
+    step.seen &= torch.arange(step.seen.shape[1], device=step.device) <= ends[:, None]
+    step.cache[:, 0, :, step.slot] = torch.stack([step.k[0], step.v[0]])
+    step.cache[:, 1, :, 12:] = step.k[1] = step.v[1] = torch.nan
+    step.check(lambda: step(k=None, v=None, position=ends))
+
+
 def test_the_layout_of_the_queries_changes_no_bit(kernels):
     step = Step(kernels.device)
     y = step.check()
@@ -211,6 +233,9 @@ def test_a_mode_sees_one_operator_that_mutates_nothing(device):
         ("position", lambda step: 3, TypeError),
         ("starts", lambda step: step.now, ValueError),
         ("sinks", lambda step: step.random(3), ValueError),
+        ("k", lambda step: None, TypeError),
+        ("bias", lambda step: step.random(4, 0), ValueError),
+        ("bias", lambda step: step.random(4, 2).half(), TypeError),
         ("window", lambda step: 0, ValueError),
         ("softcap", lambda step: 0.0, ValueError),
         ("cache_dtype", lambda step: torch.int8, TypeError),
