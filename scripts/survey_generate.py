@@ -28,6 +28,7 @@ import fusenorm
 TASKS = {
     "CausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "ImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,  # on text alone
+    "Seq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 }
 TOKENS = 7
 # Each prompt's length, and the options.
@@ -54,6 +55,8 @@ def logits(model: Any) -> dict[str, Tensor]:
         torch.manual_seed(0)
         real = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
         given = {"attention_mask": real.long(), "logits_processor": [record]}
+        if model.config.is_encoder_decoder:
+            given |= {"decoder_start_token_id": 0}
         ids = torch.randint(3, 60, real.shape).where(real, PAD)
         model.generate(ids, min_new_tokens=TOKENS, max_new_tokens=TOKENS, **given, **options)
     return found

@@ -111,6 +111,23 @@ def test_tokens_are_the_stock_models(options, device):
     assert counts["replay"] >= REPLAYED, reasons(patched)
 
 
+def test_beams_reorder_a_window_in_place_until_the_search_has_returned_the_cache(device):
+    @torch.no_grad()
+    def run(model):
+        options = {"num_beams": 2, "return_dict_in_generate": True, "output_logits": True}
+        result, _ = generated(model, prompts(device, (5, 5)), 9, **options)
+        logits, cache = [*result.logits], result[CACHE]
+        for _ in range(2):
+            logits.append(model(result.sequences.new_ones(4, 1), **{CACHE: cache}).logits)
+            cache.reorder_cache(torch.tensor([3, 0, 1, 2], device=device))
+        return [*logits, *(layer.keys for layer in cache.layers)]
+
+    stock, patched = pair("gemma2", device, sliding_window=4)
+    with fusenorm.trace() as calls:
+        assert_steps_near(run(patched), run(stock))
+    assert sum(call.op == "decode_attention" for call in calls) == 2 * 10
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bits_join_their_matmuls_and_repeat_their_bits(dtype, device):
     stock, patched = (model.to(dtype) for model in pair("qwen2", device))

@@ -4,7 +4,9 @@ The graph finds the cache through a table on the device (caches.py), so it serve
 every cache, and a hybrid model's states too (states.py). The model's code meets stand-ins for the
 cache and the mask (standins.py), through which attention runs our kernel (attention.py). site.py
 decides how each call runs, and prompts.py lets `generate`'s first call drop its padding.
-`generate`'s own loop stays in charge.
+`generate`'s own loop stays in charge, but for how a beam search reorders the cache (beams.py). An
+encoder-decoder's step also reads the encoder's results (encoders.py), through more stand-ins
+(pairs.py).
 """
 
 from collections.abc import Callable
@@ -13,7 +15,7 @@ from typing import Any
 from fusenorm._patch.analysis.draft import Draft
 from fusenorm._patch.analysis.modules import is_a
 from fusenorm._patch.fusions import Fusion
-from fusenorm._patch.fusions.decoding import caches, prompts, site, standins
+from fusenorm._patch.fusions.decoding import biases, caches, pairs, prompts, site, standins
 from fusenorm._patch.fusions.padding import attention, masks
 from fusenorm._patch.runtime import doors
 from fusenorm._patch.runtime.rewritten import Shortcut
@@ -35,6 +37,9 @@ def _rewrite(draft: Draft) -> None:
     for call in draft.calls:
         if getattr(call.func, "id", "") == "create_masks_for_generate" and not call.args:
             draft.route(call, _masks)
+            draft.needed = True
+        elif draft.is_own(call.func) and call.func.attr == biases.METHOD:
+            draft.route(call, pairs.compute_bias, draft.me)
             draft.needed = True
     if draft.is_forward and is_a(draft.module, "transformers.GenerationMixin"):
         draft.offers[Shortcut] = Shortcut(site.answer)

@@ -18,11 +18,12 @@ from fusenorm._graphs.forms import CONSTANTS
 from fusenorm._graphs.passes import autocast_for
 from fusenorm._ops.attention.decode import decode_attention
 from fusenorm._patch.analysis.mismatch import Mismatch
-from fusenorm._patch.fusions.decoding.caches import Places
+from fusenorm._patch.fusions.decoding.biases import UNKNOWN, Bias
+from fusenorm._patch.fusions.decoding.caches import Heads, Places
 from fusenorm._patch.fusions.padding.attention import stock_function
 from fusenorm._patch.probing import samples, twins
 
-_SINKS, _UNREAD = "s_aux", "position_ids"
+_SINKS, _BIAS, _UNREAD = "s_aux", "position_bias", ("position_ids", "attention_mask")
 _LOGITS = (1.0, 30.0, 1000.0)  # a probe's: where a sink shows, and where any cap does
 _TOKENS = 6
 
@@ -47,27 +48,36 @@ class Call:
             raise Refusal("their attention has dropout")
         self._function, self._module, self._q = function, module, q
         self._sinks: Tensor | None = options.get(_SINKS)
-        self._options = {n: v for n, v in options.items() if n not in (_SINKS, _UNREAD)}
+        self._options = {n: v for n, v in options.items() if n not in (_SINKS, *_UNREAD)}
+        is_known = type(options.get(_BIAS)) is Bias
+        self._bias: Bias | None = self._options.pop(_BIAS) if is_known else None
         if q.shape[2] != 1 or not {*map(type, self._options.values())} <= CONSTANTS:
             raise Refusal("their attention takes a bias, or another tensor that we do not know")
 
     def run(
-        self, k: Tensor, v: Tensor, places: Places, dtype: torch.dtype, window: int | None
+        self, new: tuple[Tensor, Tensor] | None, places: Places, heads: Heads, window: int | None
     ) -> Tensor:
-        """`dtype` is the cache's. The result is `[rows, 1, heads, width]`."""
+        """`new` is the token's key and value. The result is `[rows, 1, heads, width]`."""
         q, module = self._q, self._module
+        bias = None if self._bias is None else self._bias.table
+        if new is None and (q.shape[1], q.shape[3]) != (heads.number, heads.width):
+            raise Refusal("their cross-attention has grouped keys")
+        if bias is not None and (new is None or heads.window or len(bias) != q.shape[1]):
+            raise Refusal(UNKNOWN)
         fields = [(n, value) for n, value in vars(module).items() if type(value) in CONSTANTS]
-        key = self._function, type(module), *fields, *self._options.items(), self._sinks is None
+        extras = self._sinks is None, self._bias is None
+        key = self._function, type(module), *fields, *self._options.items(), extras
         if key not in _verdicts:
-            _verdicts[key] = twins.afresh(lambda: self._probe(q.shape[1], *k.shape[1::2]))
+            _verdicts[key] = twins.afresh(
+                lambda: self._probe(q.shape[1], heads.number, heads.width)
+            )
         if (heeds := _verdicts[key]) is None:
             raise Refusal("their attention computes something that we do not know")
         wanted = autocast_for(q) or q.dtype
-        token = q[:, :, 0], k[:, :, 0], v[:, :, 0]
+        k, v = (None, None) if new is None else (new[0][:, :, 0], new[1][:, :, 0])
         options = self._kernel_options(heeds, q.shape[3], self._sinks)
-        y = decode_attention(
-            *token, *places, cache_dtype=dtype, dtype=wanted, window=window, **options
-        )
+        options |= {"cache_dtype": heads.dtype, "dtype": wanted, "window": window, "bias": bias}
+        y = decode_attention(q[:, :, 0], k, v, *places, **options)
         return y[:, None]
 
     def _kernel_options(self, heeds: _Heeds, width: int, sinks: Tensor | None) -> dict[str, Any]:
@@ -90,12 +100,14 @@ class Call:
         places = Places(table, torch.tensor([last]), torch.zeros(rows, dtype=torch.int64))
         token = q[:, :, 0], k[:, :, last].clone(), v[:, :, last].clone()
         given = self._options | ({} if sinks is None else {_SINKS: sinks})
+        bias = None if self._bias is None else samples.random("bias", (heads, _TOKENS))
+        given |= {} if bias is None else {_BIAS: bias[None, :, None]}
         with contextlib.suppress(Mismatch):
             expected = twins.attempt(self._function, twin, q, k, v, None, **given)[0]
             for heeds in itertools.starmap(_Heeds, itertools.product((True, False), repeat=2)):
                 options = self._kernel_options(heeds, width, sinks)
                 got = decode_attention(
-                    *token, *places, cache_dtype=k.dtype, dtype=k.dtype, **options
+                    *token, *places, cache_dtype=k.dtype, dtype=k.dtype, bias=bias, **options
                 )
                 if samples.agree(got[:, None], expected, within=2e-3):
                     return heeds

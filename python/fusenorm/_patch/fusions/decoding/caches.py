@@ -5,6 +5,7 @@ step. So the cache is always a valid one of its class, and any code may read it 
 tensors. We keep none of its memory alive. A mixer's states need no room (states.py).
 """
 
+import math
 import operator
 import threading
 import time
@@ -27,6 +28,7 @@ _LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAtt
 _LAYERS += ("LinearAttentionAndFullAttentionLayer",)  # type: ignore[assignment]
 OF_HEADS = 4  # columns of the table. The addresses of the layer's two states follow.
 _LEAST_ROOM, _GROWTH = 64, 1 / 16
+_SHARED_BYTES = 1 << 27  # of a buffer that layers share. Reordering it takes as much again.
 _PAUSE = 2.0  # seconds without a step, after which a cache that somebody keeps counts as idle
 
 
@@ -46,6 +48,7 @@ class Shape(NamedTuple):
     rows: int
     layers: tuple[Heads | None, ...]
     states: tuple[states.States | None, ...]  # empty unless the model is a hybrid
+    across: tuple[Heads | None, ...] = ()  # an encoder-decoder's layers for cross-attention
 
 
 class Places(NamedTuple):
@@ -68,6 +71,8 @@ class Held:
     Attributes:
         is_unseen: Whether `generate` has made it, and will show it to nobody.
         is_sealed: Whether, besides, only the libraries' code runs between two of its steps.
+        beams: How many rows each prompt has, if a beam search has it to itself (beams.py).
+        length: Its tokens.
         steps: How many it has had.
         refusal: Why its model's steps run as written, once that is known.
         state: Gives that of the model in the step before, unless it is gone.
@@ -77,11 +82,13 @@ class Held:
 
     def __init__(self) -> None:
         self.is_unseen = self.is_sealed = False
-        self.steps, self.refusal = 0, ""
+        self.beams, self.steps, self.refusal = 1, 0, ""
         self.state: Callable[[], Any] = lambda: None
         self._views: list[weakref.ref[Tensor]] = []
         self._shape: Shape | None = None
-        self._length = self._room = 0
+        self.length = self._room = 0
+        # Of each buffer: its first layer, how many tensors it has, and the position in slot 0.
+        self._buffers: list[tuple[weakref.ref[Any], int, int]] = []
         self._mask: Tensor | None = None  # what the masks up to the last spare slot will be
         self.note_use()
 
@@ -94,23 +101,20 @@ class Held:
 
     def shape(self, cache: Any, device: torch.device, autocast: torch.dtype | None) -> Shape:
         """Raises Refusal for a cache that the kernels do not take."""
-        if self._shape is not None and self._is_as_left(cache):
+        if self._shape is not None and self.is_as_left(cache):
             return self._shape
         self._room, self._shape = 0, None
-        if type(cache).__name__ != "DynamicCache" or type(cache).__module__ != _HOME:
-            raise Refusal(f"their cache is a {type(cache).__name__}, and not the default one")
-        if cache.offloading or "update" in vars(cache):
-            raise Refusal("their cache offloads, or other code has replaced its `update`")
+        require_default(cache)
         narrow = autocast if self.is_unseen else None
-        layers = tuple([_heads(layer, device, narrow) for layer in cache.layers])
+        layers = tuple([heads_of(layer, device, narrow) for layer in cache.layers])
         sizes = {(len(layer.keys), layer.get_seq_length()) for layer in _filled(cache)}
         kinds = tuple([states.kind_of(layer, device) for layer in cache.layers])
         counts = {kind[0][0] for own in kinds if own for kind in own.kinds if kind}
         sizes = sizes or {(rows, 0) for rows in counts}  # without attention, no length matters
         if len(sizes) != 1 or len(counts | {rows for rows, _ in sizes}) != 1:
             raise Refusal("the layers of their cache differ in length")
-        rows, self._length = sizes.pop()
-        self._views = list(map(weakref.ref, _tensors(cache)))
+        rows, self.length = sizes.pop()
+        self._views = list(map(weakref.ref, tensors(cache)))
         self._shape = Shape(type(cache), rows, layers, kinds if any(kinds) else ())
         return self._shape
 
@@ -129,64 +133,101 @@ class Held:
 
     def advance(self, cache: Any) -> None:
         """Shows the token that the kernels have written."""
-        self._length, self._room, views = self._length + 1, self._room - 1, list[Tensor]()
+        self.length, self._room, views = self.length + 1, self._room - 1, list[Tensor]()
         for layer in _filled(cache):
             rows, heads, kept, width = layer.keys.shape
-            strides, offset = layer.keys.stride(), layer.keys.storage_offset()
+            strides, gone = layer.keys.stride(), 0
             if layer.is_sliding:
                 layer.cumulative_length += 1
                 if kept == layer.sliding_window - 1:
-                    kept, offset = kept - 1, offset + width
+                    kept, gone = kept - 1, width
             shape = rows, heads, kept + 1, width
-            layer.keys = layer.keys.as_strided(shape, strides, offset)
-            layer.values = layer.values.as_strided(shape, strides, offset)
+            keys, values = layer.keys, layer.values
+            layer.keys = keys.as_strided(shape, strides, keys.storage_offset() + gone)
+            layer.values = values.as_strided(shape, strides, values.storage_offset() + gone)
             views += layer.keys, layer.values
         if self._shape is not None and self._shape.states:
             states.count_a_token(mixers := _mixers(cache))
-            views += _states(mixers)
+            views += states_of(mixers)
         self._views = list(map(weakref.ref, views))
         table, position, starts = self.places
         self.places, self.steps = Places(table, position + 1, starts), self.steps + 1
 
+    def slots(self, start: int, end: int) -> list[Tensor]:
+        """For beams: those positions of each buffer, `[tensors, rows, heads, tokens, width]`."""
+        found = []
+        for layer, count, first in self._buffers:
+            keys, skipped = vars(layer())["keys"], max(start - first, 0)
+            (rows, heads, _, width), strides = keys.shape, keys.stride()
+            shape = count, rows, heads, end - first - skipped, width
+            found.append(keys.as_strided(shape, (rows * strides[0], *strides), skipped * width))
+        return found
+
     def _expects(self, mask: Tensor, coming: Tensor) -> bool:
         """`generate` only ever appends ones, so its mask need not be read from the device."""
-        return self.is_sealed or mask.equal(coming[:, : self._length + 1])
+        return self.is_sealed or mask.equal(coming[:, : self.length + 1])
 
-    def _is_as_left(self, cache: Any) -> bool:
-        now = _tensors(cache)
+    def is_as_left(self, cache: Any) -> bool:
+        now = tensors(cache)
         same = all(map(operator.is_, now, map(weakref.ref.__call__, self._views)))
         return same and len(now) == len(self._views) and not any(map(_records, cache.layers))
 
     def _grow(self, cache: Any) -> None:
-        """One layer after another, so that the cache never exists twice."""
+        """One buffer after another, so that the cache never exists twice."""
         assert self._shape is not None
-        room, table = max(_LEAST_ROOM, int(_GROWTH * self._length)), []
+        room, self._buffers = max(_LEAST_ROOM, int(_GROWTH * self.length)), []
+        alike: dict[tuple[Heads, int], list[tuple[Any, str]]] = {}
         for layer, heads in zip(cache.layers, self._shape.layers, strict=True):
-            if heads is None:
-                table.append([0] * OF_HEADS + states.addresses(layer))
-                continue
-            kept = layer.keys.shape[2]
+            if heads is not None:
+                names = (layer, "keys"), (layer, "values")
+                alike.setdefault((heads, layer.keys.shape[2]), []).extend(names)
+        for (heads, kept), places in alike.items():
             shape = self._shape.rows, heads.number, kept + room, heads.width
-            layer.keys, layer.values = (
-                old.new_zeros(shape, dtype=heads.dtype)[:, :, :kept].copy_(old)
-                for old in (layer.keys, layer.values)
-            )
-            addresses = layer.keys.data_ptr(), layer.values.data_ptr()
-            table.append([*addresses, kept + room, self._length - kept, *states.addresses(layer)])
-        views = _tensors(cache)
-        numbers = table, [self._length], [0] * self._shape.rows
+            pairs = max(1, _SHARED_BYTES // (2 * math.prod(shape) * heads.dtype.itemsize))
+            most = 2 * pairs if self.beams > 1 else 1
+            for part in (places[n : n + most] for n in range(0, len(places), most)):
+                buffer = part[0][0].keys.new_zeros((len(part), *shape), dtype=heads.dtype)
+                for n, (layer, name) in enumerate(part):
+                    setattr(layer, name, buffer[n, :, :, :kept].copy_(getattr(layer, name)))
+                self._buffers.append((weakref.ref(part[0][0]), len(part), self.length - kept))
+        table = [[0] * OF_HEADS + states.addresses(layer) for layer in cache.layers]
+        for row, layer in zip(table, cache.layers, strict=True):
+            if _has_keys(layer):
+                addresses, kept = (
+                    (layer.keys.data_ptr(), layer.values.data_ptr()),
+                    layer.keys.shape[2],
+                )
+                row[:OF_HEADS] = *addresses, kept + room, self.length - kept
+        views = tensors(cache)
+        numbers = table, [self.length], [0] * self._shape.rows
         self.places = Places(*[torch.tensor(part, device=views[0].device) for part in numbers])
         self._views, self._room, self._mask = list(map(weakref.ref, views)), room, None
 
     def _follow(self, mask: Tensor) -> None:
-        count = self._length + 1
+        count = self.length + 1
         if mask.shape != (len(self.places.starts), count):
             raise Refusal("their mask does not have one entry for each token")
         starts = count - mask.count_nonzero(1).clamp(min=1)
-        coming = torch.arange(self._length + self._room, device=mask.device) >= starts[:, None]
+        coming = torch.arange(self.length + self._room, device=mask.device) >= starts[:, None]
         if not mask.equal((coming := coming.to(mask.dtype))[:, :count]):
             raise Refusal("their mask has padding elsewhere than at the left")
         self._mask, self.places = coming, self.places._replace(starts=starts)
+
+
+def is_a_pair(cache: object) -> bool:
+    return type(cache).__name__ == "EncoderDecoderCache" and type(cache).__module__ == _HOME
+
+
+def growing(cache: Any) -> Any:
+    """The part that gains a token in each step."""
+    return cache.self_attention_cache if is_a_pair(cache) else cache
+
+
+def require_default(cache: Any) -> None:
+    if type(cache).__name__ != "DynamicCache" or type(cache).__module__ != _HOME:
+        raise Refusal(f"their cache is a {type(cache).__name__}, and not the default one")
+    if cache.offloading or "update" in vars(cache):
+        raise Refusal("their cache offloads, or other code has replaced its `update`")
 
 
 def _has_keys(layer: Any) -> bool:
@@ -201,20 +242,21 @@ def _mixers(cache: Any) -> list[Any]:
     return list(filter(states.are_in, cache.layers))
 
 
-def _states(layers: list[Any]) -> list[Tensor]:
-    return [state for layer in layers for state in states.tensors(layer) if state is not None]
+def states_of(layers: list[Any]) -> list[Tensor]:
+    held = filter(states.are_in, layers)
+    return [state for layer in held for state in states.tensors(layer) if state is not None]
 
 
-def _tensors(cache: Any) -> list[Tensor]:
+def tensors(cache: Any) -> list[Tensor]:
     heads = [tensor for layer in _filled(cache) for tensor in (layer.keys, layer.values)]
-    return heads + _states(_mixers(cache))
+    return heads + states_of(cache.layers)
 
 
 def _records(layer: Any) -> bool:
     return bool(layer.__dict__.get("record_past"))
 
 
-def _heads(layer: Any, device: torch.device, narrow: torch.dtype | None) -> Heads | None:
+def heads_of(layer: Any, device: torch.device, narrow: torch.dtype | None) -> Heads | None:
     """`narrow` is a dtype to which attention will round it anyway."""
     kind = type(layer)
     if kind.__name__ not in _LAYERS or kind.__module__ != _HOME:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusenorm._patch.analysis.modules import is_from_a_library
-from fusenorm._patch.fusions.decoding import caches, site
+from fusenorm._patch.fusions.decoding import beams, caches, site
 from fusenorm._patch.fusions.padding import promises
 from fusenorm._patch.fusions.padding.arguments import is_cache, is_new_cache
 from fusenorm._patch.probing.facts import function_of
@@ -19,6 +19,8 @@ from fusenorm._patch.runtime import guards
 
 _LOOP = "transformers.generation.utils"
 _BETWEEN_STEPS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+# Their methods of those names only ever append ones to a mask.
+_PLAIN = _LOOP, "peft.peft_model", "transformers.models.whisper.modeling_whisper"
 _HOMES = ("transformers.", "fusenorm.", "accelerate.", "trl.")
 
 
@@ -36,14 +38,19 @@ def prefill(model: Module, stock: Callable[..., Any], /, *args: Any, **kwargs: A
 def _knowing(model: Module, given: dict[str, Any], caller: FrameType) -> promises.Context:
     """Notes who can see the cache. It may add a mask to what is given."""
     config, inputs = given["generation_config"], given["model_kwargs"]
-    if not is_new_cache(cache := inputs.get(caches.name_in(inputs))):
+    if not is_new_cache(caches.growing(cache := inputs.get(caches.name_in(inputs)))):
+        if is_cache(cache):  # an earlier search may have returned it
+            caches.held(cache).beams = 1
         return contextlib.nullcontext()
     held, mask = caches.held(cache), inputs.get("attention_mask")
-    is_returned = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+    is_given = getattr(cache, "_is_user_defined", False)
+    is_returned = config.return_dict_in_generate or is_given
     is_watched = guards.has_foreign_hooks(model) or not is_from_a_library(model)
     held.is_unseen = not (is_returned or is_watched or config.is_assistant)
     held.is_sealed = held.is_unseen and _runs_libraries_alone(model, caller)
-    if not held.is_unseen or promises.shows_records(model, inputs):
+    is_alone = not (is_given or is_watched or hasattr(model, "_reorder_cache"))
+    held.beams = config.num_beams if is_alone and beams.is_search(caller) else 1
+    if not held.is_unseen or caches.is_a_pair(cache) or promises.shows_records(model, inputs):
         return contextlib.nullcontext()
     ids = given["input_ids"]
     is_whole = config.prefill_chunk_size is None and inputs.get("inputs_embeds") is None
@@ -62,16 +69,15 @@ def _knowing(model: Module, given: dict[str, Any], caller: FrameType) -> promise
 
 def _runs_libraries_alone(model: Module, caller: FrameType) -> bool:
     """Whether none of the user's code runs between two steps of the loop that is calling."""
-    if (caller.f_globals.get("__name__"), caller.f_code.co_name) != (_LOOP, "_sample"):
+    samples = (caller.f_globals.get("__name__"), caller.f_code.co_name) == (_LOOP, "_sample")
+    if not (samples or beams.is_search(caller)):
         return False
     methods = [getattr(model, name) for name in _BETWEEN_STEPS]
-    if any(
-        getattr(method, "__module__", "") not in (_LOOP, "peft.peft_model") for method in methods
-    ):
+    if any(getattr(method, "__module__", "") not in _PLAIN for method in methods):
         return False
     forwards = model.forward, vars(model).get("_original_forward")  # Accelerate's wraps the second
     found = caller.f_locals
-    helpers = [*found["logits_processor"], *found["stopping_criteria"], found["streamer"]]
+    helpers = [*found["logits_processor"], *found["stopping_criteria"], found.get("streamer")]
     parts = [
         part for h in helpers for part in getattr(h, "__dict__", {}).values() if callable(part)
     ]

@@ -6,6 +6,7 @@ the same tokens in the first call of `generate` as in any later one.
 
 import collections
 import functools
+import math
 import threading
 import weakref
 from typing import Any
@@ -18,7 +19,7 @@ from fusenorm._graphs import Refusal, forms, guards, pools
 from fusenorm._graphs.passes import Call, autocast_for
 from fusenorm._graphs.replay import Graph
 from fusenorm._linear import few
-from fusenorm._patch.fusions.decoding import caches, steps
+from fusenorm._patch.fusions.decoding import beams, caches, encoders, steps
 from fusenorm._patch.fusions.decoding.steps import Forward, Step
 from fusenorm._patch.fusions.graphs import layers, site
 from fusenorm._patch.fusions.graphs.proof import Proof
@@ -27,10 +28,12 @@ from fusenorm._patch.fusions.padding.arguments import is_cache, is_new_cache
 from fusenorm._patch.runtime.state import MARK, record_of
 from fusenorm._torch import internals
 
-_TOKENS = "input_ids", "inputs_embeds", "decoder_input_ids"
+_DECODERS = "decoder_input_ids", "decoder_inputs_embeds"
+_TOKENS = "input_ids", "inputs_embeds", *_DECODERS
 _MOST_SIZES = 256
 _STEPS_A_CHECK = 16  # where only another thread could change the model
 _CALLS_BEFORE = 3  # a capture takes as long as a few eager steps
+_TOO_LONG = "their cache is longer than the model's table of positions"
 _THREADS = "another thread is generating, which a capture would disturb"
 
 
@@ -39,19 +42,23 @@ def answer(
 ) -> object:
     if torch.is_grad_enabled() or few.thread.is_on or (name := caches.name_in(kwargs)) is None:
         return None
-    x = next((x for x in (*args[:1], *map(kwargs.get, _TOKENS)) if x is not None), None)
     cache = kwargs[name]
+    has_encoder = caches.is_a_pair(cache) and getattr(model.config, "is_encoder_decoder", False)
+    tokens = map(kwargs.get, _DECODERS) if has_encoder else (*args[:1], *map(kwargs.get, _TOKENS))
+    x = next((x for x in tokens if x is not None), None)
     if not (isinstance(x, Tensor) and may_replay(model, x)):
         return None
-    if not is_cache(cache) or is_new_cache(cache):
+    if not is_cache(cache) or is_new_cache(caches.growing(cache)):
         return None
     try:
         if reason := site.watcher(x) or _unusual(model, x, args, kwargs):
             raise Refusal(reason)
-        others = {n: value for n, value in kwargs.items() if n not in (name, "attention_mask")}
-        mask = kwargs.get("attention_mask")
+        mask = kwargs.get(mask_name := steps.mask_name(has_encoder))
+        apart = name, mask_name, *(encoders.OUTPUTS, encoders.MASK) * has_encoder
+        others = {n: value for n, value in kwargs.items() if n not in apart}
         step = Step(args, others, name, None if mask is None else mask.dtype)
-        result, reason = vars(model)[MARK].kept(Decoder).run(model, forward, step, x, cache, mask)
+        decoder = vars(model)[MARK].kept(Decoder)
+        result, reason = decoder.run(model, forward, step, x, kwargs, has_encoder)
     except Refusal as refusal:
         result, reason = None, str(refusal)
     count(model, reason)
@@ -79,9 +86,11 @@ def _unusual(model: Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, 
         return "they are given labels, or more than their tokens without a keyword"
     if promises.shows_records(model, kwargs):
         return "they return each layer's results"
-    mask = kwargs.get("attention_mask")
-    plain = type(mask) is Tensor and internals.is_plain(mask) and mask.device == x.device
-    return "" if mask is None or (plain and mask.dim() == 2) else "their mask is no 2-D tensor"
+    for mask in kwargs.get("attention_mask"), kwargs.get("decoder_attention_mask"):
+        plain = type(mask) is Tensor and internals.is_plain(mask) and mask.device == x.device
+        if not (mask is None or (plain and mask.dim() == 2)):
+            return "their mask is no 2-D tensor"
+    return ""
 
 
 class Decoder:
@@ -91,19 +100,34 @@ class Decoder:
         self._states, self._lock = layers.Layer(steps.State), threading.Lock()
         self._proofs: dict[object, Proof] = {}
         self._calls: collections.Counter[object] = collections.Counter()
+        self._longest = math.inf  # the cache for which its graphs are right
 
     def run(
-        self, model: Module, forward: Forward, step: Step, x: Tensor, cache: Any, mask: Any
+        self,
+        model: Module,
+        forward: Forward,
+        step: Step,
+        x: Tensor,
+        kwargs: dict[str, Any],
+        has_encoder: bool,
     ) -> tuple[object, str]:
         """The result, and why it is not from a graph. Raises Refusal with nothing changed."""
-        held = caches.held(cache)
+        held = caches.held(cache := kwargs[step.cache])
         if held.refusal:
             raise Refusal(held.refusal)
         autocast, inputs = autocast_for(x), list[Tensor]()
-        shape = held.shape(cache, x.device, autocast)
+        own, real = caches.growing(cache) if has_encoder else cache, [cache]
+        shape = held.shape(own, x.device, autocast)
+        if has_encoder:
+            across = encoders.across(cache)
+            step = step._replace(encoded=across.read(cache, kwargs, x, held.is_sealed))
+            shape = shape._replace(across=across.layers)
+            real.append(kwargs[encoders.OUTPUTS][0])
         try:
-            given = step, held.prepare(cache, mask)
-            function = functools.partial(steps.function_of, model, forward, shape)
+            bound = functools.partial(self._bound, held.length)
+            bound(self._longest)
+            given = step, held.prepare(own, kwargs.get(steps.mask_name(has_encoder)))
+            function = functools.partial(steps.function_of, model, forward, shape, bound)
             call = Call(function, forms.form_of(given, inputs), False, autocast)
             size = shape, guards.settings(), *call[1:], forms.kinds_of(inputs)
             again = _again_once if shape.states else _again
@@ -112,14 +136,21 @@ class Decoder:
                 with self._lock:
                     graph = self._graph(held, model, size, call, inputs, bool(shape.states))
                 if isinstance(graph, str):
-                    result, reason = steps.run(model, forward, shape, given)[0], graph
+                    result, reason = steps.run(model, forward, shape, bound, given)[0], graph
                 else:
                     result = graph(call, inputs)[0]
         except Refusal as refusal:
             held.refusal = str(refusal)
             raise
-        held.advance(cache)
-        return result.with_cache(cache), reason
+        held.advance(own)
+        if held.beams > 1:
+            beams.expect(cache, held)
+        return result.with_given(*real), reason
+
+    def _bound(self, length: int, longest: float) -> None:
+        self._longest = min(self._longest, longest)
+        if length > longest:
+            raise Refusal(_TOO_LONG)
 
     def _graph(
         self,

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from fusenorm._graphs import Refusal
 from fusenorm._patch.fusions.decoding import attention
@@ -25,7 +26,8 @@ from fusenorm._torch import internals
 _ASKED = {Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("ndim", "dtype", "device"))}
 _MAY_CHANGE_NOTHING = {Tensor.to, Tensor.contiguous}
 _BY_KIND = "LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING"
-_OTHER_ATTENTION = "their attention does not take the cache's keys to transformers' interface"
+OWN_MASK = "they compute with their mask"
+OTHER_ATTENTION = "their attention does not take the cache's keys to transformers' interface"
 
 
 class Sealed(Tensor):
@@ -34,7 +36,7 @@ class Sealed(Tensor):
     reason: str
 
     @classmethod
-    def of(cls, like: Tensor, reason: str) -> "Sealed":
+    def of(cls, like: Tensor, reason: str) -> Self:
         sealed = like.as_subclass(cls)
         sealed.reason = reason
         return sealed
@@ -50,10 +52,12 @@ class Sealed(Tensor):
                     return first
                 if func is Tensor.view and args[1:] == (len(first), -1) and first.dim() == 2:
                     return first
-        raise Refusal(first.reason if isinstance(first, cls) else _OTHER_ATTENTION)
+        raise Refusal(first.reason if isinstance(first, cls) else OTHER_ATTENTION)
 
 
 class Cache(OwnMasks):
+    _KEYS = Sealed
+
     def __init__(self, shape: Shape, places: Places) -> None:
         self._shape, self._places = shape, places
         self._given: dict[int, tuple[Sealed, Sealed, Tensor, Tensor]] = {}  # by the layer
@@ -86,7 +90,7 @@ class Cache(OwnMasks):
         shape = heads and (self._shape.rows, heads.number, 1, heads.width)
         if layer_idx in self._given or not keys.shape == values.shape == shape:
             raise Refusal("they add to their cache otherwise than one token for each layer")
-        sealed = Sealed.of(keys, _OTHER_ATTENTION), Sealed.of(values, _OTHER_ATTENTION)
+        sealed = self._KEYS.of(keys, OTHER_ATTENTION), Sealed.of(values, OTHER_ATTENTION)
         self._given[layer_idx] = *sealed, keys, values
         return sealed
 
@@ -151,10 +155,9 @@ class Cache(OwnMasks):
                 table, position, starts = self._places
                 starts = starts if mask.has_padding else self._from_the_first()
                 self._written.add(layer)
-                return call.run(
-                    k, v, Places(table[layer, :OF_HEADS], position, starts), heads.dtype, window
-                )
-        raise Refusal(_OTHER_ATTENTION)
+                places = Places(table[layer, :OF_HEADS], position, starts)
+                return call.run((k, v), places, heads, window)
+        raise Refusal(OTHER_ATTENTION)
 
     def _from_the_first(self) -> Tensor:
         if "_zeros" not in vars(self):
@@ -163,7 +166,7 @@ class Cache(OwnMasks):
 
     def require_written(self) -> None:
         if self._written != {n for n, heads in enumerate(self._shape.layers) if heads}:
-            raise Refusal(_OTHER_ATTENTION)
+            raise Refusal(OTHER_ATTENTION)
         if not all(mixer.is_written() for mixer in self._mixers):
             raise Refusal(OTHER_USE)
 
@@ -197,7 +200,5 @@ class _Mask(OwnAttention):
         raise Refusal("they read their mask outside attention")
 
     def attend(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-        module, q, keys, values = args[:4]
-        kwargs.pop("attention_mask", None)
-        call = attention.Call(function, module, q, kwargs)
-        return self._cache.attend(self, call, keys, values), None
+        call = attention.Call(function, args[0], args[1], kwargs)
+        return self._cache.attend(self, call, *args[2:4]), None

@@ -13,7 +13,7 @@ from fusenorm._dispatch import steering
 from fusenorm._graphs import Refusal
 from fusenorm._graphs.passes import Call
 from fusenorm._linear import few
-from fusenorm._patch.fusions.decoding import standins
+from fusenorm._patch.fusions.decoding import encoders, pairs, standins
 from fusenorm._patch.fusions.decoding.caches import Places, Shape
 from fusenorm._patch.fusions.graphs import layers
 from fusenorm._patch.fusions.mixer.gates import OTHER_USE
@@ -30,40 +30,53 @@ class Step(NamedTuple):
     kwargs: dict[str, Any]
     cache: str  # the keyword
     mask: Any  # the dtype, if there is one
+    encoded: encoders.Encoded | None = None
 
 
 class Result(NamedTuple):
     kind: Any  # a tuple, or a `ModelOutput`
     fields: dict[Any, object]
-    caches: tuple[Any, ...]  # the fields that are the cache, and None until they get the real one
+    given: dict[Any, int]  # the fields that are arguments, and None until they get the real ones
 
-    def with_cache(self, cache: object) -> object:
-        fields = self.fields | dict.fromkeys(self.caches, cache)
+    def with_given(self, *real: object) -> object:
+        """Those are the cache, and the encoder's states."""
+        fields = self.fields | {name: real[place] for name, place in self.given.items()}
         return tuple(fields.values()) if self.kind is tuple else self.kind(**fields)
 
 
+def mask_name(has_encoder: bool) -> str:
+    return "decoder_attention_mask" if has_encoder else "attention_mask"
+
+
 def function_of(
-    model: Module, forward: Forward, shape: Shape, _: Mapping[int, Tensor]
+    model: Module, forward: Forward, shape: Shape, bound: pairs.Bound, _: Mapping[int, Tensor]
 ) -> Callable[[tuple[Step, Places]], tuple[Result, None]]:
-    return functools.partial(run, copies.as_it_stands(model, lambda weight: weight), forward, shape)
+    made = copies.as_it_stands(model, lambda weight: weight)
+    return functools.partial(run, made, forward, shape, bound)
 
 
 def run(
-    model: Module, forward: Forward, shape: Shape, given: tuple[Step, Places]
+    model: Module, forward: Forward, shape: Shape, bound: pairs.Bound, given: tuple[Step, Places]
 ) -> tuple[Result, None]:
     """It may fail or be repeated, unless its table leads to a hybrid's states."""
     step, places = given
-    cache = standins.Cache(shape, places)
-    kwargs = step.kwargs | {step.cache: cache}
+    cache: standins.Cache | pairs.Pair
+    if step.encoded is None:
+        cache = standins.Cache(shape, places)
+        kwargs, own = step.kwargs | {step.cache: cache}, {id(cache): 0}
+    else:
+        cache = pairs.Pair(shape, places, step.encoded, bound)
+        kwargs = step.kwargs | cache.arguments | {step.cache: cache}
+        own = {id(cache): 0, id(cache.states): 1}
     if step.mask is not None:
         like = places.starts.new_empty((shape.rows, 0), dtype=step.mask)
-        kwargs["attention_mask"] = standins.Sealed.of(like, "they compute with their mask")
+        kwargs[mask_name(step.encoded is not None)] = standins.Sealed.of(like, standins.OWN_MASK)
     with few.switched_on():
         output = forward(model, *step.args, **kwargs)
     cache.require_written()
     fields = dict(enumerate(output) if type(output) is tuple else output.items())
-    caches = tuple([name for name, value in fields.items() if value is cache])
-    return Result(type(output), fields | dict.fromkeys(caches), caches), None
+    found = {name: own[id(value)] for name, value in fields.items() if id(value) in own}
+    return Result(type(output), fields | dict.fromkeys(found), found), None
 
 
 def try_out(call: Call, given: tuple[Step, Places]) -> None:

@@ -26,7 +26,7 @@ class Borders(NamedTuple):
 
 
 class OwnAttention(abc.ABC):
-    """A mask that answers the interface's call by itself."""
+    """A mask that answers the interface's call by itself; or keys that do, if there is no mask."""
 
     @abc.abstractmethod
     def attend(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object: ...
@@ -43,6 +43,8 @@ def is_stock(implementation: str) -> bool:
 
 def attend(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     borders = args[4] if len(args) > 4 else kwargs.get("attention_mask")
+    if borders is None and type(args[2]) is not Tensor:
+        borders = args[2]
     if borders is None or type(borders) is Tensor:
         return function(*args, **kwargs)
     if isinstance(borders, OwnAttention):

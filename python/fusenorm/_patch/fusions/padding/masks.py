@@ -33,6 +33,7 @@ _Function = Callable[..., Any]
 _HOME, _POSITIONS = "transformers.masking_utils", "position_ids"
 CACHES = ("cache", "past_key_values", "cache_params")  # the argument's names in transformers
 _KNOWN = frozenset({"config", "inputs_embeds", "attention_mask", _POSITIONS, *CACHES})
+_ACROSS = frozenset({"config", "inputs_embeds", "attention_mask", "encoder_hidden_states"})
 _NOTE = "_fusenorm_mask"  # the attribute of a mask that had to be built, which describes it
 _WINDOW = 3  # in a probe
 
@@ -62,6 +63,12 @@ class Mask:
     def is_for_mixers(self) -> bool:
         """Whether it only hands the padding on."""
         return "recurrent" in self._function.__name__ and _hands_on(self._function)
+
+    @property
+    def is_across(self) -> bool:
+        """Whether it lets every query see an encoder's states, but for their padding."""
+        names = {name for name, value in self._given.items() if value is not None}
+        return names | {"attention_mask"} == _ACROSS and _only_pads(self._function)
 
     @functools.cached_property
     def reach(self) -> Reach | None:
@@ -189,6 +196,21 @@ def _hands_on(function: _Function) -> bool:
     def find() -> bool:
         real = torch.tensor([[0, 1, 1, 0], [1, 0, 1, 1]])
         return torch.equal(given(real, 4), real) and given(None, 4) is given(real, 1) is None
+
+    with contextlib.suppress(Mismatch):
+        return afresh(lambda: attempt(find))
+    return False
+
+
+@functools.cache
+def _only_pads(function: _Function) -> bool:
+    def find() -> bool:
+        real = torch.tensor([[1, 1, 1, 1, 1, 1, 1, 0, 0], [0, 1, 1, 0, 1, 1, 1, 1, 1]]).bool()
+        x, states = torch.zeros(2, 1, 1).float(), torch.zeros(2, 9, 1).float()
+        mask = functools.partial(function, _config("sdpa"), x, encoder_hidden_states=states)
+        whole = mask(attention_mask=None)
+        pads = torch.equal(mask(attention_mask=real), real[:, None, None])
+        return pads and (whole is None or bool(whole.all()))
 
     with contextlib.suppress(Mismatch):
         return afresh(lambda: attempt(find))
