@@ -289,3 +289,17 @@ def test_an_exported_program_computes_no_gradient_ahead(device):
     x, *_, labels = make(device, (256,)).values()
     exported = torch.export.export(Head(16, 50, device=device), (x, labels)).module()
     assert products(lambda: exported(x, labels)) == 2
+
+
+@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("tokens", [(3, 100), (12,)], ids=["in chunks", "kept"])
+def test_an_odd_vocabulary_is_padded_for_the_products(device, name, tokens, monkeypatch):
+    monkeypatch.setattr(linear_loss, "_PADS_FROM", {device: 1})
+    call = make(device, tokens, classes=51) | OPTIONS
+    call |= {"label_smoothing": 0.1} if name == BOTH[0] else {}
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        outputs_and_gradients(getattr(fusenorm, name), call)
+    matmuls = [e for e in profile.function_events if e.name in ("aten::mm", "aten::addmm")]
+    sizes = {size for event in matmuls for shape in event.input_shapes for size in shape}
+    assert sizes & {51, 52} == {52}
+    assert_matches_float64(getattr(fusenorm, name), name, call)

@@ -21,6 +21,7 @@ def mixers_of(function, *args, **kwargs):
 @pytest.mark.parametrize("architecture", MODELS)
 def test_logits_gradients_and_generation_are_stock_s(device, architecture):
     stock, patched = pair_of(hybrid(architecture, device))
+    fusenorm.patch(patched, graphs=False)  # test_patch_hybrids.py has the replayed steps
     ids = tokens(device, 19)
     assert mixers_of(patched, ids) == MODELS[architecture][1]
     assert_near(results(patched.train(), ids), results(stock.train(), ids), 1e-4)

@@ -9,6 +9,7 @@ and leaves the two other products to backward.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -44,6 +45,9 @@ _INPUTS = ("x", "weight", "bias")
 # The most tokens in a chunk: this many, or as many as have this many logits. Each chunk reads and
 # writes the weight's whole gradient, which a GPU's product hides only from 2048 tokens on.
 _CHUNKS = {"cpu": (512, 1 << 24), "other": (2048, 1 << 28)}
+# cuBLAS takes several times as long if the logits' rows are not aligned to 16 bytes, as with 50,257
+# classes or after a token was added. From so many tokens on, a padded copy of the weight pays.
+_PADS_FROM = {"cuda": 256}
 
 
 def chunks(tokens: int, classes: int, device: torch.device, long: bool = False) -> list[slice]:
@@ -70,42 +74,66 @@ class _Head:
         self._call, self._results = call, results
         tokens = call.labels.numel()
         self._x, self._labels = call.x.reshape(tokens, call.x.shape[-1]), call.labels.reshape(-1)
-        self.weight = weight.to(call.dtype)
-        self._bias = None if call.bias is None else call.bias.to(call.dtype)
-        self.chunks = chunks(tokens, len(self.weight), call.x.device, call.long_chunks)
-        self.sums: Named = {"dx": results["dx"].empty(call.x)} if "dx" in results else {}
+        self._classes, least = len(weight), _PADS_FROM.get(weight.device.type, math.inf)
+        pads = tokens >= least and not internals.in_forward_mode()
+        self._spare = -self._classes % (16 // call.dtype.itemsize) if pads else 0
+        self._weight = self._padded(weight)
+        self._bias = None if call.bias is None else self._padded(call.bias)
+        self.chunks = chunks(tokens, self._classes, call.x.device, call.long_chunks)
+        self._sums: Named = {"dx": results["dx"].empty(call.x)} if "dx" in results else {}
+
+    def _padded(self, tensor: Tensor) -> Tensor:
+        """In the products' dtype, with zeros for the spare classes."""
+        if not self._spare:
+            return tensor.to(self._call.dtype)
+        shape = self._classes + self._spare, *tensor.shape[1:]
+        padded = tensor.new_empty(shape, dtype=self._call.dtype)
+        padded[: self._classes], padded[self._classes :] = tensor, 0
+        return padded
 
     def forward(self, chunk: slice, count: Tensor | None, one: Tensor | None) -> Named:
         """The chunk's results. With `one`, the loss's gradient, it pulls that back too."""
-        x, fields = self._project(chunk)
+        x, logits, fields = self._project(chunk)
         if one is None:
             kind = NONE if self._call.reduces() else self._call.kind
             return ByOperator().launch(Loss.like(self._call, kind=kind, **fields), {})
         found = LossAndGradient.like(self._call, count=count, dloss=one, **fields).run()
-        self._pull_back(chunk, x, fields["logits"])
+        self._pull_back(chunk, x, logits)
         return found
 
     def kept(self) -> Named:
         """The results of the only chunk, with what `backward` needs to skip its product."""
-        _, fields = self._project(self.chunks[0])
+        _, logits, fields = self._project(self.chunks[0])
         found = ByOperator().launch(Loss.like(self._call, **fields), {})
-        cast = {} if self.weight is self._call.weight else {"cast_weight": self.weight}
-        return found | cast | {"logits": fields["logits"]}
+        if self._weight.dtype != self._call.weight.dtype:
+            found["cast_weight"] = self._weight[: self._classes]
+        return found | {"logits": logits}
 
     def backward(self, chunk: slice, rows: Named, logits: Tensor | None) -> None:
         """`rows` are the chunk's statistics and upstream gradients. It overwrites `logits`."""
-        x, fields = self._project(chunk, logits)
+        x, logits, fields = self._project(chunk, logits)
         call = LossGradients.like(self._call, **fields, **rows)
         place = {} if internals.in_forward_mode() else {"dlogits": fields["logits"]}
-        self._pull_back(chunk, x, ByOperator().launch(call, place)["dlogits"])
+        dlogits = ByOperator().launch(call, place)["dlogits"]
+        self._pull_back(chunk, x, logits if place else dlogits)
 
-    def _project(self, chunk: slice, logits: Tensor | None = None) -> tuple[Tensor, Named]:
+    def sums(self) -> Named:
+        """Without the spare classes."""
+        for name in self._sums.keys() - {"dx"} if self._spare else ():
+            self._sums[name].resize_(self._results[name].shape)
+        return self._sums
+
+    def _project(self, chunk: slice, logits: Tensor | None = None) -> tuple[Tensor, Tensor, Named]:
+        """The chunk's x, its logits with the spare classes, and the fields of its loss."""
         x = self._x[chunk].to(self._call.dtype).contiguous()
-        logits = functional.linear(x, self.weight, self._bias) if logits is None else logits
-        return x, {"logits": logits, "labels": self._labels[chunk]}
+        logits = functional.linear(x, self._weight, self._bias) if logits is None else logits
+        real = logits[:, : self._classes] if self._spare else logits
+        return x, logits, {"logits": real, "labels": self._labels[chunk]}
 
     def _pull_back(self, chunk: slice, x: Tensor, dlogits: Tensor) -> None:
-        sums, first = self.sums, chunk.start == 0
+        sums, first = self._sums, chunk.start == 0
+        if self._spare:
+            dlogits[:, self._classes :] = 0
         if "dbias" in self._results:
             sums["dbias"] = sums.get("dbias", 0) + dlogits.sum(0, dtype=torch.float32)
         steps: list[Callable[[], object]] = []
@@ -113,12 +141,12 @@ class _Head:
             if first:
                 whole = len(self.chunks) == 1 and self._results["dweight"].dtype == x.dtype
                 dtype = x.dtype if whole else torch.float32
-                sums["dweight"] = x.new_empty(self.weight.shape, dtype=dtype)
+                sums["dweight"] = x.new_empty(self._weight.shape, dtype=dtype)
             steps.append(lambda: add_product(sums["dweight"], dlogits.t(), x, first))
         if "dx" in self._results:
             dx = sums["dx"].view(self._x.shape)[chunk]
-            steps.append(lambda: _multiply(dx, dlogits, self.weight))
-        if len(steps) == 2 and streams.may_overlap(len(x) * self.weight.numel(), x):
+            steps.append(lambda: _multiply(dx, dlogits, self._weight))
+        if len(steps) == 2 and streams.may_overlap(len(x) * self._weight.numel(), x):
             with streams.aside(x.device, steps[0]):
                 steps[1]()
         else:
@@ -241,7 +269,7 @@ class LinearLoss(_Chunked):
         found = self._joined(
             [head.forward(chunk, count.get("count"), one) for chunk in head.chunks]
         )
-        return found | self.reduced(found, self.labels) | count | head.sums
+        return found | self.reduced(found, self.labels) | count | head.sums()
 
     def _joined(self, parts: list[Named]) -> Named:
         whole = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -330,7 +358,7 @@ class LinearLossGradients(_Chunked, Gradients):
         }
         for chunk in head.chunks:
             head.backward(chunk, {name: tensor[chunk] for name, tensor in rows.items()}, logits)
-        return {name: total.to(results[name].dtype) for name, total in head.sums.items()}
+        return {name: total.to(results[name].dtype) for name, total in head.sums().items()}
 
 
 _Linear = LinearLoss | LinearLossGradients

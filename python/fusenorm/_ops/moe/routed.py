@@ -69,16 +69,16 @@ class RoutedLinear(Call):
         return *GroupedLinear.like(self).kept(), "rows", "column_scale"
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
-        linear = GroupedLinear.like(self)
-        if self.rows is not None and "weight" in wanted:
-            linear.x = route.launch(MoePermute.like(self), {})["y"]
-        found = linear.backward(route, kept, incoming, {n: wanted[n] for n in wanted if n != "x"})
-        if "x" in wanted:
-            linear = GroupedLinear.like(self)  # which frees the permuted rows
+        linear, found = GroupedLinear.like(self), {}
+        if "x" in wanted:  # first, so that its rows are freed before the weight's gradient exists
             found["x"] = input_gradient(route, linear, incoming["y"], kept.get("column_scale"))
             if self.rows is not None:
                 back = MoeCombine.like(self, y=found["x"], weights=None)
                 found["x"] = route.launch(back, {})["out"]
+                del back
+        if self.rows is not None and "weight" in wanted:
+            linear.x = route.launch(MoePermute.like(self), {})["y"]
+        found |= linear.backward(route, kept, incoming, {n: wanted[n] for n in wanted if n != "x"})
         return found
 
 

@@ -63,6 +63,7 @@ class Replays:
         self._module, self._is_on, self._is_first = module, True, True
         self._obstacle, self._has_empty_cache = "", False
         self._thread: layers.Thread = None
+        self._busy: object = None  # the class of a layer that the GPU limits in this call
 
     def call(self, /, *call: Any, **kwargs: Any) -> Any:
         """`call` is the layer with its arguments, after any sites that it goes through."""
@@ -77,7 +78,8 @@ class Replays:
         if record is None or not self._is_on:
             return call[0](*call[1:], **kwargs)
         # These calls are never replayed, so they must not pay for the checks below.
-        if obstacle := self._obstacle or (watchers.has_own_hooks(layer) and layers.HOOKED):
+        obstacle = self._obstacle or (type(layer) is self._busy and _BUSY)
+        if obstacle := obstacle or (watchers.has_own_hooks(layer) and layers.HOOKED):
             record.tally.eager[obstacle] += 1
             return call[0](*call[1:], **kwargs)
         try:
@@ -107,6 +109,7 @@ class Replays:
         start = time.perf_counter()
         # Until it is captured, a size keeps no more than its replay will.
         waits = size is not None and size.pays is not False
+        self._busy = None if waits or size is None else type(layer)
         with checkpoints.keeping_nothing() if waits else contextlib.nullcontext():
             result = call[0](*call[1:], **kwargs)
         if size is not None:
