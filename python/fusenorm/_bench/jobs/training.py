@@ -84,7 +84,7 @@ def _with_unsloth(job: Job, device: torch.device, folder: str) -> torch.nn.Modul
     return model
 
 
-def _trainer(job: Job, contender: str, device: torch.device, folder: str) -> Trainer:
+def trainer_of(job: Job, contender: str, device: torch.device, folder: str) -> Trainer:
     trainer_class, arguments_class = classes_of(str(job.trainer))
     arguments = arguments_class(
         folder,
@@ -135,7 +135,7 @@ def _checks(job: Job, logs: list[dict[str, float]]) -> dict[str, float]:
 
 def run(job: Job, contender: str, device: torch.device) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        trainer = _trainer(job, contender, device, folder)
+        trainer = trainer_of(job, contender, device, folder)
         clock = Clock(device, job.steps, CONTENDERS[contender].warm_ups)
         trainer.add_callback(_Passes(clock, job.steps))
         models.prepare(job, contender, trainer, cast(torch.nn.Module, trainer.model))
