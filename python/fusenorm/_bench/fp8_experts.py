@@ -1,7 +1,7 @@
 """For `fusenorm bench --fp8`: blocks of experts in FP8, beside 16 bits and torchao's products."""
 
 import functools
-import importlib
+import pkgutil
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from fusenorm._bench import experts, steps
 from fusenorm._bench.steps import Results, Training
 from fusenorm._bench.timing import relative_error
 
+_TORCHAO = "torchao.prototype.moe_training.fp8_grouped_mm:_to_fp8_rowwise_then_scaled_grouped_mm"
 # tokens, choices, experts, width, an expert's inner width
 _SIZES = {
     "cuda": {
@@ -25,10 +26,9 @@ _SIZES = {
 
 def _with_torchao(module: Any, ids: Tensor, weights: Tensor, x: Tensor) -> Tensor:
     """Its products between our kernels."""
-    home = importlib.import_module("torchao.prototype.moe_training.fp8_grouped_mm")
     routing = fusenorm.moe_route(ids, len(module.down_proj))
     product = functools.partial(
-        home._to_fp8_rowwise_then_scaled_grouped_mm,
+        pkgutil.resolve_name(_TORCHAO),
         offs=routing.offsets,
         pad_token_groups_for_grouped_mm=False,
     )

@@ -53,6 +53,9 @@ def test_each_job_agrees_with_stock_when_patched(name, monkeypatch):
         pytest.importorskip(job.trainer.partition(":")[0])
     if job.nf4:
         pytest.importorskip("bitsandbytes")
+    if job.config["model_type"] == "bert":  # without padding, dropout would draw other masks
+        rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        job = dataclasses.replace(job, config={**job.config, **rates})
     monkeypatch.setattr(clock, "_ENOUGH_PASSES", 1)
     stock, ours = (processes._measure(job, contender, CPU) for contender in (STOCK, OURS))
     assert min(stock.checks.values()) > 0

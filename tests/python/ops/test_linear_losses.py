@@ -263,7 +263,9 @@ def test_few_tokens_keep_no_more_than_the_plain_loss_for_as_many_products(device
     )
     # Ours may hold x's gradient and the bias's too, and a few numbers for each token.
     assert kept_bytes(ours, call) <= kept_bytes(plain, call) + 4 * (tokens * 68 + 1000)
-    uncounted = casts and device == "cpu"  # its product into float32 is an `addmm_`
+    uncounted = (
+        dtype != torch.float32 and device == "cpu"
+    )  # its product into float32 is an `addmm_`
     assert products(lambda: outputs_and_gradients(ours, call)) == 3 - uncounted
     if dtype == torch.float32:
         assert_matches_float64(ours, "linear_cross_entropy", call | OPTIONS)

@@ -79,11 +79,11 @@ def test_results_and_gradients_match_float64(target, data):
 def test_slices_of_one_tensor_need_no_copy_and_replay_a_plan(kernels, modulation):
     first, call = (block(kernels.device, tokens=n, modulation=modulation) for n in (9, 70))
     outputs_and_gradients(fusenorm.add_layer_norm, first)
-    with copies() as made, python_run() as entered:
-        outputs = fusenorm.add_layer_norm(**call)
-        gradients = torch.autograd.grad(outputs, list(call.values()), outputs)
-    assert not made
-    assert entered == ["add_layer_norm", "_forward", "_backward"]
+    for watching in (copies, python_run):  # apart, since a profiler adds its events' functions
+        with watching() as seen:
+            outputs = fusenorm.add_layer_norm(**call)
+            gradients = torch.autograd.grad(outputs, list(call.values()), outputs)
+        assert seen == ([] if watching is copies else ["add_layer_norm", "_forward", "_backward"])
     assert_same_bits(
         gradients,
         torch.autograd.grad(fusenorm.add_layer_norm(**call), list(call.values()), outputs),

@@ -28,7 +28,8 @@ def config_of(job: Job) -> PreTrainedConfig:
 
 
 def class_of(job: Job) -> type[PreTrainedModel]:
-    kind = getattr(transformers, f"AutoModel{job.task}")._model_mapping[type(config_of(job))]
+    """The family's causal language model, if it has one."""
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config_of(job)), PreTrainedModel)
     return cast(type[PreTrainedModel], kind)
 
 

@@ -4,8 +4,8 @@ A sum or a mean has one upstream gradient, so its gradients are computed with th
 scaled later: three products. Any other call makes the logits again in backward: four. Both passes
 cut the same chunks, so that the products round alike.
 
-With few tokens the logits are smaller than the weight's gradient. A sum or a mean then keeps them,
-and leaves the two other products to backward.
+With few tokens the logits are smaller than the weight's gradient. A sum or a mean then keeps their
+gradient, and leaves the two other products to backward. That changes no bit.
 """
 
 import dataclasses
@@ -68,7 +68,11 @@ def _names(bits: int) -> list[str]:
 
 
 class _Head:
-    """One pass over the chunks: their logits, and the sums of the wanted gradients."""
+    """One pass over the chunks: their logits, and the sums of the wanted gradients.
+
+    Attributes:
+        kept: Without any `results`: what a later pass needs to find those sums.
+    """
 
     def __init__(self, call: "_Linear", results: dict[str, Result], weight: Tensor) -> None:
         self._call, self._results = call, results
@@ -81,6 +85,7 @@ class _Head:
         self._bias = None if call.bias is None else self._padded(call.bias)
         self.chunks = chunks(tokens, self._classes, call.x.device, call.long_chunks)
         self._sums: Named = {"dx": results["dx"].empty(call.x)} if "dx" in results else {}
+        self.kept: Named = {}
 
     def _padded(self, tensor: Tensor) -> Tensor:
         """In the products' dtype, with zeros for the spare classes."""
@@ -92,30 +97,27 @@ class _Head:
         return padded
 
     def forward(self, chunk: slice, count: Tensor | None, one: Tensor | None) -> Named:
-        """The chunk's results. With `one`, the loss's gradient, it pulls that back too."""
+        """The chunk's results. With `one`, the loss's gradient, it pulls that back or keeps it."""
         x, logits, fields = self._project(chunk)
         if one is None:
             kind = NONE if self._call.reduces() else self._call.kind
             return ByOperator().launch(Loss.like(self._call, kind=kind, **fields), {})
         found = LossAndGradient.like(self._call, count=count, dloss=one, **fields).run()
-        self._pull_back(chunk, x, logits)
+        if self._results:
+            self.pull_back(chunk, logits, x)
+        else:
+            self.kept["dlogits"] = logits
+            if self._weight.dtype != self._call.weight.dtype:
+                self.kept["cast_weight"] = self._weight[: self._classes]
         return found
 
-    def kept(self) -> Named:
-        """The results of the only chunk, with what `backward` needs to skip its product."""
-        _, logits, fields = self._project(self.chunks[0])
-        found = ByOperator().launch(Loss.like(self._call, **fields), {})
-        if self._weight.dtype != self._call.weight.dtype:
-            found["cast_weight"] = self._weight[: self._classes]
-        return found | {"logits": logits}
-
-    def backward(self, chunk: slice, rows: Named, logits: Tensor | None) -> None:
-        """`rows` are the chunk's statistics and upstream gradients. It overwrites `logits`."""
-        x, logits, fields = self._project(chunk, logits)
+    def backward(self, chunk: slice, rows: Named) -> None:
+        """`rows` are the chunk's statistics and upstream gradients."""
+        x, logits, fields = self._project(chunk)
         call = LossGradients.like(self._call, **fields, **rows)
         place = {} if internals.in_forward_mode() else {"dlogits": fields["logits"]}
         dlogits = ByOperator().launch(call, place)["dlogits"]
-        self._pull_back(chunk, x, logits if place else dlogits)
+        self.pull_back(chunk, logits if place else dlogits, x)
 
     def sums(self) -> Named:
         """Without the spare classes."""
@@ -123,17 +125,19 @@ class _Head:
             self._sums[name].resize_(self._results[name].shape)
         return self._sums
 
-    def _project(self, chunk: slice, logits: Tensor | None = None) -> tuple[Tensor, Tensor, Named]:
+    def _rows(self, chunk: slice) -> Tensor:
+        return self._x[chunk].to(self._call.dtype).contiguous()
+
+    def _project(self, chunk: slice) -> tuple[Tensor, Tensor, Named]:
         """The chunk's x, its logits with the spare classes, and the fields of its loss."""
-        x = self._x[chunk].to(self._call.dtype).contiguous()
-        logits = functional.linear(x, self._weight, self._bias) if logits is None else logits
-        real = logits[:, : self._classes] if self._spare else logits
+        logits = functional.linear(x := self._rows(chunk), self._weight, self._bias)
+        real = logits
+        if self._spare:  # which a NaN in x would fill
+            real, logits[:, self._classes :] = logits[:, : self._classes], 0
         return x, logits, {"logits": real, "labels": self._labels[chunk]}
 
-    def _pull_back(self, chunk: slice, x: Tensor, dlogits: Tensor) -> None:
-        sums, first = self._sums, chunk.start == 0
-        if self._spare:
-            dlogits[:, self._classes :] = 0
+    def pull_back(self, chunk: slice, dlogits: Tensor, rows: Tensor | None = None) -> None:
+        sums, first, x = self._sums, chunk.start == 0, self._rows(chunk) if rows is None else rows
         if "dbias" in self._results:
             sums["dbias"] = sums.get("dbias", 0) + dlogits.sum(0, dtype=torch.float32)
         steps: list[Callable[[], object]] = []
@@ -222,10 +226,10 @@ class LinearLoss(_Chunked):
     def execute(self, route: Route) -> object:
         if not (isinstance(route, ByOperator) and self._keeps_logits()):
             return loss_ranks.execute(self, route)
+        call = self.prepared()
         with torch.no_grad(), internals.without_autocast():
-            found = _Head(self, {}, self.weight).kept()
-        found["statistics"] = found["statistics"].view(*self.labels.shape, -1)
-        attach_history(self, found)
+            found = call._computed(_Head(call, {}, self.weight))
+        attach_history(call, found)
         return self.returned(found)
 
     def _keeps_logits(self) -> bool:
@@ -240,7 +244,7 @@ class LinearLoss(_Chunked):
         return (
             tokens > 0
             and rows * self.dtype.itemsize <= 4 * width
-            and internals.needs_gradient([self.weight])
+            and "weight" in _names(self.prepared().wanted)
             and len(chunks(tokens, classes, self.x.device, self.long_chunks)) == 1
         )
 
@@ -263,13 +267,15 @@ class LinearLoss(_Chunked):
         return self.reduced(self._joined(found), self.labels)
 
     def compute(self) -> Named:
-        head = _Head(self, self.results(), self.weight)
+        return self._computed(_Head(self, self.results(), self.weight))
+
+    def _computed(self, head: _Head) -> Named:
         count = {"count": self.count_of(self.labels)} if self.kind == MEAN else {}
         one = self.x.new_ones((), dtype=torch.float32) if self.wanted else None
         found = self._joined(
             [head.forward(chunk, count.get("count"), one) for chunk in head.chunks]
         )
-        return found | self.reduced(found, self.labels) | count | head.sums()
+        return found | self.reduced(found, self.labels) | count | head.sums() | head.kept
 
     def _joined(self, parts: list[Named]) -> Named:
         whole = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
@@ -277,31 +283,21 @@ class LinearLoss(_Chunked):
         return {name: internals.reshaped(t, (*tokens, *t.shape[1:])) for name, t in whole.items()}
 
     def kept(self) -> Sequence[str]:
-        return (
-            *_INPUTS,
-            "labels",
-            "statistics",
-            "count",
-            "dx",
-            "dweight",
-            "dbias",
-            "logits",
-            "cast_weight",
-        )
+        ahead = "dx", "dweight", "dbias", "dlogits", "cast_weight"
+        return *_INPUTS, "labels", "statistics", "count", *ahead
 
     def backward(self, route: Route, kept: Named, incoming: Named, wanted: Wanted) -> Named:
-        # A second derivative needs gradients that have a history.
-        if all(f"d{name}" in kept for name in wanted) and not torch.is_grad_enabled():
-            return {n: _scaled(kept[f"d{n}"], incoming["loss"], wanted[n]) for n in wanted}
+        if not torch.is_grad_enabled():  # a second derivative needs gradients that have a history
+            if "dlogits" in kept:
+                with internals.without_autocast():
+                    head = _Head(self, self.results(), kept.get("cast_weight", self.weight))
+                    head.pull_back(head.chunks[0], kept["dlogits"])
+                kept = head.sums()
+            if all(f"d{name}" in kept for name in wanted):
+                return {n: _scaled(kept[f"d{n}"], incoming["loss"], wanted[n]) for n in wanted}
         fields = upstream(kept, incoming)
         call = LinearLossGradients.like(self, wanted=_bits(list(wanted)), **fields)
-        plain = all(map(internals.is_plain, call.tensors().values()))
-        watched = torch.is_grad_enabled() or internals.needs_modules()
-        if "logits" not in kept or watched or not plain:
-            return of_fields(route.launch(call, {}))
-        logits = kept["logits"].clone() if internals.keeps_graph() else kept["logits"]
-        with internals.without_autocast():
-            return of_fields(call.pulled_back(kept.get("cast_weight", self.weight), logits))
+        return of_fields(route.launch(call, {}))
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -346,18 +342,15 @@ class LinearLossGradients(_Chunked, Gradients):
         return by_formula(LinearLoss.like(self), incoming_of(self))
 
     def compute(self) -> Named:
-        return self.pulled_back(self.weight, None)
-
-    def pulled_back(self, weight: Tensor, logits: Tensor | None) -> Named:
         results, roles, tensors = self.results(), self.roles(), self.tensors()
-        head, leading = _Head(self, results, weight), self.labels.dim()
+        head, leading = _Head(self, results, self.weight), self.labels.dim()
         rows = {
             name: tensor.reshape(self.labels.numel(), *tensor.shape[leading:])
             for name, tensor in tensors.items()
             if roles[name] is Role.ROWS and name not in ("x", "labels")
         }
         for chunk in head.chunks:
-            head.backward(chunk, {name: tensor[chunk] for name, tensor in rows.items()}, logits)
+            head.backward(chunk, {name: tensor[chunk] for name, tensor in rows.items()})
         return {name: total.to(results[name].dtype) for name, total in head.sums().items()}
 
 
