@@ -35,7 +35,7 @@ def test_eager_calls_have_their_functions_names_and_keep_their_route(device):
     labels = torch.arange(8, device=device)
     assert profiled(lambda: fusenorm.linear_cross_entropy(x, weight, labels)) == {
         "linear_cross_entropy": 1,
-        "loss": 1,
+        "loss_and_gradient": 1,
     }
 
 
