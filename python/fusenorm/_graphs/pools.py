@@ -5,7 +5,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -49,6 +49,21 @@ class Pool(abc.ABC):
         """Whether the job would fit beside the pool, if its peak grew by that factor."""
 
 
+class _Home:
+    """A device's one stream for captures, and a pool for cuBLAS's workspaces that never dies.
+
+    PyTorch keeps a workspace for each stream and thread. In a pool that comes and goes, one would
+    be lost each time. Outside any pool, other code could free it under a graph.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream, self.id = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self.graph: Replay | None = None  # which keeps the pool alive
+
+
+_homes: dict[torch.device, _Home] = {}
+
+
 class CudaPool(Pool):
     def __init__(self, device: torch.device) -> None:
         # Another allocator would really free the memory that the graphs borrow.
@@ -56,37 +71,44 @@ class CudaPool(Pool):
             raise Refusal("graphs need PyTorch's caching allocator")
         self._device, self._lock = device, threading.RLock()
         self.generator = generator_of(device)
-        self._id, self._side = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._id = torch.cuda.graph_pool_handle()
+        self._home = _homes.get(device) or _homes.setdefault(device, _Home(device))
         self._latest = torch.accelerator.current_stream(device)
-        # cuBLAS keeps a workspace for each stream. In the pool, nobody can free it under a graph.
-        self._first, _ = self.capture(self._multiply)
+        self._first, _ = self.capture(self._multiply)  # the pool dies with its last graph
 
     def _multiply(self) -> None:
         x = torch.empty(16, 16, dtype=torch.float16, device=self._device)
         torch.addmm(x[0], x @ x, x)
 
     def capture(self, work: Callable[[], _Result]) -> tuple[Replay, _Result]:
-        graph = torch.cuda.CUDAGraph()
+        home = self._home
         # A new thread gets its context from the first, and cannot make the second in a capture.
-        self._side.query()
+        home.stream.query()
         torch.cuda.current_blas_handle()
-        with torch.cuda.stream(self._side), self.turn():
-            # In the stricter modes, a pinning thread or the garbage collector would end it.
-            graph.capture_begin(self._id, capture_error_mode="relaxed")
-            try:
-                result = work()
-            finally:
-                self._end(graph)
+        with torch.cuda.stream(home.stream), self.turn():
+            with torch.inference_mode(False):  # the generator's tensors last as long as a graph
+                home.graph, _ = self._record(home.id, self._multiply)
+            return self._record(self._id, work)
+
+    def _record(self, pool: Any, work: Callable[[], _Result]) -> tuple[Replay, _Result]:
+        graph = torch.cuda.CUDAGraph()
+        # In the stricter modes, a pinning thread or the garbage collector would end it.
+        graph.capture_begin(pool, capture_error_mode="relaxed")
+        try:
+            result = work()
+        finally:
+            self._end(graph, pool)
         return graph.replay, result
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+    def _end(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
             # PyTorch leaves its allocator and its generator as they were during the capture.
             self.is_broken = True
+            _homes.pop(self._device, None)
             with contextlib.suppress(RuntimeError):
-                internals.leave_pool(self._device.index, self._id)
+                internals.leave_pool(self._device.index, pool)
             fresh = torch.cuda.CUDAGraph()
             fresh.capture_begin(capture_error_mode="relaxed")
             torch.zeros(1, device=self._device)

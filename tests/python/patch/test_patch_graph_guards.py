@@ -366,3 +366,14 @@ def test_switching_checkpoints_off_and_on_costs_no_graph(device, monkeypatch):
     patched.gradient_checkpointing_disable()
     monkeypatch.delattr(layers.State, "captured")
     assert step(checkpointed(patched), given)[1] == 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the workspaces are cuBLAS's")
+def test_pools_that_come_and_go_leave_no_workspaces_behind(device):
+    stock, sizes = checkpointed(build("llama", device)), []
+    for _ in range(6):
+        fusenorm.unpatch(warmed(stock, batch(device)))
+        gc.collect()
+        assert pools.living(torch.device(device, 0)) is None
+        sizes.append(torch.cuda.memory_allocated())
+    assert sizes[-1] - sizes[1] <= 2**25 + 2**21  # at most one more thread's

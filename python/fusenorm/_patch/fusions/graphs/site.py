@@ -32,6 +32,7 @@ NEW = "their size had not come often enough yet"
 _BUSY = "the GPU limits their size, and not the host"
 FULL = "too little of the GPU's memory is free"
 MANY = "their model has as many graphs as we keep"
+_DOUBT = 1.25  # of an estimate from another size
 _MOST_SIZES, _MOST_COUNTED = 48, 512
 
 
@@ -50,7 +51,7 @@ class _Stack:
         self.sizes: dict[object, _Size] = {}
         self.layers: weakref.WeakKeyDictionary[Module, Layer] = weakref.WeakKeyDictionary()
         self.captured = 0  # sizes
-        self.busy_from: dict[object, int] = {}  # by the kind of call: the tokens that did not pay
+        self.busy_from: dict[object, float] = {}  # by the kind of call: the tokens that cannot pay
         self.largest = 0  # elements of a first argument
         self.caller = threading.get_ident()
         self.has_callers = False  # on several threads
@@ -187,10 +188,12 @@ class Replays:
         if size.pays is None:
             # Without a checkpoint, the graph's recomputation is work that the eager call has not.
             margin = 2.2 if work.trains and not recomputes else 1.1
-            size.pays = margin * graph.seconds(inputs) < size.host
+            share = margin * graph.seconds(inputs) / size.host
+            size.pays = share < 1
             stack.captured += size.pays
         if not size.pays:
-            stack.busy_from[kind] = tokens
+            # The GPU's time falls no faster than the tokens, but for attention's part.
+            stack.busy_from[kind] = tokens * min(1, max(_DOUBT / share, 0.5))
             del graph, pool
             pools.release(x.device)
             raise Refusal(_BUSY)

@@ -24,6 +24,7 @@ from fusenorm._patch.runtime.state import offer, patch_of, ran_padded, record_of
 from fusenorm._torch import internals
 
 _OTHER_MASK = "a layer's mask is more than borders and a window, or a window spans a hole in a row"
+_WIDE = "attention without padding needs a CPU, or 16 bits on an NVIDIA GPU"
 _LOST = (
     "fusenorm dropped the padding of a {}, but one of its layers did not attend through the mask"
     ' that the first one got. Call fusenorm.patch(model, skip=["padding"]).'
@@ -87,6 +88,10 @@ class Rows:
         record = record_of(module)
         replays = record is not None and record.settings.graphs and x.device.type in pools.KINDS
         most = sizes.most_tokens(x.shape[-1]) if replays else 0
+        narrow = x.dtype in (torch.float16, torch.bfloat16) or internals.is_autocast(x)
+        is_served = x.is_cpu or (x.is_cuda and narrow)
+        if mask.padding is not None and not is_served:  # before the mask is read from the device
+            raise Mismatch(_WIDE)
         if mask.padding is not None:
             reads = promise.reads() if promise else None
             found = layout.of_padded(mask.padding, reads, x.device, most)
@@ -100,9 +105,8 @@ class Rows:
             raise Mismatch(self._obstacle or "its hidden states are not [batch, length, width]")
         if self._attends and not attention.is_stock(chosen := mask.config._attn_implementation):
             raise Mismatch(f"its attention is {chosen!r}, and only 'sdpa' is replaced")
-        narrow = x.dtype in (torch.float16, torch.bfloat16) or internals.is_autocast(x)
-        if not (x.is_cpu or (x.is_cuda and narrow)):
-            raise Mismatch("attention without padding needs a CPU, or 16 bits on an NVIDIA GPU")
+        if not is_served:
+            raise Mismatch(_WIDE)
         layers = module.get_submodule(self._path)
         for norm in map(module.get_submodule, self._norms):
             if not _is_norm(norm) or guards.has_foreign_hooks(norm):
