@@ -18,12 +18,14 @@ from training import settings
 FIRST = int(os.environ.get("FUSENORM_TEST_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUSENORM_TEST_MIXES", "4")))
 STEPS, SAVED_AT = 8, 4
+# With narrower ones, a GPU keeps the padding.
+WIDE_HEADS = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 FAMILIES = {
     "llama": {},
     "qwen3": {},
     "gemma3_text": {},
     "qwen3_moe": {},
-    "qwen3_5_text": LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_5_text": LINEAR | WIDE_HEADS | {"layer_types": ["linear_attention", "full_attention"]},
 }
 
 
@@ -72,7 +74,9 @@ def mix_of(seed, device):
 def model_of(mix, device):
     """Its weights are the same numbers in every dtype."""
     torch.manual_seed(0)
-    source = build(mix.family, "cpu", **FAMILIES[mix.family]).bfloat16().to(mix.dtype)
+    # bitsandbytes warns of a width that its blocks do not divide, and such code is not replayed.
+    source = build(mix.family, "cpu", intermediate_size=128, **FAMILIES[mix.family])
+    source = source.bfloat16().to(mix.dtype)
     options = {"load_in_4bit": True, "bnb_4bit_compute_dtype": mix.dtype}
     model = type(source).from_pretrained(
         None,
