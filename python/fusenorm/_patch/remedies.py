@@ -58,8 +58,7 @@ def _with_remedies(text: str, module: Module | None) -> str:
     if not remedies and not _OWN.search(text):
         claimed = (f.name for f in FUSIONS if module is not None and f.claims(module))
         remedies = [_BY_FUSION.get(next(claimed, ""), _NOTHING)]
-    if (
-        remedies and module is not None and is_from_a_library(module)
-    ):  # whose code is not the user's to edit
+    # A library's code is not the user's to edit.
+    if remedies and module is not None and is_from_a_library(module):
         remedies = [remedy for remedy in remedies if "in its forward" not in remedy] or [_NOTHING]
     return ". ".join([text, *remedies])
