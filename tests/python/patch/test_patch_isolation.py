@@ -499,6 +499,7 @@ CYCLIC = {
 @pytest.mark.parametrize("unpatches", [False, True])
 @pytest.mark.parametrize("make", CYCLIC.values(), ids=CYCLIC)
 def test_nothing_of_the_package_keeps_a_model_alive(make, unpatches):
+    pytest.importorskip("bitsandbytes")  # whose first import would keep the frames of PEFT
     model = make()
     fusenorm.patch(model)
     if unpatches:
