@@ -7,7 +7,7 @@ out of date. With the name of a result file, print all of it.
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from fusenorm._bench import report
+from fusenorm._bench.jobs.others import ALL
 from fusenorm._bench.jobs.table import CONTENDERS, JOBS, OURS
 
 ROOT = Path(__file__).parents[1]
 RESULTS, IMAGES = ROOT / "benchmarks", ROOT / "docs/images"
-PAGES = (ROOT / "README.md", ROOT / "docs/performance.md", RESULTS / "README.md")
+PAGES = (ROOT / "docs/performance.md", RESULTS / "README.md")
 PLACE = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 WORKS = {
     "": "Qwen3-1.7B, bfloat16",
@@ -36,6 +37,20 @@ WAYS = {
     "compile": "torch.compile",
     "fusenorm.patch": "patch",
     "fusenorm.patch, keep_logits=False": "patch, no logits",
+}
+HEADLINES = {
+    "sft": "SFT, Qwen3-1.7B",
+    "small": "SFT, SmolLM2-135M",
+    "packed": "SFT on packed samples",
+    "hybrid-padded": "SFT, Qwen3.5-2B",
+    "lora": "LoRA, Qwen3-8B",
+    "qlora": "QLoRA, Qwen3-8B",
+    "grpo": "GRPO, Qwen3-0.6B",
+    "full": "Full batches, Qwen3-1.7B",
+    "full-fp8": "the same with fp8=True",
+    "classifier": "BERT classifier",
+    "generate": "generate, one row",
+    "generate-32": "generate, 32 rows",
 }
 # Cases that tell the same as a neighbour in the table of kernels.
 REPEATS = re.compile(r".*fp8/32|add_rms_norm\+decode|decoding (4|16)$|.*(MXFP4|all three)")
@@ -54,8 +69,8 @@ def grouped(name: str) -> dict[str, dict[str, Any]]:
     return cases
 
 
-def time_and_peak(row: dict[str, float] | None) -> str:
-    return f"{row['step, ms']:.1f} / {row['peak, GiB']:.1f}" if row else ""
+def time_and_peak(row: dict[str, float] | None, time: str = "step, ms") -> str:
+    return f"{row[time]:.1f} / {row['peak, GiB']:.1f}" if row else ""
 
 
 def steps() -> str:
@@ -65,26 +80,64 @@ def steps() -> str:
     return report.markdown(lines)
 
 
-def jobs() -> str:
-    """From every jobs*.json. A row is from one run: the last file, by name, that has the job."""
+def compared(names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """From every jobs*.json. A job is from one run: the last file, by name, that has it."""
     runs = [grouped(path.name) for path in sorted(RESULTS.glob("jobs*.json"))]
     found = {job: ways for run in runs for job, ways in run.items()}
+    if "full-fp8" in found:  # its peers run in 16 bits
+        found["full-fp8"] = found["full"] | found["full-fp8"]
+    return {job: found[job] for job in names if len(found.get(job, ())) > 1}
+
+
+def speed_up(rows: dict[str, Any]) -> float | None:
+    best = min(row["step, ms"] for way, row in rows.items() if way != OURS)
+    return best / rows[OURS]["step, ms"] if OURS in rows else None
+
+
+def jobs(names: Iterable[str] = JOBS) -> str:
+    found = compared(names)
     ways = [way for way in CONTENDERS if any(way in rows for rows in found.values())]
     titles = [WAYS.get(way, way.title()) for way in ways]
-    lines = [["ms / peak GiB", *titles, "patch: GPU busy, %", "patch: start-up, s"]]
-    for job in (job for job in JOBS if len(found.get(job, ())) > 1):
-        ours = found[job].get(OURS, {})
-        more = [report.duration(ours.get(column)) for column in ("busy, %", "start-up, s")]
-        lines.append([job, *(time_and_peak(found[job].get(way)) for way in ways), *more])
+    lines = [["ms / peak GiB", *titles, "over the best of these", "GPU busy, %", "start-up, s"]]
+    for job, rows in found.items():
+        ours = [rows.get(OURS, {}).get(column) for column in ("busy, %", "start-up, s")]
+        more = map(report.duration, [speed_up(rows), *ours])
+        lines.append([job, *(time_and_peak(rows.get(way)) for way in ways), *more])
     return report.markdown(lines)
+
+
+def others() -> str:
+    return jobs([job for job in ALL if job not in JOBS])
 
 
 def generation() -> str:
     columns = "step, ms", "GPU busy, ms", "reading, ms", "prompt, ms"
     lines = [["ms", "a token", "GPU busy", "reading", "the prompt"]]
     for job, ways in grouped("jobs.json").items():
-        if JOBS[job].trainer is None:
+        if job in JOBS and JOBS[job].trainer is None:
             lines.append([job, *(report.duration(ways[OURS][column]) for column in columns)])
+    return report.markdown(lines)
+
+
+def fp8() -> str:
+    ways = {"fusenorm.patch": "patch", "fusenorm.patch in FP8": "patch, FP8"}
+    ways |= {f"torchao by {name}": f"torchao by {name}" for name in ("row", "tensor")}
+    lines = [["ms / peak GiB", *ways.values()]]
+    for case, rows in grouped("fp8-training.json").items():
+        if "fusenorm.patch" in rows:
+            found = {way.removesuffix(", compiled"): row for way, row in rows.items()}
+            cells = [time_and_peak(found.get(way), "ms") for way in ways]
+            lines.append([case or "four layers of Qwen3-8B", *cells])
+    return report.markdown(lines)
+
+
+def mixers() -> str:
+    ways, columns = ("fusenorm", "flash-linear-attention"), ("from a graph, ms", "wall, ms")
+    lines = [["ms, with backward", "GPU: fusenorm", "GPU: FLA", "wall: fusenorm", "wall: FLA"]]
+    for case, rows in grouped("mixers.json").items():
+        if case.endswith("+backward"):
+            cells = [report.duration(rows[way][column]) for column in columns for way in ways]
+            lines.append([case.removesuffix("+backward"), *cells])
     return report.markdown(lines)
 
 
@@ -143,6 +196,30 @@ def plot_steps(path: Path) -> None:
         axes.grid(alpha=0.3)
     spare.set_axis_off()
     spare.legend(*panels[0].get_legend_handles_labels(), loc="center")
+    save(figure, path)
+
+
+def plot_jobs(path: Path) -> None:
+    found, figure = compared(HEADLINES), Figure(figsize=(9, 6.4), layout="constrained")
+    axes = figure.subplots()
+    for index, way in enumerate(["liger", "compile", OURS]):
+        places, gains = [], []
+        for place, rows in enumerate(found.values()):
+            if way in rows:
+                present = [other for other in ("liger", "compile", OURS) if other in rows]
+                places.append(place + 0.28 * (present.index(way) - (len(present) - 1) / 2))
+                gains.append(rows["stock"]["step, ms"] / rows[way]["step, ms"])
+        bars = axes.barh(places, gains, 0.26, label=WAYS[way], color=f"C{index + 1}")
+        axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8, label="stock")
+    axes.set_yticks(range(len(found)), [HEADLINES[job] for job in found])
+    axes.set(xlabel="times as fast as stock, on an H100")
+    axes.invert_yaxis()
+    axes.legend(loc="upper right")
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.hashsalt": "fusenorm"}):  # the same file each time
         figure.savefig(path, metadata={"Date": None})
 
@@ -151,7 +228,8 @@ def main(arguments: list[str]) -> int:
     if arguments and arguments != ["--check"]:
         print("\n\n".join(map(whole, arguments)))
         return 0
-    tables = {table.__name__: table() for table in (steps, jobs, generation, kernels, files)}
+    makers = steps, jobs, others, generation, fp8, mixers, kernels, files
+    tables = {make.__name__: make() for make in makers}
     for page in PAGES:
         old = page.read_text()
         new = PLACE.sub(lambda found: f"{found[1]}{tables[found[2]]}\n{found[3]}", old)
@@ -161,6 +239,7 @@ def main(arguments: list[str]) -> int:
             return 1
     if not arguments:
         plot_steps(IMAGES / "steps.svg")
+        plot_jobs(IMAGES / "jobs.svg")
     return 0
 
 

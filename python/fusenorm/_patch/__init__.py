@@ -44,8 +44,9 @@ def patch(
             nobody could see them.
         graphs: Whether layers and decoding steps are replayed from CUDA graphs, where that is safe
             and the host would limit them.
-        fp8: Whether the products of the blocks' linear layers run in FP8. Heads, embeddings,
-            routers and adapters do not. In a trainer it covers the trained model and its reference.
+        fp8: Whether the products of the blocks' linear layers and experts run in FP8. Heads,
+            embeddings, routers, adapters and the last of 16 or more blocks do not. In a trainer it
+            covers the trained model and its reference.
         master_weights: For a trainer: whether its AdamW lets 16-bit weights train as their float32
             copies would.
         skip: What is to run as written. Each entry is a fusion, such as "rope" or "loss", or an

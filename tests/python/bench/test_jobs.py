@@ -55,7 +55,7 @@ def test_each_job_agrees_with_stock_when_patched(name, monkeypatch):
         pytest.importorskip("bitsandbytes")
     if job.config["model_type"] == "bert":  # without padding, dropout would draw other masks
         rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        job = dataclasses.replace(job, config={**job.config, **rates})
+        job = dataclasses.replace(job, config={**job.config, **rates}, compared=2)
     monkeypatch.setattr(clock, "_ENOUGH_PASSES", 1)
     stock, ours = (processes._measure(job, contender, CPU) for contender in (STOCK, OURS))
     assert min(stock.checks.values()) > 0
@@ -133,8 +133,8 @@ def test_the_manual_s_table_takes_each_job_from_its_last_file(tmp_path, monkeypa
     for index, steps in enumerate(runs):
         (tmp_path / f"jobs-{index}.json").write_text(json.dumps({"steps": steps}))
     assert jobs().replace(" ", "").splitlines()[2:] == [
-        "|sft|2.0/3.0||2.0/3.0|50.0|1.00|",
-        "|lora|2.0/3.0|2.0/3.0||||",
+        "|sft|2.0/3.0||2.0/3.0|1.00|50.0|1.00|",
+        "|lora|2.0/3.0|2.0/3.0|||||",
     ]
 
 

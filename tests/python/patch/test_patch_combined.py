@@ -18,14 +18,15 @@ from training import settings
 FIRST = int(os.environ.get("FUSENORM_TEST_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUSENORM_TEST_MIXES", "4")))
 STEPS, SAVED_AT = 8, 4
-# With narrower ones, a GPU keeps the padding.
-WIDE_HEADS = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+# With narrower heads, a GPU keeps the padding. With the usual eps, the gated norm of a result near
+# zero magnifies any rounding, so that two stock runs part within three steps.
+HYBRID = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "rms_norm_eps": 1e-2}
 FAMILIES = {
     "llama": {},
     "qwen3": {},
     "gemma3_text": {},
     "qwen3_moe": {},
-    "qwen3_5_text": LINEAR | WIDE_HEADS | {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_5_text": LINEAR | HYBRID | {"layer_types": ["linear_attention", "full_attention"]},
 }
 
 

@@ -33,7 +33,8 @@ ALL = JOBS | {
     "float16": Job(_GPT2, 8, 6, PLAIN, options={"bf16": False, "fp16": True}),
     "dpo": Job(_QWEN3_06B, 8, 4, "trl:DPOTrainer", _HALF, _SHORT),
     "reward": Job({**_QWEN3_06B, "num_labels": 1}, 8, 4, "trl:RewardTrainer", task=_SCORES),
-    "classifier": Job(_BERT, 32, 8, PLAIN, lengths=_SHORT, task=_SCORES),
+    # Each contender draws other dropout masks, and a loss of 32 scores shows that.
+    "classifier": Job(_BERT, 32, 8, PLAIN, lengths=_SHORT, task=_SCORES, compared=0),
     "t5": Job(_T5_BASE, 16, 4, PLAIN, lengths=_SHORT, task=_SEQ2SEQ),
     "embedder": Job(_BERT, 64, 6, _ST, lengths=_SENTENCES, task=""),
     "own-loop": Job(_LLAMA_1B, 8, 4, "own_loop", _HALF, patch={"keep_logits": False}),

@@ -124,13 +124,14 @@ def trainer_of(job: Job, contender: str, device: torch.device, folder: str) -> T
 
 
 def _checks(job: Job, logs: list[dict[str, float]]) -> dict[str, float]:
-    """From the first two passes, which every contender makes."""
-    first = [log for log in logs if "loss" in log and log["step"] <= 2 * job.steps]
+    """From the first two passes at most, which every contender makes."""
+    logs = [log for log in logs if "loss" in log]
+    first = [log for log in logs if log["step"] <= job.compared * job.steps]
     # Rounding changes GRPO's samples, and its loss is near 0 whatever they are.
-    if "reward" in first[0]:
+    if "reward" in logs[0]:
         return {f"entropy at step {log['step']}": log["entropy"] for log in first}
     losses = {f"loss at step {log['step']}": log["loss"] for log in first}
-    return {**losses, "gradient norm at step 1": first[0]["grad_norm"]}
+    return {**losses, "gradient norm at step 1": logs[0]["grad_norm"]}
 
 
 def run(job: Job, contender: str, device: torch.device) -> Result:
