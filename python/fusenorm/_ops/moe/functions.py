@@ -20,6 +20,7 @@ from fusenorm._ops.moe.kernels import MoeCombine, MoePermute, MoeRoute, Routing,
 from fusenorm._ops.moe.routed import routed
 from fusenorm._ops.products import grouped as moe_products
 from fusenorm._ops.products import grouped_fp8
+from fusenorm._ops.products.fp8_casts import BY_ROWS
 from fusenorm._torch import checkpoints, internals
 
 
@@ -109,7 +110,7 @@ class Experts(Call):
         casts = self.gate_up.dtype != dtype or self.down.dtype != dtype
         if casts and (few := moe_products.few_in_use(offsets, self.expert_ids.numel())):
             in_use, routing = few[0], Routing(routing.rows, few[1])
-        quant: Arguments = {"quant": grouped_fp8.BY_ROWS} if self.fp8 else {}
+        quant: Arguments = {"quant": BY_ROWS} if self.fp8 else {}
 
         def cast(tensor: Tensor) -> Tensor:
             return (tensor if in_use is None else moe_products.of_experts(tensor, in_use)).to(dtype)

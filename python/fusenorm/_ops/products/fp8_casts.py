@@ -22,7 +22,8 @@ from fusenorm._ops.activation.kernels import SILU, Activation, ActivationGradien
 from fusenorm._ops.products.fp8 import MULTIPLE
 from fusenorm._ops.shared import fp8_formulas
 
-_ROWS, _COLUMNS = (Fp8(None, power_of_two=power, min_amax=1e-30) for power in (False, True))
+BY_ROWS = Fp8(None, min_amax=1e-30)  # also for a kernel that makes the rows, and casts them itself
+_BY_COLUMNS = Fp8(None, power_of_two=True, min_amax=BY_ROWS.min_amax)
 _Whole = Annotated[Tensor, Role.WHOLE, "constant"]
 
 
@@ -50,7 +51,7 @@ def _result(rows: int, width: int, dtype: torch.dtype = torch.float32) -> Result
 
 
 def _column_scale(x: Tensor) -> Tensor:
-    return fp8_formulas.quantize(x.detach().t(), _COLUMNS)[1]
+    return fp8_formulas.quantize(x.detach().t(), _BY_COLUMNS)[1]
 
 
 def _transposed(x: Tensor, scale: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ class Fp8Rows(_Cast):
             {},
         )
         if self.rows:
-            found["data"], found["scale"] = fp8_formulas.quantize(x, _ROWS)
+            found["data"], found["scale"] = fp8_formulas.quantize(x, BY_ROWS)
         if self.columns:
             found["column_scale"] = _column_scale(x)
         return found

@@ -9,13 +9,10 @@ import functools
 import torch
 from torch import Tensor
 
-from fusenorm._base.formats import Fp8
 from fusenorm._ops.products.fp8 import MULTIPLE
 from fusenorm._ops.products.fp8_by_rows import Factor, by_columns, by_rows, product, require_fp8
 from fusenorm._ops.products.grouped import MOST_GROUPS, spans
 from fusenorm._torch import internals
-
-BY_ROWS = Fp8(None, min_amax=1e-30)  # the bits of `by_rows`, from a kernel that makes the rows
 
 
 def fits(shape: tuple[int, ...]) -> bool:

@@ -20,12 +20,18 @@ from fusenorm._base.checks import FLOAT_DTYPES
 from fusenorm._graphs import Refusal
 from fusenorm._ops.attention.decode import MOST_WIDTH
 from fusenorm._patch.fusions.decoding import states
+from fusenorm._patch.fusions.padding.arguments import pair_class
 from fusenorm._patch.fusions.padding.masks import CACHES
 from fusenorm._torch import internals
 
 _HOME = "transformers.cache_utils"
-_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer")
-_LAYERS += ("LinearAttentionAndFullAttentionLayer",)  # type: ignore[assignment]
+_LAYERS = (
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "DummyLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+)
 OF_HEADS = 4  # columns of the table. The addresses of the layer's two states follow.
 _LEAST_ROOM, _GROWTH = 64, 1 / 16
 _SHARED_BYTES = 1 << 27  # of a buffer that layers share. Reordering it takes as much again.
@@ -168,9 +174,7 @@ class Held:
         return self.is_sealed or mask.equal(coming[:, : self.length + 1])
 
     def is_as_left(self, cache: Any) -> bool:
-        now = tensors(cache)
-        same = all(map(operator.is_, now, map(weakref.ref.__call__, self._views)))
-        return same and len(now) == len(self._views) and not any(map(_records, cache.layers))
+        return holds(cache, self._views) and not any(map(_records, cache.layers))
 
     def _grow(self, cache: Any) -> None:
         """One buffer after another, so that the cache never exists twice."""
@@ -215,7 +219,7 @@ class Held:
 
 
 def is_a_pair(cache: object) -> bool:
-    return type(cache).__name__ == "EncoderDecoderCache" and type(cache).__module__ == _HOME
+    return type(cache) is pair_class()
 
 
 def growing(cache: Any) -> Any:
@@ -250,6 +254,12 @@ def states_of(layers: list[Any]) -> list[Tensor]:
 def tensors(cache: Any) -> list[Tensor]:
     heads = [tensor for layer in _filled(cache) for tensor in (layer.keys, layer.values)]
     return heads + states_of(cache.layers)
+
+
+def holds(cache: Any, views: list[weakref.ref[Tensor]]) -> bool:
+    """Whether its tensors are these very ones."""
+    now = tensors(cache)
+    return len(now) == len(views) and all(map(operator.is_, now, map(weakref.ref.__call__, views)))
 
 
 def _records(layer: Any) -> bool:

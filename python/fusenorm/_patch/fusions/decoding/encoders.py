@@ -4,7 +4,6 @@ Both stay where they are. The kernel finds that cache through a table, with each
 last token, so a graph depends on neither the encoder's length nor its padding.
 """
 
-import operator
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -70,9 +69,7 @@ class Across:
         return Encoded(type(cache), *kinds, self._whole, spans)
 
     def is_as_left(self, cache: Any) -> bool:
-        now = caches.tensors(cache.cross_attention_cache)
-        same = all(map(operator.is_, now, map(weakref.ref.__call__, self._views)))
-        return same and 0 < len(now) == len(self._views)
+        return bool(self._views) and caches.holds(cache.cross_attention_cache, self._views)
 
     def _find(self, part: Any, device: torch.device) -> None:
         self._views = []

@@ -1,7 +1,6 @@
 """transformers fills an empty cache even in training. A graph returns what its layer puts there."""
 
 import enum
-import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from fusenorm._patch.fusions.padding.arguments import (
     EmptyCache,
     is_cache,
     is_new_cache,
+    pair_class,
 )
 from fusenorm._patch.runtime import unseen
 
@@ -91,13 +91,9 @@ def is_empty(value: Any) -> bool:
 
 
 def _is_new(value: Any) -> bool:
-    if type(value) is _pair_class():
+    if type(value) is pair_class():
         return all(is_new_cache(getattr(value, half)) for half in _HALVES)
     return is_new_cache(value)
-
-
-def _pair_class() -> Any:
-    return getattr(sys.modules.get("transformers.cache_utils"), "EncoderDecoderCache", None)
 
 
 def is_filled(value: object) -> bool:
@@ -114,7 +110,7 @@ def taken_out(
         raise Refusal(USED)
     for value in (*args, *kwargs.values()):
         if type(value) is CacheWriter or is_cache(value):
-            mark = _Mark.PAIR if type(value) is _pair_class() else _Mark.CACHE
+            mark = _Mark.PAIR if type(value) is pair_class() else _Mark.CACHE
             return _replaced((args, kwargs), value, mark), value
     return (args, kwargs), None
 
@@ -123,7 +119,7 @@ def with_sink(given: Given) -> tuple[Given, Uses]:
     uses = Uses([], [])
     if not any(value is _Mark.PAIR for value in (*given[0], *given[1].values())):
         return _replaced(given, _Mark.CACHE, _Sink(uses)), uses
-    pair = object.__new__(_pair_class())  # the layers ask for its class
+    pair = object.__new__(pair_class())  # the layers ask for its class
     vars(pair).update({half: _Sink(uses, half) for half in _HALVES}, **{_FLAGS: _Flags(uses)})
     return _replaced(given, _Mark.PAIR, pair), uses
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -129,6 +130,11 @@ class Arguments:
 
 def is_cache(value: object) -> bool:
     return hasattr(value, "get_seq_length") and is_a(value, "transformers.Cache")
+
+
+def pair_class() -> Any:
+    """Of an encoder-decoder's cache. None unless transformers is loaded."""
+    return getattr(sys.modules.get("transformers.cache_utils"), "EncoderDecoderCache", None)
 
 
 def is_new_cache(value: Any) -> bool:

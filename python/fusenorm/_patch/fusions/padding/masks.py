@@ -13,7 +13,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ from fusenorm._patch.runtime.state import record_of
 from fusenorm._torch import internals
 
 _Function = Callable[..., Any]
+_Result = TypeVar("_Result")
 
 _HOME, _POSITIONS = "transformers.masking_utils", "position_ids"
 CACHES = ("cache", "past_key_values", "cache_params")  # the argument's names in transformers
@@ -182,9 +183,7 @@ def _meaning(function: _Function, names: frozenset[str], is_causal: bool) -> _Me
                 return _Meaning(reach, gives(None, band & same, torch.ones_like(real)))
         return None
 
-    with contextlib.suppress(Mismatch):
-        return afresh(lambda: attempt(find))
-    return None
+    return _probed(find)
 
 
 @functools.cache
@@ -197,9 +196,7 @@ def _hands_on(function: _Function) -> bool:
         real = torch.tensor([[0, 1, 1, 0], [1, 0, 1, 1]])
         return torch.equal(given(real, 4), real) and given(None, 4) is given(real, 1) is None
 
-    with contextlib.suppress(Mismatch):
-        return afresh(lambda: attempt(find))
-    return False
+    return bool(_probed(find))
 
 
 @functools.cache
@@ -212,9 +209,14 @@ def _only_pads(function: _Function) -> bool:
         pads = torch.equal(mask(attention_mask=real), real[:, None, None])
         return pads and (whole is None or bool(whole.all()))
 
+    return bool(_probed(find))
+
+
+def _probed(find: Callable[[], _Result]) -> _Result | None:
+    """None if transformers' function does not run on the probe's inputs."""
     with contextlib.suppress(Mismatch):
         return afresh(lambda: attempt(find))
-    return False
+    return None
 
 
 def _config(implementation: str, **settings: object) -> object:

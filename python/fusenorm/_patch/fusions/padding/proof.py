@@ -135,9 +135,8 @@ def _hollow(module: Any, dtype: torch.dtype, origins: dict[int, Module]) -> Modu
         and all(map(is_from_a_library, module.modules()))
     ):
         has_bias = any("bias" in name for name, _ in module.named_parameters())
-        module = Linear(
-            module.in_features, module.out_features, has_bias, "meta"
-        )  # LoRA, or 4 bits
+        # In the place of LoRA's layer, or of one in 4 bits.
+        module = Linear(module.in_features, module.out_features, has_bias, "meta")
     made = twins.copied(module, module.training, like, lambda c: _hollow(c, dtype, origins))
     vars(made)["gradient_checkpointing"], origins[id(made)] = False, module
     return made
